@@ -1,0 +1,61 @@
+"""The `options` of an EC2 pool."""
+
+import ipaddress
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from drivers.contract import DriverOptions
+
+
+def _like(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text[:60]!r} is not valid here; write it like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Network(text, strict=False))
+    except ValueError:
+        raise ValueError(f"{text[:60]!r} is not an IPv4 range such as 203.0.113.0/24") from None
+
+
+def _tag_key(key: str) -> str:
+    if not 0 < len(key) <= 127 or key.lower().startswith(("aws:", "dispatcher-")):
+        raise ValueError("a tag has up to 127 characters, and no prefix aws: or dispatcher-")
+    return key
+
+
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+Subnet = Annotated[str, _like(r"subnet-[0-9a-f]+", "subnet-0123abcd")]
+Group = Annotated[str, _like(r"sg-[0-9a-f]+", "sg-0123abcd")]
+Image = Annotated[str, _like(r"ami-[0-9a-f]+|/\S+", "ami-0123abcd, or an SSM parameter's /path")]
+Tags = dict[Annotated[str, AfterValidator(_tag_key)], Annotated[str, Field(max_length=256)]]
+
+
+class Ec2Options(DriverOptions):
+    region: Annotated[str, _Lowercase, _like(r"[a-z]{2,4}(-[a-z]+)+-\d+", "us-east-1")]
+    profile: str | None = None
+    endpoint_url: Annotated[str, _like(r"https?://\S+", "https://host:port")] | None = None
+    image: Image | None = None
+    ssh_user: Annotated[str, _like(r"[a-z_][a-z0-9_-]{0,31}", "ec2-user")] = "ec2-user"
+    ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22
+    ssh_from: Annotated[tuple[Annotated[str, AfterValidator(_network)], ...], _OneOrMore] = ()
+    subnets: Annotated[tuple[Subnet, ...], _OneOrMore] = ()
+    security_groups: Annotated[tuple[Group, ...], _OneOrMore] = ()
+    address: Annotated[Literal["private", "public"], _Lowercase] | None = None
+    instance_profile: str | None = None
+    # EC2 allows 50, and the dispatcher adds its own.
+    tags: Annotated[Tags, Field(max_length=40)] = Field(default_factory=dict)
+
+    @property
+    def public(self) -> bool:
+        """Those who name subnets usually run inside them. The default VPC is reached from afar."""
+        return self.address == "public" if self.address else not self.subnets
