@@ -1,0 +1,35 @@
+"""Reads a submission: one job, a list of jobs, or a stream of either."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dispatcher.documents.parse import TooLarge, Unreadable, parse
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.units import quote
+
+MAX_JOBS = 100_000
+
+
+def read_jobs(data: bytes, *, json_only: bool = False) -> Iterator[JobSpec]:
+    """Yields each job, and raises at the first that is wrong."""
+    jobs: list[Any] = []
+    for document in parse(data, json_only=json_only):
+        if not isinstance(document, dict | list):
+            raise Unreadable(
+                f"{quote(document)} is not a job; write keys and values, as in command: [echo, hi]"
+            )
+        jobs += document if isinstance(document, list) else [document]
+    if not jobs:
+        raise Invalid("there is no job here; write one such as command: [echo, hi]")
+    if len(jobs) > MAX_JOBS:
+        raise TooLarge(f"{len(jobs):,} jobs are over the limit of {MAX_JOBS:,} a submission")
+    for index, job in enumerate(jobs):
+        try:
+            yield validate(JobSpec, job)
+        except Invalid as error:
+            raise Invalid(about_job(index, len(jobs), error.mistakes[0])) from None
+
+
+def about_job(index: int, total: int, message: str) -> str:
+    return f"job {index + 1} of {total}: {message}" if total > 1 else message

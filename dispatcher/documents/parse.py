@@ -1,0 +1,228 @@
+"""Turns YAML, JSON and JSON Lines into dicts, lists and text, within fixed limits.
+
+Scalars keep their spelling, so `12.10` stays 12.10 and `no` stays no: the field that receives one
+decides what it means.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import yaml
+
+from dispatcher.model.fields import Null
+from dispatcher.model.units import MiB, format_size, quote
+
+MAX_BYTES = 16 * MiB
+MAX_DEPTH = 32
+MAX_VALUES = 2_000_000
+MAX_EXPANDED_BYTES = 64 * MiB
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_SPACE = re.compile(r"\s*")
+
+
+class Unreadable(Exception):
+    """The input is not a document at all."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(f"line {line}: {message}" if line else message)
+
+
+class TooLarge(Unreadable):
+    """The input is past a limit of size, nesting or alias expansion."""
+
+
+class YamlMapping(dict[str, Any]):
+    """A mapping that remembers on which line it and each of its keys stood."""
+
+    __slots__ = ("line", "lines")
+
+    def __init__(self, line: int) -> None:
+        super().__init__()
+        self.line = line
+        self.lines: dict[str, int] = {}
+
+
+def parse(data: bytes, *, json_only: bool = False) -> list[Any]:
+    """Every document in the input."""
+    if len(data) > MAX_BYTES:
+        raise TooLarge(f"the input is over the limit of {format_size(MAX_BYTES)}; split it")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Unreadable("this is not UTF-8 text; save the file as UTF-8", line) from None
+    if json_only or re.match(r'[\s\[]*\{\s*"', text):
+        return _parse_json(text)
+    return _parse_yaml(text)
+
+
+def _parse_json(text: str) -> list[Any]:
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_without_duplicates, parse_int=str, parse_float=str, parse_constant=str
+    )
+    documents: list[Any] = []
+    position = _skip_space(text, 0)
+    try:
+        while position < len(text):
+            document, position = decoder.raw_decode(text, position)
+            documents.append(document)
+            position = _skip_space(text, position)
+    except json.JSONDecodeError as error:
+        problem = f"not valid JSON at column {error.colno}: {error.msg}"
+        raise Unreadable(problem, error.lineno) from None
+    except RecursionError:
+        _too_deep()
+    _check_depth(documents)
+    return documents
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise Unreadable(f"the key {quote(key)} is given twice; keep one")
+        mapping[key] = value
+    return mapping
+
+
+def _check_depth(level: list[Any]) -> None:
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for value in level
+            if isinstance(value, dict | list)
+            for child in (value.values() if isinstance(value, dict) else value)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        _too_deep()
+
+
+def _too_deep(line: int | None = None) -> NoReturn:
+    raise TooLarge(f"values are nested more than {MAX_DEPTH} deep", line)
+
+
+def _parse_yaml(text: str) -> list[Any]:
+    events: Iterator[Any] = yaml.parse(text, Loader=yaml.CSafeLoader)
+    builder = _YamlBuilder(events)
+    try:
+        documents = [
+            builder.build(next(events), depth=0)
+            for event in events
+            if isinstance(event, yaml.DocumentStartEvent)
+        ]
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except (yaml.YAMLError, UnicodeError):
+        raise Unreadable("this is not plain text: it holds control characters") from None
+    return [document for document in documents if not isinstance(document, Null)]
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
+    line = error.problem_mark.line if error.problem_mark else 0
+    message = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line != line:
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    if any(re.match(r" *\t", row) for row in text.splitlines()[line : line + 1]):
+        message += "; indent with spaces, not tabs"
+    return Unreadable(message, line + 1)
+
+
+@dataclass(frozen=True, slots=True)
+class _Anchored:
+    value: Any
+    values: int
+    characters: int
+
+
+class _YamlBuilder:
+    """Builds values from parser events, charging each alias for all that it stands for."""
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = 0
+        self._characters = 0
+
+    def build(self, event: Any, depth: int) -> Any:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), line)
+        if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
+            raise Unreadable(f"{quote(event.tag)} reads as a YAML tag; put quotes around it", line)
+        values, characters = self._values, self._characters
+        value: Any
+        if isinstance(event, yaml.ScalarEvent):
+            self._charge(1, len(event.value), line)
+            value = Null(event.value) if not event.style and event.value in _NULLS else event.value
+        elif depth >= MAX_DEPTH:
+            _too_deep(line)
+        else:
+            self._charge(1, 0, line)
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            value = self._list(depth + 1) if is_list else self._mapping(line, depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(
+                value, self._values - values, self._characters - characters
+            )
+        return value
+
+    def _alias(self, name: str, line: int) -> Any:
+        if name not in self._anchors:
+            raise Unreadable(
+                f"*{name} names no earlier anchor; if it is text, put quotes around it", line
+            )
+        anchored = self._anchors[name]
+        self._charge(anchored.values, anchored.characters, line)
+        return anchored.value
+
+    def _charge(self, values: int, characters: int, line: int) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_BYTES:
+            raise TooLarge(
+                f"with its aliases expanded, the input is over the limit of {MAX_VALUES:,} values "
+                f"or {format_size(MAX_EXPANDED_BYTES)}; split it",
+                line,
+            )
+
+    def _list(self, depth: int) -> list[Any]:
+        items = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self.build(event, depth))
+        return items
+
+    def _mapping(self, line: int, depth: int) -> YamlMapping:
+        mapping = YamlMapping(line)
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            line = event.start_mark.line + 1
+            key = self.build(event, depth)
+            if not isinstance(key, str):
+                raise Unreadable("a key must be text; put quotes around text with braces", line)
+            if key in mapping:
+                first = mapping.lines[key]
+                raise Unreadable(f"{quote(key)} is already given on line {first}; keep one", line)
+            mapping[str(key)] = self.build(next(self._events), depth)
+            mapping.lines[key] = line
+        if "<<" in mapping:
+            _merge(mapping)
+        return mapping
+
+
+def _merge(mapping: YamlMapping) -> None:
+    sources = mapping.pop("<<")
+    for source in sources if isinstance(sources, list) else [sources]:
+        if not isinstance(source, YamlMapping):
+            raise Unreadable("<< takes a mapping or a list of mappings", mapping.lines["<<"])
+        for key, value in source.items():
+            mapping.setdefault(key, value)
+            mapping.lines.setdefault(key, source.lines[key])

@@ -1,0 +1,140 @@
+"""Checks a parsed document against a model, and words each mistake: where it is, and the fix."""
+
+import difflib
+import types
+import typing
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from dispatcher.documents.parse import YamlMapping
+from dispatcher.model.fields import canonical_key
+from dispatcher.model.units import quote
+
+M = TypeVar("M", bound=BaseModel)
+Path = Sequence[str | int]
+
+MAX_MISTAKES_SHOWN = 10
+
+_WORDING = {
+    "missing": "is required; add it",
+    "model_type": "must be a mapping of keys to values",
+    "dict_type": "must be a mapping, such as {{NAME: value}}",
+    "tuple_type": "must be a list, such as [a, b]",
+    "list_type": "must be a list, such as [a, b]",
+    "string_type": "must be text",
+    "int_parsing": "{input} is not a whole number",
+    "float_parsing": "{input} is not a number; write one such as 2 or 0.5",
+    "finite_number": "{input} is not a number; write one such as 2 or 0.5",
+    "bool_parsing": "{input} is not true or false",
+    "bool_type": "must be true or false",
+    "literal_error": "{input} is not known; use {expected}",
+    "greater_than": "must be more than {gt:,.0f}",
+    "greater_than_equal": "must be at least {ge:,.0f}",
+    "less_than_equal": "must be at most {le:,.0f}",
+    "too_long": "is over the limit of {max_length:,} items or characters",
+    "string_too_long": "is longer than {max_length:,} characters; shorten it",
+    "value_error": "{error}",
+}
+
+
+class Invalid(Exception):
+    """A document was read, but says something wrong. Each of `mistakes` is one line."""
+
+    def __init__(self, *mistakes: str) -> None:
+        super().__init__("\n".join(mistakes))
+        self.mistakes = mistakes
+
+
+def validate(model: type[M], data: Any, *, root: Any = None, at: Path = ()) -> M:
+    """`data` as a `model`. If it is part of a document, `root` and `at` say where."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as failure:
+        errors = failure.errors(include_url=False)
+    # A misspelt key often explains the mistakes beside it, so it comes first.
+    errors.sort(key=lambda error: error["type"] != "extra_forbidden")
+    document = data if root is None else root
+    mistakes = [
+        mistake(document, [*at, *error["loc"]], _word(model, error))
+        for error in errors[:MAX_MISTAKES_SHOWN]
+    ]
+    raise Invalid(*mistakes)
+
+
+def mistake(document: Any, path: Path, message: str) -> str:
+    """Such as `line 7: resources.memory: ...`."""
+    path = [part for part in path if part != "[key]"]
+    key = "".join(f"[{p}]" if isinstance(p, int) else f".{_printable(p)}" for p in path)
+    line = _line(document, path)
+    return ": ".join(filter(None, [f"line {line}" if line else "", key.removeprefix("."), message]))
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(canonical_key(word[:100]), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+
+
+def _printable(key: str) -> str:
+    return key if key.isprintable() and 0 < len(key) <= 64 else quote(key)
+
+
+def _word(model: type[BaseModel], error: ErrorDetails) -> str:
+    if error["type"] == "extra_forbidden":
+        return f"unknown key; {_key_advice(model, error['loc'])}"
+    if wording := _WORDING.get(error["type"]):
+        context = {"input": quote(error["input"]), **error.get("ctx", {})}
+        return wording.format_map(context)
+    return error["msg"]
+
+
+def _key_advice(model: type[BaseModel], path: Path) -> str:
+    """Points to a near spelling here, or to the section that has this key."""
+    *parents, key = map(str, path)
+    section = model
+    for parent in parents:
+        if field := section.model_fields.get(parent):
+            section = next(_models_in(field.annotation), section)
+    nested = dict(_nested_keys(section))
+    if home := nested.get(canonical_key(key)):
+        return f"did you mean {home}?"
+    if not difflib.get_close_matches(canonical_key(key[:100]), section.model_fields):
+        for close in difflib.get_close_matches(canonical_key(key[:100]), nested, 1, cutoff=0.8):
+            return f"did you mean {nested[close]}?"
+    return suggest(key, section.model_fields)
+
+
+def _nested_keys(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
+    """Each key of the sections within `model`, with its path. The shallowest come last."""
+    for name, field in model.model_fields.items():
+        prefix = f"{name}.NAME" if typing.get_origin(field.annotation) is dict else name
+        for section in _models_in(field.annotation):
+            yield from ((key, f"{prefix}.{path}") for key, path in _nested_keys(section))
+            yield from ((key, f"{prefix}.{key}") for key in section.model_fields)
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    is_class = isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias)
+    if is_class and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _models_in(argument)
+
+
+def _line(node: Any, path: Path) -> int | None:
+    line = node.line if isinstance(node, YamlMapping) else None
+    for part in path:
+        if isinstance(node, YamlMapping):
+            spellings = (key for key in node if canonical_key(key) == part)
+            key = str(part) if part in node else next(spellings, None)
+            if key is None:
+                break
+            line, node = node.lines[key], node[key]
+        elif isinstance(node, list) and isinstance(part, int):
+            node = node[part]
+            line = node.line if isinstance(node, YamlMapping) else line
+        else:
+            break
+    return line

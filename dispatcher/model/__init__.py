@@ -1,0 +1,1 @@
+"""Values: job specs, hardware, versions and units. Nothing here needs I/O."""

@@ -1,0 +1,118 @@
+"""The field types that job specs and the config share.
+
+Documents reach these with their scalars as text, spelt as the user wrote them.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
+
+from dispatcher.model import units, versions
+
+T = TypeVar("T")
+
+
+class Null(str):
+    """An unquoted `null`, `~` or nothing: an unset field, but itself where text is expected."""
+
+    __slots__ = ()
+
+
+def canonical_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def tidy_keys(data: Any, fields: Collection[str]) -> Any:
+    """Drops unset fields, and reads `Max-Runtime` as `max_runtime`."""
+    if not isinstance(data, dict):
+        return {} if isinstance(data, Null) else data
+    tidy = {}
+    for key, value in data.items():
+        name = key if key in fields else canonical_key(key)
+        if name not in fields:
+            tidy[key] = value
+        elif name in tidy:
+            raise ValueError(f"{name} is given twice, in different spellings; keep one")
+        elif value is not None and not isinstance(value, Null):
+            tidy[name] = value
+    return tidy
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, data: Any) -> Any:
+        return tidy_keys(data, cls.__pydantic_fields__)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float):
+        raise ValueError(
+            "must be a single value; put quotes around text that holds brackets or a colon"
+        )
+    text = str(value)
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("holds a NUL character or is not valid Unicode; remove that character")
+    return text
+
+
+def scalar(parse: Callable[[str], T]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(_text(value)))
+
+
+def matching(pattern: str, expectation: str) -> AfterValidator:
+    compiled = re.compile(pattern)
+
+    def check(text: str) -> str:
+        if not compiled.fullmatch(text):
+            raise ValueError(f"{units.quote(text)} is not {expectation}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _arch(text: str) -> str:
+    spelling = text.strip().lower()
+    return {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}.get(spelling, spelling)
+
+
+Text = Annotated[str, scalar(str)]
+ShortText = Annotated[Text, Field(max_length=256)]
+Name = Annotated[
+    Text,
+    matching(
+        r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}",
+        "a name; use up to 63 letters, digits, dots, dashes and underscores",
+    ),
+]
+Lowercase = scalar(lambda text: text.strip().lower())
+Whole = Annotated[int, scalar(str)]
+Number = Annotated[float, scalar(str)]
+# Written back with a unit, since a small bare number is refused.
+Size = Annotated[int, scalar(units.parse_size), PlainSerializer("{}B".format, str, "json")]
+Duration = Annotated[float, scalar(units.parse_duration)]
+Version = Annotated[str, scalar(versions.check_version)]
+VersionRange = Annotated[str, scalar(versions.check_range)]
+Arch = Annotated[Literal["amd64", "arm64"], scalar(_arch)]
+Stack = Annotated[Literal["cuda"], Lowercase]
+LabelKey = Annotated[
+    Text, matching(r"[^\s=,]{1,128}", "a label name; use up to 128 characters, no space, = or ,")
+]
+Labels = Annotated[dict[LabelKey, ShortText], Field(max_length=64)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)

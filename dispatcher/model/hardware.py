@@ -1,0 +1,95 @@
+"""What a machine has, whether by its listing or by measurement."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dispatcher.model.units import MILLICPUS, MiB
+from drivers.contract import GpuListing, InstanceType
+
+MEMORY_RESERVE = 256 * MiB
+"""Kept back for the system, the engine and the agent."""
+
+LISTED_MEMORY_PERCENT = 95
+"""Firmware and the kernel take some of the listed memory before Linux counts it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """One device. A figure of None is unknown. On a listing, `uuid` is just a position."""
+
+    uuid: str
+    model: str | None = None
+    memory: int | None = None
+    capability: str | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """A machine. What a listing leaves unknown rules nothing out; what a measurement does, does."""
+
+    millicpus: int
+    memory: int
+    arch: str
+    disk: int | None = None
+    gpus: tuple[Gpu, ...] = ()
+    cuda: str | None = None
+    driver_version: str | None = None
+    gpu_fault: str | None = None
+    """Why the GPUs could not even be listed."""
+    engines: tuple[str, ...] | None = None
+    """The engines that work, best first."""
+    engine_faults: tuple[tuple[str, str], ...] = ()
+    """The engines that are installed but do not work, and why."""
+    measured: bool = False
+
+    @classmethod
+    def listed(cls, instance_type: InstanceType) -> Hardware:
+        gpu = instance_type.gpu or GpuListing(count=0)
+        return cls(
+            millicpus=round(instance_type.cpus * MILLICPUS),
+            memory=instance_type.memory,
+            arch=instance_type.arch,
+            disk=instance_type.disk,
+            gpus=tuple(
+                Gpu(str(index), gpu.model, gpu.memory, gpu.capability) for index in range(gpu.count)
+            ),
+            cuda=gpu.cuda,
+            driver_version=gpu.driver_version,
+        )
+
+    @property
+    def usable_memory(self) -> int:
+        present = self.memory if self.measured else self.memory * LISTED_MEMORY_PERCENT // 100
+        return max(0, present - MEMORY_RESERVE)
+
+    @property
+    def gpu_faults(self) -> list[str]:
+        """Each distinct thing that is wrong with the GPUs."""
+        faults = [self.gpu_fault, *(gpu.fault for gpu in self.gpus)]
+        return list(dict.fromkeys(fault for fault in faults if fault))
+
+    @property
+    def healthy_gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if not gpu.fault]
+
+    def engine(self, wanted: str) -> str | None:
+        """The working engine that a pool's `engine` setting picks here."""
+        return next((engine for engine in self.engines or () if wanted in ("auto", engine)), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    """What a healthy worker measured, which stands for its type and image until it expires."""
+
+    pool: str
+    instance_type: InstanceType
+    image: str | None
+    hardware: Hardware
+    taken_at: float
+    expires_at: float | None
+
+    @property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.pool, self.instance_type.name, self.image

@@ -1,0 +1,124 @@
+"""The things whose lives the core follows. Only the core changes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import JobState, Outcome, Phase, Reason, WorkerMode, WorkerState
+from drivers.contract import Endpoint, Offer, Tenure
+
+SECONDS_PER_HOUR = 3600
+
+
+@dataclass(slots=True, eq=False)
+class Container:
+    """A unit of work in the queue. Kept small: its full spec stays in the store."""
+
+    id: str
+    shape: Shape
+    priority: int
+    queued_at: float
+    jobs: tuple[str, ...]
+    """The unfinished jobs that are bound to it."""
+    state: JobState = JobState.QUEUED
+    attempts: int = 0
+    attempt: Attempt | None = None
+    """The one attempt whose result is wanted."""
+
+    def rank(self) -> tuple[int, str]:
+        """Priority, then age, since ids sort by time."""
+        return -self.priority, self.id
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Attempt:
+    """One try of a container on one worker. It holds its room until it has ended."""
+
+    id: str
+    container: str
+    number: int
+    worker: str
+    instance_type: str
+    shape: Shape
+    gpus: tuple[str, ...]
+    price: float
+    """Its share of the worker's price."""
+    assigned_at: float
+    variant: str = "default"
+    phase: Phase = Phase.PREPARE
+    started_at: float | None = None
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    message: str | None = None
+
+    def cost(self, now: float) -> float:
+        return cost_of(self.price, self.assigned_at, self.ended_at or now)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Worker:
+    """An instance with its agent. It exists from before the launch until the instance is gone."""
+
+    id: str
+    pool: str
+    location: str
+    offer: Offer
+    launch: str
+    hardware: Hardware
+    """What is expected of it, and after its first contact what it measured."""
+    launched_at: float
+    since: float
+    """When it entered its state."""
+    state: WorkerState = WorkerState.LAUNCHING
+    mode: WorkerMode = WorkerMode.RUN
+    reason: Reason | None = None
+    instance: str | None = None
+    bound_at: float = 0
+    """When we learned of its instance."""
+    endpoint: Endpoint | None = None
+    host_key: str | None = None
+    ready_at: float | None = None
+    work_cost: float = 0
+    """Of its ended attempts."""
+
+    # The rest is not stored.
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    idle_since: float = 0
+    launched_for: Shape | None = None
+    """Until its first attempt."""
+
+    @property
+    def type_name(self) -> str:
+        return self.offer.instance_type.name
+
+    @property
+    def owned(self) -> bool:
+        return self.offer.tenure is Tenure.OWNED
+
+    def costs(self, now: float) -> dict[str, float]:
+        """Its bill so far, by use. Idle includes the room beside attempts that none took."""
+        if self.instance is None:
+            return {"boot": 0, "work": 0, "idle": 0}
+        end = self.since if self.state is WorkerState.GONE else now
+        bill = cost_of(self.offer.price, self.launched_at, end)
+        boot = cost_of(self.offer.price, self.launched_at, self.ready_at or end)
+        work = self.work_cost + sum(attempt.cost(now) for attempt in self.attempts.values())
+        return {"boot": boot, "work": work, "idle": max(0, bill - boot - work)}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PendingLaunch:
+    """A launch call's token and exact parameters, stored until the driver has answered."""
+
+    token: str
+    pool: str
+    offer: Offer
+    count: int
+    boot_script: str | None
+
+
+def cost_of(price: float, start: float, end: float) -> float:
+    return price * max(0, end - start) / SECONDS_PER_HOUR

@@ -1,0 +1,151 @@
+"""The job spec: what a user asks for."""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dispatcher.model import fields
+from dispatcher.model.fields import Section, ShortText, Text
+from dispatcher.model.shape import GpuNeed, Shape
+from dispatcher.model.units import MILLICPUS, MiB
+
+MAX_COMMAND_BYTES = MiB
+"""Of the command and environment together: half of what Linux gives a process by default."""
+
+MAX_ARGUMENT_BYTES = 127 * 1024
+"""Linux refuses an argument of 128 KiB, and the engine's option adds a little."""
+
+_SET_FOR_THE_JOB = (
+    "DISPATCHER_ATTEMPT",
+    "DISPATCHER_JOB_ID",
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+)
+
+
+def _not_reserved(name: str) -> str:
+    if name in _SET_FOR_THE_JOB:
+        raise ValueError(f"the dispatcher sets {name} itself; remove it")
+    return name
+
+
+def _argv(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError(
+            "must be a list such as [echo, hello], since no shell splits it; "
+            'for a shell, write [sh, -c, "..."]'
+        )
+    return value
+
+
+def _gpu_count(value: Any) -> Any:
+    return {"count": value} if isinstance(value, str | int) else value
+
+
+EnvName = Annotated[
+    Text,
+    fields.matching(
+        r"[A-Za-z_][A-Za-z0-9_.-]{0,255}", "a variable name; use letters, digits and underscores"
+    ),
+    AfterValidator(_not_reserved),
+]
+Image = Annotated[
+    Text,
+    Field(max_length=512),
+    fields.matching(
+        r"([A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?/)?([a-z0-9][a-z0-9._-]*/)*[a-z0-9][a-z0-9._-]*"
+        r"(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@[a-z0-9]+:[0-9a-f]{32,})?",
+        "an image reference; write one in lower case, such as registry.example/lab/aligner:2.1",
+    ),
+]
+Workdir = Annotated[
+    Text,
+    Field(max_length=1024),
+    fields.matching(r"/[^:,\n]*", "an absolute path without : or , in it, such as /work"),
+]
+Priority = Annotated[fields.Whole, Field(ge=0, le=1_000_000)]
+
+
+class GpuRequest(Section):
+    count: Annotated[fields.Whole, Field(ge=0, le=1024)] | None = None
+    memory: fields.Size = 0
+    stack: fields.Stack | None = None
+    cuda: fields.VersionRange | None = None
+    driver_version: fields.VersionRange | None = None
+    capability: fields.VersionRange | None = None
+    models: Annotated[tuple[ShortText, ...], fields.OneOrMore, Field(max_length=64)] = ()
+
+    def need(self) -> GpuNeed | None:
+        """An empty request is none. Any other means one GPU, unless it gives a count."""
+        count = self.count if self.count is not None else int(bool(self.model_fields_set))
+        if not count:
+            return None
+        return GpuNeed(
+            count, self.memory, self.cuda, self.driver_version, self.capability, self.models
+        )
+
+
+class Resources(Section):
+    cpus: Annotated[fields.Number, Field(ge=0, le=100_000)] = 1
+    memory: Annotated[fields.Size, Field(gt=0)] = 512 * MiB
+    disk: fields.Size = 0
+    arch: fields.Arch | None = None
+    gpu: Annotated[GpuRequest, BeforeValidator(_gpu_count)] = GpuRequest()
+
+
+class Requires(Section):
+    pools: Annotated[tuple[fields.Name, ...], fields.OneOrMore, Field(max_length=64)] = ()
+    labels: fields.Labels = Field(default_factory=dict)
+
+
+class JobSpec(Section):
+    name: ShortText | None = None
+    app: ShortText | None = None
+    image: Image | None = None
+    command: Annotated[tuple[Text, ...], BeforeValidator(_argv), Field(max_length=50_000)] = ()
+    keep_entrypoint: bool = False
+    env: Annotated[dict[EnvName, Text], Field(max_length=10_000)] = Field(default_factory=dict)
+    workdir: Workdir | None = None
+    resources: Resources = Resources()
+    requires: Requires = Requires()
+    priority: Priority = 100
+    max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
+    stop_grace: fields.Duration = 10
+    labels: fields.Labels = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _can_be_started(self) -> Self:
+        if not self.command and not self.image:
+            raise ValueError("command is required without an image; add command: [PROGRAM, ...]")
+        if self.command and not self.command[0] and not self.keep_entrypoint:
+            raise ValueError("command starts with an empty word; start it with a program")
+        sizes = [len(word.encode()) for word in (*self.command, *self.env, *self.env.values())]
+        if sum(sizes) > MAX_COMMAND_BYTES or max(sizes, default=0) > MAX_ARGUMENT_BYTES:
+            raise ValueError(
+                "command and env may hold 1 MiB together, and 127 KiB in any one value; "
+                "put long text in the image"
+            )
+        return self
+
+    def shape(self) -> Shape:
+        return Shape(
+            millicpus=math.ceil(round(self.resources.cpus * MILLICPUS, 6)),
+            memory=self.resources.memory,
+            disk=self.resources.disk,
+            arch=self.resources.arch,
+            gpu=self.resources.gpu.need(),
+            has_image=self.image is not None,
+            pools=tuple(sorted(self.requires.pools)),
+            labels=tuple(sorted(self.requires.labels.items())),
+        )
+
+    def stored(self) -> str:
+        """JSON that validates to the same spec."""
+        return self.model_dump_json(exclude_unset=True)
+
+
+class JobChange(Section):
+    """What can be changed after submission."""
+
+    priority: Priority

@@ -1,0 +1,67 @@
+"""The states that jobs, attempts and workers pass through, and the reasons given for them."""
+
+import enum
+from dataclasses import dataclass
+
+
+class JobState(enum.StrEnum):
+    """Of a job, and of its container."""
+
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self not in (JobState.QUEUED, JobState.RUNNING)
+
+
+class Phase(enum.StrEnum):
+    """How far an attempt has come. Its job has a result only when it has ended."""
+
+    PREPARE = "prepare"
+    RUN = "run"
+    ENDED = "ended"
+
+
+class Outcome(enum.StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMED_OUT = "timed_out"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+    SETUP_FAILED = "setup_failed"
+
+
+class WorkerState(enum.StrEnum):
+    LAUNCHING = "launching"
+    BOOTING = "booting"
+    READY = "ready"
+    UNREACHABLE = "unreachable"
+    TERMINATING = "terminating"
+    GONE = "gone"
+
+    @property
+    def leaving(self) -> bool:
+        return self in (WorkerState.TERMINATING, WorkerState.GONE)
+
+    @property
+    def starting(self) -> bool:
+        return self in (WorkerState.LAUNCHING, WorkerState.BOOTING)
+
+
+class WorkerMode(enum.StrEnum):
+    RUN = "run"
+    DRAIN = "drain"
+    """Takes no more work, and is terminated once it is empty."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    """`code` is for programs and metric labels. `message` gives people the numbers."""
+
+    code: str
+    message: str

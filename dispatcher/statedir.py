@@ -1,0 +1,26 @@
+"""Where the daemon keeps its state, and the files there by which clients find it."""
+
+import os
+from pathlib import Path
+
+TOKEN_FILE = "token"
+URL_FILE = "url"
+
+SERVICE_STATE_DIR = Path("/var/lib/dispatcher")
+"""The systemd unit's `StateDirectory`."""
+
+
+def default_state_dir() -> Path:
+    if from_systemd := os.environ.get("STATE_DIRECTORY"):
+        return Path(from_systemd.split(":")[0])
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dispatcher"
+
+
+def write_file(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Replaces the file at once, so that no reader sees half of it."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
