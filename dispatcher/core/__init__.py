@@ -1,0 +1,1 @@
+"""The state machine of jobs, containers, attempts and workers. It does no I/O."""

@@ -1,0 +1,62 @@
+"""What passes between the core and the store: the changes to commit, and the state to load."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dispatcher.core.events import Submitted
+from dispatcher.model.hardware import Measurement
+from dispatcher.model.records import Attempt, Container, PendingLaunch, Worker
+from dispatcher.model.states import JobState, Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """An accepted request. `jobs` and `containers` are ids, in the order of its jobs."""
+
+    id: str
+    request: Submitted
+    jobs: Sequence[str]
+    containers: Sequence[str]
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    state: JobState
+    priority: int
+    ended_at: float | None = None
+    exit_code: int | None = None
+    reason: Reason | None = None
+
+
+@dataclass(slots=True)
+class Changes:
+    """The records are the core's own, so it must not run again until they are committed."""
+
+    submissions: list[Submission] = field(default_factory=list)
+    jobs: dict[str, JobStatus] = field(default_factory=dict)
+    containers: dict[str, Container] = field(default_factory=dict)
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    workers: dict[str, Worker] = field(default_factory=dict)
+    launches: dict[str, PendingLaunch | None] = field(default_factory=dict)
+    """None removes one."""
+    measurements: Sequence[Measurement] | None = None
+    """All of them, if any changed."""
+
+    def __bool__(self) -> bool:
+        return self != Changes()
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """All that is unfinished."""
+
+    store_id: str
+    last_id: int = 0
+    containers: Sequence[Container] = ()
+    attempts: Sequence[Attempt] = ()
+    workers: Sequence[Worker] = ()
+    launches: Sequence[PendingLaunch] = ()
+    measurements: Sequence[Measurement] = ()
+    spent: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    """By pool and use, on workers that are gone."""

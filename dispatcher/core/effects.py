@@ -1,0 +1,104 @@
+"""What the core asks to have done, once its changes are committed.
+
+Each effect can be derived from stored state, and is harmless to repeat.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dispatcher.model.records import PendingLaunch
+from drivers.contract import Endpoint, Offer
+
+
+@dataclass(frozen=True, slots=True)
+class ListOffers:
+    pool: str
+    asked_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class ListInstances:
+    pool: str
+    asked_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchInstances:
+    launch: PendingLaunch
+
+    @property
+    def pool(self) -> str:
+        return self.launch.pool
+
+
+@dataclass(frozen=True, slots=True)
+class TerminateInstances:
+    pool: str
+    instances: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Connect:
+    """Keep a link to this worker, reconnecting as needed, until told to disconnect."""
+
+    worker: str
+    endpoint: Endpoint
+    offer: Offer
+    launch: str
+    host_key: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnect:
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class StartAttempt:
+    worker: str
+    attempt: str
+    container: str
+    number: int
+    gpus: tuple[str, ...]
+    engine: str | None
+    default_max_runtime: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class FollowAttempt:
+    """Collect the logs and the result of an attempt that the worker already has."""
+
+    worker: str
+    attempt: str
+
+
+@dataclass(frozen=True, slots=True)
+class StopAttempt:
+    worker: str
+    attempt: str
+
+
+@dataclass(frozen=True, slots=True)
+class ForgetAttempt:
+    """Its result is committed or unwanted. The worker kills what is left and deletes it."""
+
+    worker: str
+    attempt: str
+
+
+Level = Literal["info", "warning", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something for the log and the metrics."""
+
+    event: str
+    level: Level
+    fields: Mapping[str, Any]
+
+
+AgentOrder = StartAttempt | FollowAttempt | StopAttempt | ForgetAttempt
+DriverCall = ListOffers | ListInstances | LaunchInstances | TerminateInstances
+Effect = AgentOrder | DriverCall | Connect | Disconnect | Notice

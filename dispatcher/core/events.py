@@ -1,0 +1,150 @@
+"""Everything that can happen to the core."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.rules import Rules
+from dispatcher.model.shape import Shape
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.states import Outcome
+from drivers.contract import DriverError, Instance, Offer
+
+
+@dataclass(frozen=True, slots=True)
+class NewJob:
+    """A job as the core and the store take it. Neither looks inside `spec`."""
+
+    shape: Shape
+    priority: int
+    name: str | None
+    app: str | None
+    labels: Mapping[str, str]
+    spec: str
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> "NewJob":
+        return cls(spec.shape(), spec.priority, spec.name, spec.app, spec.labels, spec.stored())
+
+
+@dataclass(frozen=True, slots=True)
+class Submitted:
+    user: str
+    jobs: Sequence[NewJob]
+    idempotency_key: str | None = None
+    digest: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    jobs: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Reprioritised:
+    job: str
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
+class Configured:
+    rules: Rules
+
+
+@dataclass(frozen=True, slots=True)
+class WindDown:
+    """Cancel every job, terminate every worker, and launch no more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True, slots=True)
+class OffersListed:
+    pool: str
+    asked_at: float
+    result: Sequence[Offer] | DriverError
+
+
+@dataclass(frozen=True, slots=True)
+class InstancesListed:
+    pool: str
+    asked_at: float
+    result: Sequence[Instance] | DriverError
+
+
+@dataclass(frozen=True, slots=True)
+class Launched:
+    token: str
+    result: Sequence[Instance] | DriverError
+
+
+@dataclass(frozen=True, slots=True)
+class HostKeyProved:
+    """The host behind this key showed the secret that was placed at its launch."""
+
+    worker: str
+    host_key: str
+
+
+@dataclass(frozen=True, slots=True)
+class BootFailed:
+    worker: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp:
+    """The agent has answered, with its measurement and the attempts that it has."""
+
+    worker: str
+    hardware: Hardware
+    attempts: Collection[str]
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown:
+    worker: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptStarted:
+    """Times from a worker are ages in seconds, since its clock may be wrong."""
+
+    worker: str
+    attempt: str
+    ago: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptEnded:
+    """Its logs are already stored."""
+
+    worker: str
+    attempt: str
+    outcome: Outcome
+    exit_code: int | None = None
+    message: str | None = None
+    ago: float = 0
+
+
+Event = (
+    Submitted
+    | Cancelled
+    | Reprioritised
+    | Configured
+    | WindDown
+    | Tick
+    | OffersListed
+    | InstancesListed
+    | Launched
+    | HostKeyProved
+    | BootFailed
+    | LinkUp
+    | LinkDown
+    | AttemptStarted
+    | AttemptEnded
+)

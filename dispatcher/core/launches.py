@@ -1,0 +1,132 @@
+"""Launch calls: batched, stored before they are made, and repeated under the same token."""
+
+from collections.abc import Sequence
+
+from dispatcher.core import workers
+from dispatcher.core.effects import LaunchInstances
+from dispatcher.core.events import Launched
+from dispatcher.core.state import Launching, State
+from dispatcher.model.records import PendingLaunch, Worker
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import Reason, WorkerState
+from dispatcher.planner import blocks
+from dispatcher.planner.room import Room
+from drivers.contract import DriverError, Instance, NoCapacity, Offer, QuotaExceeded, RetryLater
+
+NO_CAPACITY_PAUSE = 180.0
+REFUSAL_PAUSE = 60.0
+LONGEST_RETRY_WAIT = 30.0
+
+
+def begin(state: State, wanted: Sequence[tuple[Room, Shape | None]]) -> None:
+    batches: dict[tuple[str, Offer], list[tuple[Room, Shape | None]]] = {}
+    for room, shape in wanted:
+        batches.setdefault((room.pool.name, room.offer), []).append((room, shape))
+    for (pool_name, offer), batch in batches.items():
+        pool = state.rules.pools[pool_name]
+        launch = PendingLaunch(
+            token=f"{state.store_id}-{state.new_id('l')}",
+            pool=pool.name,
+            offer=offer,
+            count=len(batch),
+            boot_script=pool.boot_script,
+        )
+        launching = state.launches[launch.token] = Launching(launch, [])
+        for room, shape in batch:
+            room.worker = worker = Worker(
+                id=state.new_id("w"),
+                pool=pool.name,
+                location=pool.location,
+                offer=offer,
+                launch=launch.token,
+                hardware=room.hardware,
+                launched_at=state.now,
+                since=state.now,
+                launched_for=shape,
+            )
+            state.workers[worker.id] = worker
+            launching.workers.append(worker)
+            workers.enter(state, worker, WorkerState.LAUNCHING)
+        state.changes.launches[launch.token] = launch
+        state.effects.append(LaunchInstances(launch))
+
+
+def answered(state: State, event: Launched) -> None:
+    launching = state.launches.get(event.token)
+    if launching is None:
+        return
+    if isinstance(event.result, RetryLater):
+        _retry_later(state, launching, event.result)
+    elif isinstance(event.result, DriverError):
+        _close(state, launching, _block(state, launching.launch, event.result))
+    else:
+        bound = {worker.instance for worker in state.workers.values()}
+        for instance in event.result:
+            if instance.id not in bound:
+                bind(state, launching, instance)
+        _close(
+            state, launching, Reason("no_capacity", "the launch gave fewer instances than asked")
+        )
+
+
+def bind(state: State, launching: Launching, instance: Instance) -> bool:
+    """Gives the instance to one of the launch's workers, if any still lacks one."""
+    if not launching.workers:
+        return False
+    worker = launching.workers.pop(0)
+    worker.instance, worker.endpoint = instance.id, instance.endpoint
+    worker.bound_at = state.now
+    workers.enter(state, worker, WorkerState.BOOTING)
+    workers.connect(state, worker)
+    return True
+
+
+def retry_due(state: State) -> None:
+    for launching in state.launches.values():
+        if launching.retry_at is not None and launching.retry_at <= state.now:
+            launching.retry_at = None
+            state.effects.append(LaunchInstances(launching.launch))
+
+
+def _retry_later(state: State, launching: Launching, error: RetryLater) -> None:
+    reason = Reason("retrying", str(error))
+    pool = state.rules.pools.get(launching.launch.pool)
+    if (
+        not pool
+        or not launching.workers
+        or state.now > launching.workers[0].launched_at + pool.boot_timeout
+    ):
+        # Should the call have taken effect after all, a listing finds the instances as orphans.
+        _close(state, launching, reason)
+        return
+    launching.retry_at = state.now + min(LONGEST_RETRY_WAIT, 2.0**launching.tries)
+    launching.tries += 1
+    for worker in launching.workers:
+        worker.reason = reason
+
+
+def _block(state: State, launch: PendingLaunch, error: DriverError) -> Reason:
+    pool, offer = launch.pool, launch.offer
+    name = offer.instance_type.name
+    match error:
+        case NoCapacity():
+            scope, pause = blocks.offer_scope(pool, offer), NO_CAPACITY_PAUSE
+            reason = Reason("no_capacity", f"{name} is out of stock: {error}")
+        case QuotaExceeded():
+            scope, pause = blocks.quota_scope(pool, offer), REFUSAL_PAUSE
+            reason = Reason("quota", f"{name} is at the account's quota: {error}")
+        case _:
+            # The fault may lie in this type's name or image alone, so the others keep their chance.
+            scope, pause = blocks.image_scope(pool, offer), REFUSAL_PAUSE
+            reason = Reason("pool_error", f"pool {pool} cannot launch {name}: {error}")
+    state.blocks.add(scope, reason, state.now + pause)
+    state.notice("launch refused", "warning", pool=pool, code=reason.code, reason=reason.message)
+    return reason
+
+
+def _close(state: State, launching: Launching, reason: Reason) -> None:
+    for worker in launching.workers:
+        if worker.state is WorkerState.LAUNCHING:
+            workers.forget(state, worker, reason)
+    del state.launches[launching.launch.token]
+    state.changes.launches[launching.launch.token] = None

@@ -1,0 +1,156 @@
+"""What is believed of a worker's measurement, for the worker itself and for its type."""
+
+from dataclasses import asdict, replace
+
+from dispatcher.core.state import State
+from dispatcher.model import versions
+from dispatcher.model.hardware import Hardware, Measurement
+from dispatcher.model.records import Worker
+from dispatcher.model.units import count, format_size, whole_cpus
+from dispatcher.planner.blocks import image_scope
+from drivers.contract import Tenure
+
+REMEMBERED_FOR = 24 * 3600.0
+"""A wrong listing costs one boot a day, and a mended one is noticed within a day."""
+
+
+def accept(state: State, worker: Worker, measured: Hardware) -> None:
+    """The measurement overrules the listing."""
+    listed = Hardware.listed(worker.offer.instance_type)
+    hardware = measured
+    if worker.offer.tenure is not Tenure.RENTED:
+        hardware = _share_of_machine(state, worker, hardware, listed)
+    if listed.gpus and not hardware.gpus and not hardware.gpu_fault:
+        fault = f"NVML finds no GPU, though the type lists {len(listed.gpus)}"
+        hardware = replace(hardware, gpu_fault=fault)
+    if worker.attempts:
+        # Free disk now leaves out what they have written, which their requests already cover.
+        hardware = replace(hardware, disk=worker.hardware.disk)
+    elif listed.disk is not None and hardware.disk is not None:
+        hardware = replace(hardware, disk=min(listed.disk, hardware.disk))
+    worker.hardware = hardware
+    _report(state, worker, listed)
+    if worker.owned:
+        _remember(state, worker, hardware, expires_at=None)
+    elif worker.ready_at is None and _speaks_for_its_type(state, worker, listed):
+        if hardware.engine_faults:
+            hardware = replace(hardware, engines=None, engine_faults=())
+        _remember(state, worker, hardware, state.now + REMEMBERED_FOR)
+
+
+def _share_of_machine(
+    state: State, worker: Worker, hardware: Hardware, listed: Hardware
+) -> Hardware:
+    """Workers on one machine all see its GPUs, and each GPU may belong to only one."""
+    held = {
+        gpu.uuid
+        for other in state.workers.values()
+        if other is not worker and other.ready_at is not None and not other.state.leaving
+        for gpu in other.hardware.gpus
+    }
+    own = {gpu.uuid for gpu in worker.hardware.gpus} if worker.ready_at is not None else set()
+    free = sorted(
+        (gpu for gpu in hardware.gpus if gpu.uuid not in held),
+        key=lambda gpu: (gpu.uuid not in own, bool(gpu.fault)),
+    )
+    if worker.owned:
+        return replace(hardware, gpus=tuple(free))
+    fault = hardware.gpu_fault if listed.gpus else None
+    if len(free) < min(len(listed.gpus), len(hardware.gpus)):
+        fault = f"other workers hold {count(len(hardware.gpus) - len(free), 'GPU')} of this machine"
+    return replace(
+        hardware,
+        millicpus=listed.millicpus,
+        memory=listed.memory,
+        gpus=tuple(free[: len(listed.gpus)]),
+        gpu_fault=fault,
+    )
+
+
+def _speaks_for_its_type(state: State, worker: Worker, listed: Hardware) -> bool:
+    """A sick worker condemns only itself."""
+    if listed.gpus and worker.hardware.gpu_faults:
+        return False
+    # A device that fell off the bus looks just like a wrong listing, so that takes two witnesses.
+    scope, found = image_scope(worker.pool, worker.offer), len(worker.hardware.gpus)
+    earlier = state.short_counts.pop(scope, None)
+    if found < len(listed.gpus):
+        state.short_counts[scope] = found
+        return earlier == found
+    return True
+
+
+def _remember(state: State, worker: Worker, hardware: Hardware, expires_at: float | None) -> None:
+    offer = worker.offer
+    measurement = Measurement(
+        worker.pool, offer.instance_type, offer.image, hardware, state.now, expires_at
+    )
+    state.measurements[measurement.key] = measurement
+    _changed(state)
+
+
+def expire(state: State) -> None:
+    current = {
+        key: measurement
+        for key, measurement in state.measurements.items()
+        if measurement.expires_at is None or measurement.expires_at > state.now
+    }
+    if len(current) < len(state.measurements):
+        state.measurements = current
+        _changed(state)
+
+
+def _changed(state: State) -> None:
+    state.changes.measurements = list(state.measurements.values())
+    state.rebuild_menu()
+
+
+def _report(state: State, worker: Worker, listed: Hardware) -> None:
+    hardware = worker.hardware
+    who = {"worker": worker.id, "pool": worker.pool, "instance_type": worker.type_name}
+    state.notice(
+        "worker measured",
+        "info",
+        **who,
+        cpus=whole_cpus(hardware.millicpus),
+        memory=hardware.memory,
+        disk=hardware.disk,
+        engines=list(hardware.engines or ()),
+        engine_faults=dict(hardware.engine_faults),
+    )
+    if not (listed.gpus or hardware.gpus or hardware.gpu_fault):
+        return
+    differences = _differences(listed, hardware)
+    result = "failed" if hardware.gpu_faults else "mismatch" if differences else "passed"
+    state.notice(
+        "gpus verified",
+        "info" if result == "passed" else "warning",
+        **who,
+        result=result,
+        cuda=hardware.cuda,
+        driver_version=hardware.driver_version,
+        gpus=[asdict(gpu) for gpu in hardware.gpus],
+        faults=hardware.gpu_faults,
+        differences=differences,
+    )
+
+
+def _differences(listed: Hardware, measured: Hardware) -> list[str]:
+    """Where the machine has less than, or other than, its listing promised."""
+    if not listed.gpus or not measured.gpus:
+        return []
+    promised, found = listed.gpus[0], measured.gpus[0]
+    differences = [
+        f"{noun}: listed {claim}, measured {reading}"
+        for noun, claim, reading in (
+            ("GPU count", str(len(listed.gpus)), str(len(measured.gpus))),
+            ("CUDA", listed.cuda, measured.cuda),
+            ("driver", listed.driver_version, measured.driver_version),
+            ("capability", promised.capability, found.capability),
+        )
+        if claim and reading and not versions.meets(reading, f"=={claim}")
+    ]
+    if promised.memory and found.memory and found.memory < promised.memory:
+        sizes = format_size(promised.memory), format_size(found.memory)
+        differences.append("GPU memory: listed {}, measured {}".format(*sizes))
+    return differences

@@ -1,0 +1,1 @@
+"""Decides who runs where and what to launch or stop, and can say why."""

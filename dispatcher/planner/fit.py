@@ -1,0 +1,143 @@
+"""The filter: whether a shape can run on a machine at all, and if not, by how much it misses."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dispatcher.model import versions
+from dispatcher.model.hardware import Gpu, Hardware
+from dispatcher.model.rules import PoolRules
+from dispatcher.model.shape import GpuNeed, Shape
+from dispatcher.model.units import count, format_size, whole_cpus
+from drivers.contract import Tenure
+
+DEFAULT_ARCH = "amd64"
+
+
+@dataclass(frozen=True, slots=True)
+class Misfit:
+    """One way in which a machine falls short. `gap`, up to 1, ranks the nearest misses."""
+
+    code: str
+    has: str
+    needs: str
+    gap: float = 1
+
+    @property
+    def detail(self) -> str:
+        return f"{self.has}, needs {self.needs}"
+
+    def sentence(self, machine: str) -> str:
+        return f"{machine} {self.has}; the job needs {self.needs}"
+
+
+def fits(shape: Shape, hardware: Hardware, pool: PoolRules, tenure: Tenure) -> bool:
+    return next(misfits(shape, hardware, pool, tenure), None) is None
+
+
+def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, tenure: Tenure) -> Iterator[Misfit]:
+    yield from _pool_misfits(shape, pool)
+    if tenure is Tenure.OWNED and not hardware.measured:
+        return  # It has no listing, so nothing is known yet.
+    yield from _machine_misfits(shape, hardware, tenure)
+    if shape.gpu:
+        yield from _gpu_misfits(shape.gpu, hardware)
+    if shape.has_image and hardware.engines is not None and not hardware.engine(pool.engine):
+        wanted = "Docker or Podman" if pool.engine == "auto" else pool.engine
+        faults = "".join(f" ({engine}: {fault})" for engine, fault in hardware.engine_faults)
+        yield Misfit("engine", f"has no working engine{faults}", f"{wanted} for its image")
+
+
+def suits(need: GpuNeed, gpu: Gpu, hardware: Hardware) -> bool:
+    return not gpu.fault and next(_device_misfits(need, gpu, hardware.measured), None) is None
+
+
+def _pool_misfits(shape: Shape, pool: PoolRules) -> Iterator[Misfit]:
+    if shape.pools and pool.name not in shape.pools:
+        yield Misfit("pool", f"is in pool {pool.name}", " or ".join(shape.pools))
+    for key, value in shape.labels:
+        if pool.labels.get(key) != value:
+            has = f"label {key}={pool.labels[key]}" if key in pool.labels else f"no label {key}"
+            yield Misfit("labels", f"has {has}", f"{key}={value}")
+    if not shape.has_image and not pool.allow_processes:
+        needs = f"an image, or allow_processes: true in pool {pool.name}"
+        yield Misfit("image_required", "runs only jobs that have an image", needs)
+
+
+def _machine_misfits(shape: Shape, hardware: Hardware, tenure: Tenure) -> Iterator[Misfit]:
+    arch = shape.arch or (DEFAULT_ARCH if tenure is Tenure.RENTED else hardware.arch)
+    if hardware.arch != arch:
+        default = "" if shape.arch else " unless it sets resources.arch"
+        yield Misfit("arch", f"is {hardware.arch}", arch + default)
+    if hardware.millicpus < shape.millicpus:
+        yield Misfit(
+            "cpus",
+            f"has {count(whole_cpus(hardware.millicpus), 'CPU')}",
+            f"{whole_cpus(shape.millicpus):,}",
+            1 - hardware.millicpus / shape.millicpus,
+        )
+    if hardware.usable_memory < shape.memory:
+        yield Misfit(
+            "memory",
+            f"has {format_size(hardware.usable_memory)} of usable memory "
+            f"(of {format_size(hardware.memory)})",
+            format_size(shape.memory),
+            1 - hardware.usable_memory / shape.memory,
+        )
+    if hardware.disk is not None and hardware.disk < shape.disk:
+        has = f"has {format_size(hardware.disk)} of disk"
+        yield Misfit("disk", has, format_size(shape.disk), 1 - hardware.disk / shape.disk)
+
+
+def _gpu_misfits(need: GpuNeed, hardware: Hardware) -> Iterator[Misfit]:
+    healthy = hardware.healthy_gpus
+    if len(healthy) < need.count:
+        # A machine with no GPU at all is a further miss than any that has one.
+        gap = 1 - len(healthy) / need.count if hardware.gpus else 5
+        if faults := hardware.gpu_faults:
+            has = f"has {count(len(healthy), 'working GPU')} ({'; '.join(faults)})"
+            yield Misfit("gpu_fault", has, str(need.count), gap)
+        else:
+            has = f"has {count(len(healthy), 'GPU') if healthy else 'no GPU'}"
+            yield Misfit("gpu_count", has, str(need.count), gap)
+        if not healthy:
+            return
+    known = hardware.measured
+    yield from _version("cuda_version", "CUDA", hardware.cuda, need.cuda, known)
+    yield from _version(
+        "driver_version", "driver", hardware.driver_version, need.driver_version, known
+    )
+    unsuited = [gpu for gpu in healthy if not suits(need, gpu, hardware)]
+    if unsuited and len(healthy) - len(unsuited) < need.count:
+        yield from _device_misfits(need, unsuited[0], known)
+
+
+def _device_misfits(need: GpuNeed, gpu: Gpu, measured: bool) -> Iterator[Misfit]:
+    if need.memory and gpu.memory is None and measured:
+        yield Misfit("gpu_memory", "does not report its GPU memory", format_size(need.memory))
+    elif gpu.memory is not None and gpu.memory < need.memory:
+        has = f"has {format_size(gpu.memory)} of GPU memory"
+        yield Misfit("gpu_memory", has, format_size(need.memory), 1 - gpu.memory / need.memory)
+    yield from _version("capability", "capability", gpu.capability, need.capability, measured)
+    if need.models and gpu.model is None and measured:
+        yield Misfit("gpu_model", "does not report its GPU model", " or ".join(need.models))
+    elif need.models and gpu.model and not any(_names(m, gpu.model) for m in need.models):
+        yield Misfit("gpu_model", f"has GPU model {gpu.model}", " or ".join(need.models))
+
+
+def _version(
+    code: str, noun: str, has: str | None, wanted: str | None, measured: bool
+) -> Iterator[Misfit]:
+    if wanted and has is None and measured:
+        yield Misfit(code, f"does not report its {code.replace('_', ' ')}", wanted)
+    elif wanted and has and not versions.meets(has, wanted):
+        yield Misfit(code, f"has {noun} {has}", wanted, 0.5)
+
+
+def _names(wanted: str, model: str) -> bool:
+    """By whole words: A100 names `NVIDIA A100-SXM4-40GB`, and A10 does not."""
+    return _words(wanted) <= _words(model)
+
+
+def _words(model: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", model.lower())) - {"nvidia", "tesla"}
