@@ -1,0 +1,1 @@
+"""The durable queue, its history and its logs."""

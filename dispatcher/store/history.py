@@ -1,0 +1,148 @@
+"""Reads jobs, attempts and workers, finished or not, as last committed. Its methods block."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, func, select
+
+from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.states import JobState, Reason
+from dispatcher.store import rows
+from dispatcher.store.database import translating_errors
+from dispatcher.store.schema import attempts, containers, jobs, labels, specs, submissions, workers
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Jobs that meet all that is given."""
+
+    ids: Sequence[str] = ()
+    states: Sequence[JobState] = ()
+    app: str | None = None
+    submission: str | None = None
+    labels: Sequence[tuple[str, str]] = ()
+
+    def conditions(self) -> Iterator[ColumnElement[bool]]:
+        if self.ids:
+            yield jobs.c.id.in_(self.ids)
+        if self.states:
+            yield jobs.c.state.in_(self.states)
+        if self.app is not None:
+            yield jobs.c.app == self.app
+        if self.submission is not None:
+            yield jobs.c.submission == self.submission
+        for key, value in self.labels:
+            labelled = select(labels.c.job).where(labels.c.key == key, labels.c.value == value)
+            yield jobs.c.id.in_(labelled)
+
+
+@dataclass(slots=True)
+class JobRecord:
+    id: str
+    submission: str
+    user: str
+    name: str | None
+    app: str | None
+    priority: int
+    state: JobState
+    container: str | None
+    submitted_at: float
+    ended_at: float | None
+    exit_code: int | None
+    reason: Reason | None
+    labels: dict[str, str] = field(default_factory=dict)
+    attempts: list[Attempt] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class EarlierSubmission:
+    id: str
+    digest: str
+    jobs: Sequence[str]
+
+
+_JOBS = rows.Rows[JobRecord](JobRecord, jobs, state=JobState, reason=rows.REASON)
+
+
+class History:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @contextmanager
+    def _reading(self) -> Iterator[Connection]:
+        with translating_errors(), self._engine.begin() as db:
+            yield db
+
+    def job(self, id: str) -> JobRecord | None:
+        return next(iter(self.jobs(Selection(ids=[id]), limit=1)), None)
+
+    def jobs(
+        self,
+        selection: Selection,
+        *,
+        limit: int,
+        after: str | None = None,
+        newest_first: bool = False,
+    ) -> list[JobRecord]:
+        query = select(jobs).where(*selection.conditions()).limit(limit)
+        query = query.order_by(jobs.c.id.desc() if newest_first else jobs.c.id)
+        if after:
+            query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
+        with self._reading() as db:
+            found = {row["id"]: _JOBS.load(row) for row in db.execute(query).mappings()}
+            for job, key, value in db.execute(select(labels).where(labels.c.job.in_(found))):
+                found[job].labels[key] = value
+            tries = (
+                select(jobs.c.id.label("job"), attempts)
+                .join(attempts, attempts.c.container == jobs.c.container)
+                .where(jobs.c.id.in_(found))
+                .order_by(attempts.c.number)
+            )
+            for row in db.execute(tries).mappings():
+                found[row["job"]].attempts.append(rows.ATTEMPTS.load(row))
+        return list(found.values())
+
+    def count(self, selection: Selection) -> dict[JobState, int]:
+        query = select(jobs.c.state, func.count()).where(*selection.conditions())
+        with self._reading() as db:
+            counts: dict[Any, int] = dict(db.execute(query.group_by(jobs.c.state)).all())
+        return {state: counts.get(state, 0) for state in JobState}
+
+    def unfinished(self, selection: Selection) -> Sequence[str]:
+        open_states = Selection(states=[state for state in JobState if not state.final])
+        query = select(jobs.c.id).where(*selection.conditions(), *open_states.conditions())
+        with self._reading() as db:
+            return db.execute(query).scalars().all()
+
+    def spec(self, job: str) -> str:
+        with self._reading() as db:
+            return str(db.execute(select(specs.c.spec).where(specs.c.job == job)).scalar_one())
+
+    def work(self, wanted: Sequence[str]) -> dict[str, tuple[str, str]]:
+        """For each container, the job that it was made for and that job's spec."""
+        query = (
+            select(containers.c.id, specs)
+            .join(specs, specs.c.job == containers.c.origin)
+            .where(containers.c.id.in_(wanted))
+        )
+        with self._reading() as db:
+            return {container: (job, spec) for container, job, spec in db.execute(query)}
+
+    def submission(self, user: str, idempotency_key: str) -> EarlierSubmission | None:
+        query = select(submissions).where(
+            submissions.c.user == user, submissions.c.idempotency_key == idempotency_key
+        )
+        with self._reading() as db:
+            if not (row := db.execute(query).first()):
+                return None
+            ids = select(jobs.c.id).where(jobs.c.submission == row.id).order_by(jobs.c.id)
+            return EarlierSubmission(row.id, row.digest, db.execute(ids).scalars().all())
+
+    def workers(self, *, limit: int, id: str | None = None) -> list[Worker]:
+        """The newest, gone or not, oldest first."""
+        query = select(workers).order_by(workers.c.id.desc()).limit(limit)
+        with self._reading() as db:
+            found = db.execute(query.where(workers.c.id == id) if id else query).mappings()
+            return [rows.WORKERS.load(row) for row in found][::-1]

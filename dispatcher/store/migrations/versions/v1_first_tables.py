@@ -1,0 +1,103 @@
+"""Format 1: jobs, containers, attempts, workers, launches and measurements."""
+
+from typing import Any
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Double, Integer, Text, UniqueConstraint
+
+revision = "1"
+down_revision = None
+
+
+def _key(name: str) -> Column[str]:
+    return Column(name, Text, primary_key=True)
+
+
+def _required(kind: Any, names: str) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name in names.split()]
+
+
+def _optional(kind: Any, names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names.split()]
+
+
+def upgrade() -> None:
+    op.create_table(
+        "identity",
+        _key("store_id"),
+        *_required(BigInteger, "epoch last_id"),
+        *_required(Text, "ssh_key secret"),
+    )
+    _create_queue()
+    _create_fleet()
+
+
+def _create_queue() -> None:
+    op.create_table(
+        "submissions",
+        _key("id"),
+        *_required(Text, "user"),
+        *_optional(Text, "idempotency_key digest"),
+        UniqueConstraint("user", "idempotency_key", name="one_submission_per_key"),
+    )
+    op.create_table(
+        "jobs",
+        _key("id"),
+        *_required(Text, "submission user state"),
+        *_required(Integer, "priority"),
+        *_required(Double, "submitted_at"),
+        *_optional(Text, "name app container reason"),
+        *_optional(Double, "ended_at"),
+        *_optional(Integer, "exit_code"),
+    )
+    op.create_index("jobs_by_state", "jobs", ["state", "id"])
+    op.create_index("jobs_by_submission", "jobs", ["submission", "id"])
+    op.create_index("jobs_by_app", "jobs", ["app", "id"])
+    op.create_table("specs", _key("job"), *_required(Text, "spec"))
+    op.create_table("labels", _key("job"), _key("key"), *_required(Text, "value"))
+    op.create_index("labels_by_value", "labels", ["key", "value", "job"])
+    op.create_table(
+        "containers",
+        _key("id"),
+        *_required(Text, "origin shape state"),
+        *_required(Integer, "priority attempts"),
+        *_required(Double, "queued_at"),
+    )
+    op.create_table(
+        "attempts",
+        _key("id"),
+        *_required(Text, "container worker instance_type variant shape gpus phase"),
+        *_required(Integer, "number"),
+        *_required(Double, "price assigned_at"),
+        *_optional(Double, "started_at ended_at"),
+        *_optional(Text, "outcome message"),
+        *_optional(Integer, "exit_code"),
+    )
+    op.create_index("attempts_by_container", "attempts", ["container", "number"], unique=True)
+    op.create_index("attempts_by_phase", "attempts", ["phase"])
+
+
+def _create_fleet() -> None:
+    op.create_table(
+        "workers",
+        _key("id"),
+        *_required(Text, "pool location offer launch hardware state mode"),
+        *_required(Double, "launched_at bound_at since boot_cost work_cost idle_cost"),
+        *_optional(Text, "reason instance endpoint host_key"),
+        *_optional(Double, "ready_at"),
+    )
+    op.create_index("workers_by_state", "workers", ["state"])
+    op.create_table(
+        "launches",
+        _key("token"),
+        *_required(Text, "pool offer"),
+        *_required(Integer, "count"),
+        *_optional(Text, "boot_script"),
+    )
+    op.create_table(
+        "measurements",
+        *_required(Text, "pool instance_type hardware"),
+        *_required(Double, "taken_at"),
+        *_optional(Text, "image"),
+        *_optional(Double, "expires_at"),
+    )

@@ -1,0 +1,86 @@
+"""Converts the core's records to rows and back."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+from pydantic import TypeAdapter
+from sqlalchemy import Table
+
+from dispatcher.model.hardware import Hardware, Measurement
+from dispatcher.model.records import Attempt, PendingLaunch, Worker
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import Outcome, Phase, Reason, WorkerMode, WorkerState
+from dispatcher.store import schema
+from drivers.contract import Endpoint, InstanceType, Offer
+
+T = TypeVar("T")
+
+
+class Json(Generic[T]):
+    """A column that holds a frozen value as JSON. Such values repeat, so the work is cached."""
+
+    def __init__(self, kind: Any) -> None:
+        adapter: TypeAdapter[T] = TypeAdapter(kind)
+        self.dump: Callable[[Any], str] = lru_cache(1024)(
+            lambda value: adapter.dump_json(value, exclude_defaults=True).decode()
+        )
+        self.load: Callable[[str], T] = lru_cache(1024)(adapter.validate_json)
+
+
+SHAPE = Json[Shape](Shape)
+REASON = Json[Reason](Reason)
+_OFFER = Json[Offer](Offer)
+_HARDWARE = Json[Hardware](Hardware)
+
+
+class Rows(Generic[T]):
+    """Maps a dataclass to the columns of a table that have its fields' names."""
+
+    def __init__(self, kind: Any, table: Table, **codecs: Json[Any] | type[enum.Enum]) -> None:
+        self._kind = kind
+        self._names = [field.name for field in dataclasses.fields(kind) if field.name in table.c]
+        self._dumps = {name: each.dump for name, each in codecs.items() if isinstance(each, Json)}
+        self._loads: dict[str, Callable[[Any], Any]] = {
+            name: each.load if isinstance(each, Json) else each for name, each in codecs.items()
+        }
+
+    def dump(self, record: T) -> dict[str, Any]:
+        return _convert({name: getattr(record, name) for name in self._names}, self._dumps)
+
+    def load(self, row: Mapping[Any, Any]) -> T:
+        record: T = self._kind(**_convert({name: row[name] for name in self._names}, self._loads))
+        return record
+
+
+def _convert(values: dict[str, Any], by: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
+    for name, convert in by.items():
+        if values[name] is not None:
+            values[name] = convert(values[name])
+    return values
+
+
+ATTEMPTS = Rows[Attempt](
+    Attempt,
+    schema.attempts,
+    shape=SHAPE,
+    gpus=Json(tuple[str, ...]),
+    phase=Phase,
+    outcome=Outcome,
+)
+WORKERS = Rows[Worker](
+    Worker,
+    schema.workers,
+    offer=_OFFER,
+    hardware=_HARDWARE,
+    reason=REASON,
+    endpoint=Json(Endpoint),
+    state=WorkerState,
+    mode=WorkerMode,
+)
+LAUNCHES = Rows[PendingLaunch](PendingLaunch, schema.launches, offer=_OFFER)
+MEASUREMENTS = Rows[Measurement](
+    Measurement, schema.measurements, instance_type=Json(InstanceType), hardware=_HARDWARE
+)

@@ -1,0 +1,157 @@
+"""The store's tables as they are today. A change here needs a migration.
+
+Times are seconds since the epoch. Columns that hold structured values hold JSON text.
+"""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+# One row: who this store is, and who may write to it.
+identity = Table(
+    "identity",
+    metadata,
+    Column("store_id", Text, primary_key=True),
+    Column("epoch", BigInteger, nullable=False),
+    Column("last_id", BigInteger, nullable=False),
+    Column("ssh_key", Text, nullable=False),
+    Column("secret", Text, nullable=False),
+)
+
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("user", Text, nullable=False),
+    Column("idempotency_key", Text),
+    Column("digest", Text),
+    UniqueConstraint("user", "idempotency_key", name="one_submission_per_key"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("submission", Text, nullable=False),
+    Column("user", Text, nullable=False),
+    Column("name", Text),
+    Column("app", Text),
+    Column("priority", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("container", Text),
+    Column("submitted_at", Double, nullable=False),
+    Column("ended_at", Double),
+    Column("exit_code", Integer),
+    Column("reason", Text),
+    Index("jobs_by_state", "state", "id"),
+    Index("jobs_by_submission", "submission", "id"),
+    Index("jobs_by_app", "app", "id"),
+)
+
+# Apart from `jobs`, so that a change of state does not rewrite a large spec.
+specs = Table(
+    "specs",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("spec", Text, nullable=False),
+)
+
+labels = Table(
+    "labels",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Index("labels_by_value", "key", "value", "job"),
+)
+
+containers = Table(
+    "containers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("origin", Text, nullable=False),  # The job whose spec it runs.
+    Column("shape", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("queued_at", Double, nullable=False),
+    Column("attempts", Integer, nullable=False),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("container", Text, nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("worker", Text, nullable=False),
+    Column("instance_type", Text, nullable=False),
+    Column("variant", Text, nullable=False),
+    Column("shape", Text, nullable=False),
+    Column("gpus", Text, nullable=False),
+    Column("price", Double, nullable=False),
+    Column("phase", Text, nullable=False),
+    Column("assigned_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    Column("outcome", Text),
+    Column("exit_code", Integer),
+    Column("message", Text),
+    Index("attempts_by_container", "container", "number", unique=True),
+    Index("attempts_by_phase", "phase"),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("pool", Text, nullable=False),
+    Column("location", Text, nullable=False),
+    Column("offer", Text, nullable=False),
+    Column("launch", Text, nullable=False),
+    Column("hardware", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("mode", Text, nullable=False),
+    Column("reason", Text),
+    Column("instance", Text),
+    Column("endpoint", Text),
+    Column("host_key", Text),
+    Column("launched_at", Double, nullable=False),
+    Column("bound_at", Double, nullable=False),
+    Column("ready_at", Double),
+    Column("since", Double, nullable=False),
+    Column("boot_cost", Double, nullable=False),
+    Column("work_cost", Double, nullable=False),
+    Column("idle_cost", Double, nullable=False),
+    Index("workers_by_state", "state"),
+)
+
+launches = Table(
+    "launches",
+    metadata,
+    Column("token", Text, primary_key=True),
+    Column("pool", Text, nullable=False),
+    Column("offer", Text, nullable=False),
+    Column("count", Integer, nullable=False),
+    Column("boot_script", Text),
+)
+
+measurements = Table(
+    "measurements",
+    metadata,
+    Column("pool", Text, nullable=False),
+    Column("instance_type", Text, nullable=False),
+    Column("image", Text),
+    Column("hardware", Text, nullable=False),
+    Column("taken_at", Double, nullable=False),
+    Column("expires_at", Double),
+)
