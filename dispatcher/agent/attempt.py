@@ -1,0 +1,112 @@
+"""The agent's view of one attempt: it starts or adopts the supervisor, and reports its progress."""
+
+from __future__ import annotations
+
+import base64
+import os
+import time
+from collections.abc import Callable
+
+from . import processes, supervisor
+from .engines import Engine
+from .folder import Folder
+from .protocol import LOG_CHUNK, STREAMS, Order, encode
+
+
+class Attempt:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.pulse: int | None = None
+        """Readable when there is news. None once the supervisor has exited."""
+        self._offsets: dict[str, int] | None = None
+        """How much of each log was sent. None unless the dispatcher awaits more."""
+        self._told_started = False
+        self._salvaged = False
+
+    @classmethod
+    def start(cls, folder: Folder, order: Order, engine: Engine | None) -> Attempt:
+        folder.path.mkdir()
+        folder.write("order.json", order)
+        attempt = cls(folder)
+        # Opened before the fork, so that a stop that comes at once is not missed.
+        control = folder.open_fifo("control", os.O_RDWR)
+        try:
+            attempt._supervise(
+                lambda pulse: supervisor.Supervisor(folder, order, engine, pulse, control).run(),
+                control,
+            )
+        finally:
+            os.close(control)
+        return attempt
+
+    @classmethod
+    def adopt(cls, folder: Folder) -> Attempt | None:
+        """None if an earlier agent died before it could begin the attempt."""
+        attempt = cls(folder)
+        attempt.pulse = folder.open_fifo("pulse", os.O_RDONLY)
+        attempt.take_pulse()
+        return attempt if attempt.pulse is not None or folder.has("claimed") else None
+
+    def _supervise(self, work: Callable[[int], None], *keep: int) -> None:
+        # Holding it for reading too spares the supervisor SIGPIPE while there is no agent.
+        held = self.folder.open_fifo("pulse", os.O_RDWR)
+        try:
+            self.pulse = self.folder.open_fifo("pulse", os.O_RDONLY)
+            processes.fork(lambda: work(held), keep=[held, *keep])
+        finally:
+            os.close(held)
+
+    def take_pulse(self) -> None:
+        assert self.pulse is not None
+        try:
+            while os.read(self.pulse, 2**16):
+                pass
+        except BlockingIOError:
+            return
+        self.close()
+        unfinished = self.folder.has("claimed") and not self.folder.read("result.json")
+        if unfinished and not self._salvaged:
+            self._salvaged = True
+            self._supervise(lambda _: supervisor.salvage(self.folder))
+
+    def close(self) -> None:
+        if self.pulse is not None:
+            os.close(self.pulse)
+            self.pulse = None
+
+    def follow(self, offsets: dict[str, int]) -> None:
+        self._offsets = {stream: offsets.get(stream, 0) for stream in STREAMS}
+
+    def news(self) -> bytes:
+        """The next messages to send, which are few. Empty when there is nothing more for now."""
+        if self._offsets is None:
+            return b""
+        id = self.folder.attempt
+        if not self._told_started and (started := self.folder.read("started")):
+            self._told_started = True
+            return encode("started", attempt=id, ago=max(0, time.time() - started))
+        if logs := b"".join(self._log(stream, self._offsets) for stream in STREAMS):
+            return logs
+        if self.pulse is not None:
+            return b""
+        self._offsets = None
+        result = self.folder.read("result.json") or {
+            "outcome": "lost",
+            "message": "Its result could not be written; the worker's disk may be full.",
+        }
+        ago = max(0, time.time() - result.pop("at", time.time()))
+        return encode("ended", attempt=id, ago=ago, **result)
+
+    def _log(self, stream: str, offsets: dict[str, int]) -> bytes:
+        offset = offsets[stream]
+        try:
+            with (self.folder.path / stream).open("rb") as log:
+                log.seek(offset)
+                data = log.read(LOG_CHUNK)
+        except FileNotFoundError:
+            return b""
+        if not data:
+            return b""
+        offsets[stream] += len(data)
+        text = base64.b64encode(data).decode()
+        return encode("log", attempt=self.folder.attempt, stream=stream, offset=offset, data=text)

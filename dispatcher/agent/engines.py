@@ -1,0 +1,142 @@
+"""Docker and Podman, through their command lines.
+
+A job's text appears only after `=` in an option, or after `--`. It never meets a shell, and never
+enters the environment of the engine's own process.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+from .protocol import Order, Step
+
+COMMAND_LIMIT = 120.0
+_SMALLEST_MEMORY_LIMIT = 16 * 2**20
+_SMALLEST_CPU_LIMIT = 0.01
+
+
+class EngineError(Exception):
+    pass
+
+
+def last_words(output: bytes) -> str:
+    """An engine ends its output with what went wrong."""
+    lines = [line.strip() for line in output.decode(errors="replace").splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("See '", "Run '"))]
+    return lines[-1][:1000] if lines else "it gave no reason"
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    name: ClassVar[str]
+
+    version: str
+    limits_cpus: bool
+    limits_memory: bool
+
+    @classmethod
+    @abstractmethod
+    def detect(cls) -> Engine:
+        """Raises `EngineError` if it is installed but does not work."""
+
+    @abstractmethod
+    def _own_options(self, step: Step, order: Order) -> list[str]: ...
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def run(cls, *arguments: str) -> str:
+        try:
+            done = subprocess.run(
+                [cls.name, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=COMMAND_LIMIT,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise EngineError(str(error)) from None
+        if done.returncode:
+            raise EngineError(last_words(done.stderr))
+        return done.stdout.decode(errors="replace")
+
+    @classmethod
+    def inspect(cls, container: str) -> dict[str, Any]:
+        details: dict[str, Any] = json.loads(cls.run("container", "inspect", container))[0]
+        return details
+
+    def create_command(
+        self, container: str, step: Step, order: Order, mounts: Sequence[tuple[str, str]]
+    ) -> list[str]:
+        """This also pulls the image, if the worker lacks it."""
+        assert step["image"]
+        memory = max(order["memory"], _SMALLEST_MEMORY_LIMIT)
+        # With --init the job is not process 1, which would ignore TERM. /dev/shm counts as
+        # memory, so it needs no lower limit of its own.
+        options = [f"--name={container}", "--init", "--log-driver=none", f"--shm-size={memory}"]
+        if self.limits_memory:
+            options += [f"--memory={memory}", f"--memory-swap={memory}"]
+        if self.limits_cpus and order["cpus"]:
+            cpus = min(order["cpus"], len(os.sched_getaffinity(0)))
+            options.append(f"--cpus={max(cpus, _SMALLEST_CPU_LIMIT)}")
+        if step["argv"] and not step["keep_entrypoint"]:
+            options.append("--entrypoint=")
+        if step["workdir"]:
+            options.append(f"--workdir={step['workdir']}")
+        options += [f"--volume={source}:{target}:z" for source, target in mounts]
+        options += [f"--env={name}={value}" for name, value in step["env"].items()]
+        options += self._own_options(step, order)
+        return [self.name, "create", *options, "--", step["image"], *step["argv"]]
+
+
+class Docker(Engine):
+    name = "docker"
+
+    @classmethod
+    def detect(cls) -> Engine:
+        # Older clients let `info` succeed without a daemon.
+        cls.run("version")
+        info = json.loads(cls.run("info", "--format={{json .}}"))
+        if "ServerVersion" not in info:
+            raise EngineError("this docker command is a stand-in for another engine")
+        return cls(info["ServerVersion"], info["CpuCfsQuota"], info["MemoryLimit"])
+
+    def _own_options(self, step: Step, order: Order) -> list[str]:
+        gpus = ",".join(order["gpus"])
+        return [
+            # CUDA images set this to `all`, which NVIDIA's runtime would honour.
+            f"--env=NVIDIA_VISIBLE_DEVICES={gpus or 'void'}",
+            # Where we may not signal the container's processes ourselves, its init passes TERM on.
+            "--env=TINI_KILL_PROCESS_GROUP=1",
+            *([f'--gpus="device={gpus}"'] if gpus else []),
+        ]
+
+
+class Podman(Engine):
+    name = "podman"
+
+    @classmethod
+    def detect(cls) -> Engine:
+        info = json.loads(cls.run("info", "--format=json"))
+        controllers = info["host"].get("cgroupControllers") or []
+        return cls(info["version"]["Version"], "cpu" in controllers, "memory" in controllers)
+
+    def _own_options(self, step: Step, order: Order) -> list[str]:
+        # Podman 4 accepts --gpus and ignores it. A CDI device is attached or the start fails.
+        options = [f"--device=nvidia.com/gpu={uuid}" for uuid in order["gpus"]]
+        options += ["--env=NVIDIA_VISIBLE_DEVICES=void", "--http-proxy=false"]
+        if step["workdir"] not in (None, "/", *order["mounts"]):
+            # Unlike Docker, it does not make a missing workdir. A volume starts as a copy of one.
+            options.append(f"--volume={step['workdir']}")
+        return options
+
+
+ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman}
+"""In order of preference."""

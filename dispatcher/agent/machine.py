@@ -1,0 +1,43 @@
+"""Measures this machine: CPUs, memory, disk, engines and GPUs."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from . import gpus
+from .engines import ENGINES, Engine, EngineError
+
+
+def measure(directory: Path, engine_wait: float = 0) -> dict[str, Any]:
+    """`engine_wait` is for a machine that has just booted, whose engine may still be starting."""
+    deadline = time.monotonic() + engine_wait
+    engines, faults = _find_engines()
+    while faults and not engines and time.monotonic() < deadline:
+        time.sleep(1)
+        engines, faults = _find_engines()
+    arch = platform.machine()
+    return {
+        "cpus": len(os.sched_getaffinity(0)),
+        "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "disk": shutil.disk_usage(directory).free,
+        "arch": {"x86_64": "amd64", "aarch64": "arm64"}.get(arch, arch),
+        "engines": {engine.name: engine.describe() for engine in engines},
+        "engine_faults": faults,
+        **gpus.verify(),
+    }
+
+
+def _find_engines() -> tuple[list[Engine], dict[str, str]]:
+    engines, faults = [], {}
+    for name, kind in ENGINES.items():
+        if shutil.which(name):
+            try:
+                engines.append(kind.detect())
+            except EngineError as error:
+                faults[name] = str(error)
+    return engines, faults

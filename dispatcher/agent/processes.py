@@ -1,0 +1,144 @@
+"""Forking, and finding and signalling whole trees of processes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)
+
+
+class ChildFailed(Exception):
+    """A forked call crashed or ran out of time."""
+
+
+def fork(work: Callable[[], object], keep: Collection[int] = ()) -> int:
+    """Runs `work` in a child that has its own session, and of our files only those in `keep`.
+
+    Forking is several times quicker than starting Python, and safe since the agent has no threads.
+    """
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        null = os.open(os.devnull, os.O_RDWR)
+        for standard in (0, 1, 2):
+            os.dup2(null, standard)
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            if descriptor > 2 and descriptor not in keep:
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+        work()
+    finally:
+        os._exit(0)
+
+
+def fork_call(work: Callable[[], Any]) -> tuple[int, int]:
+    """Starts `work` in a child. Returns its pid, and a pipe for `read_reply`."""
+    reply, writer = os.pipe()
+
+    def answer() -> None:
+        try:
+            outcome = {"value": work()}
+        except Exception as error:
+            outcome = {"error": traceback.format_exception_only(type(error), error)[-1].strip()}
+        with open(writer, "w") as pipe:
+            json.dump(outcome, pipe)
+
+    pid = fork(answer, keep=[writer])
+    os.close(writer)
+    return pid, reply
+
+
+def read_reply(reply: int) -> Any:
+    with open(reply) as pipe:
+        outcome = json.loads(pipe.read() or '{"error": "its process crashed"}')
+    if "error" in outcome:
+        raise ChildFailed(outcome["error"])
+    return outcome["value"]
+
+
+def call_in_child(work: Callable[[], Any], limit: float) -> Any:
+    """For code that may crash or hang, as a GPU driver may."""
+    pid, reply = fork_call(work)
+    if not select.select([reply], [], [], limit)[0]:
+        # Not waited for: a process that is stuck in the kernel outlasts even SIGKILL.
+        os.kill(pid, signal.SIGKILL)
+        os.close(reply)
+        raise ChildFailed(f"no answer within {limit:g} s")
+    return read_reply(reply)
+
+
+def adopt_orphans() -> None:
+    """From now on no descendant can leave this process's tree, even by daemonising."""
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _stat(pid: int) -> list[str] | None:
+    """The fields of /proc/PID/stat from the state on."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return None
+
+
+def birth(pid: int) -> str | None:
+    """Tells a process from a later one with the same pid, even after a reboot."""
+    stat = _stat(pid)
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + stat[19] if stat else None
+
+
+def descendants(ancestor: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if stat := _stat(pid):
+            children.setdefault(int(stat[1]), []).append(pid)
+    found = children.pop(ancestor, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def send(pids: Iterable[int], number: int) -> bool:
+    """Whether we were allowed to signal any of them."""
+    reached = False
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            reached = True
+    return reached
+
+
+def has_children() -> bool:
+    """Reaps those that have ended, so the caller must need none of their exit codes."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def kill_descendants(patience: float = 10) -> None:
+    deadline = time.monotonic() + patience
+    while has_children() and time.monotonic() < deadline:
+        send(descendants(os.getpid()), signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory, anywhere on this machine."""
+    with open("/proc/vmstat") as counters:
+        return next((int(line.split()[1]) for line in counters if line.startswith("oom_kill ")), 0)

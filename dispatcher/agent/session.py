@@ -1,0 +1,191 @@
+"""One connection from a dispatcher. The agent lives as long as that; attempts live on."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import resource
+import select
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+from . import machine, processes, protocol
+from .attempt import Attempt
+from .engines import ENGINES, Engine
+from .folder import Folder, remove_tree
+from .protocol import encode
+
+_INPUT, _OUTPUT = 0, 1
+_TAKEOVER_LIMIT = 10.0
+
+
+class Refused(Exception):
+    pass
+
+
+def serve(base: Path) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children report through pipes, not exit codes.
+    # Each running attempt takes a descriptor here, and jobs are better off with more too.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        try:
+            Session(base).run()
+        except Refused as refusal:
+            os.write(_OUTPUT, encode("refused", message=str(refusal)))
+
+
+def _plain(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]*", name):
+        raise Refused(f"{name!r} is not an id")
+    return name
+
+
+def _take_over(home: Path, epoch: int) -> None:
+    """Becomes the one agent of this directory, unless a newer dispatcher has been here."""
+    records = Folder(home)
+
+    def check_epoch() -> None:
+        if epoch < (highest := records.read("epoch") or 0):
+            raise Refused(f"a newer dispatcher has this worker (epoch {highest}; ours is {epoch})")
+
+    lock = os.open(home / "lock", os.O_RDWR | os.O_CREAT, 0o600)  # Held until we exit.
+    deadline = time.monotonic() + _TAKEOVER_LIMIT
+    while True:
+        check_epoch()
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        # Its connection is dead, though it may not know that yet.
+        pid, birth = records.read("agent") or (0, "")
+        if processes.birth(pid) == birth:
+            processes.send([pid], signal.SIGKILL)
+        if time.monotonic() > deadline:
+            raise Refused(f"an earlier agent (process {pid}) does not end")
+        time.sleep(0.02)
+    check_epoch()
+    records.write("epoch", epoch)
+    records.write("agent", [os.getpid(), processes.birth(os.getpid())])
+
+
+class Session:
+    def __init__(self, base: Path) -> None:
+        self._base = base
+        self._home: Path | None = None
+        self._attempts: dict[str, Attempt] = {}
+        self._with_news: dict[str, Attempt] = {}
+        self._engines: dict[str, Engine] = {}
+        self._measuring: int | None = None
+        self._received = bytearray()
+        self._unsent = bytearray()
+
+    def run(self) -> None:
+        os.set_blocking(_OUTPUT, False)
+        while True:
+            self._gather_news()
+            pulses = {a.pulse: a for a in self._attempts.values() if a.pulse is not None}
+            poller = select.poll()
+            for descriptor in (_INPUT, *pulses, *filter(None, [self._measuring])):
+                poller.register(descriptor, select.POLLIN)
+            if self._unsent:
+                poller.register(_OUTPUT, select.POLLOUT)
+            ready = {descriptor for descriptor, _ in poller.poll()}
+            for descriptor in ready & pulses.keys():
+                pulses[descriptor].take_pulse()
+                self._with_news[pulses[descriptor].folder.attempt] = pulses[descriptor]
+            if self._measuring in ready:
+                self._report_measurement()
+            if _OUTPUT in ready:
+                with contextlib.suppress(BlockingIOError):
+                    del self._unsent[: os.write(_OUTPUT, self._unsent)]
+            if _INPUT in ready and not self._receive():
+                return
+
+    def _gather_news(self) -> None:
+        """Takes turns among attempts, and reads logs no faster than the link carries them."""
+        while self._with_news and len(self._unsent) < protocol.LOG_CHUNK:
+            id = next(iter(self._with_news))
+            attempt = self._with_news.pop(id)
+            if news := attempt.news():
+                self._unsent += news
+                self._with_news[id] = attempt
+
+    def _receive(self) -> bool:
+        data = os.read(_INPUT, 2**18)
+        *lines, self._received = (self._received + data).split(b"\n")
+        for line in lines:
+            self._obey(json.loads(line))
+        return bool(data)
+
+    def _obey(self, message: dict[str, Any]) -> None:
+        op, attempt = message["op"], self._attempts.get(message.get("attempt", ""))
+        if self._home is None:
+            self._greet(message)
+        elif op == "ping":
+            self._unsent += encode("pong")
+        elif op == "measure":
+            home, wait = self._home, message["engine_wait"]
+            self._measuring = processes.fork_call(lambda: machine.measure(home, wait))[1]
+        elif op == "start" and not attempt:
+            self._start(self._home / "attempts" / _plain(message["attempt"]), message["order"])
+        elif op == "follow" and attempt:
+            self._follow(attempt, message["offsets"])
+        elif op == "stop" and attempt:
+            attempt.folder.ask_to_stop()
+        elif op == "forget" and attempt:
+            self._forget(attempt)
+
+    def _greet(self, hello: dict[str, Any]) -> None:
+        if hello.get("protocol") != protocol.VERSION:
+            raise Refused(
+                f"the agent speaks protocol {protocol.VERSION} and the dispatcher "
+                f"{hello.get('protocol')}; run the same release of both"
+            )
+        self._home = home = self._base / _plain(hello["store"])
+        self._base.mkdir(parents=True, exist_ok=True)
+        home.mkdir(mode=0o700, exist_ok=True)
+        (home / "attempts").mkdir(exist_ok=True)
+        _take_over(home, hello["epoch"])
+        for path in sorted((home / "attempts").iterdir()):
+            if attempt := Attempt.adopt(Folder(path)):
+                self._attempts[path.name] = attempt
+            else:
+                remove_tree(path)
+        self._unsent += encode("hello", protocol=protocol.VERSION, attempts=list(self._attempts))
+
+    def _report_measurement(self) -> None:
+        assert self._measuring
+        reply, self._measuring = self._measuring, None
+        try:
+            found = processes.read_reply(reply)
+        except processes.ChildFailed as error:
+            self._unsent += encode("measured", error=str(error))
+            return
+        self._engines = {name: ENGINES[name](**facts) for name, facts in found["engines"].items()}
+        self._unsent += encode("measured", machine=found)
+
+    def _start(self, path: Path, order: protocol.Order) -> None:
+        try:
+            attempt = Attempt.start(Folder(path), order, self._engines.get(order["engine"] or ""))
+        except OSError as error:
+            remove_tree(path)
+            message = f"The worker could not begin it: {error}."
+            self._unsent += encode("ended", attempt=path.name, outcome="lost", message=message)
+            return
+        self._attempts[path.name] = attempt
+        self._follow(attempt, {})
+
+    def _follow(self, attempt: Attempt, offsets: dict[str, int]) -> None:
+        attempt.follow(offsets)
+        self._with_news[attempt.folder.attempt] = attempt
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self._attempts[attempt.folder.attempt]
+        self._with_news.pop(attempt.folder.attempt, None)
+        attempt.close()
+        remove_tree(attempt.folder.path)  # A supervisor that still runs kills its job on this.

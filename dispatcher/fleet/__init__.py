@@ -1,0 +1,1 @@
+"""Carries out the core's effects: driver calls, and links to agents."""

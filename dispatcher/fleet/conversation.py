@@ -1,0 +1,159 @@
+"""Talks to one agent for the life of one connection."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+from dispatcher.agent import protocol
+from dispatcher.core import effects, events
+from dispatcher.fleet import messages
+from dispatcher.fleet.services import Services
+from dispatcher.fleet.streams import LinkError, Stream
+from dispatcher.model.spec import JobSpec
+
+PING_INTERVAL = 15.0
+SILENCE_LIMIT = 60.0
+_LARGEST_BATCH = 500
+
+
+class Conversation:
+    def __init__(self, worker: str, stream: Stream, services: Services) -> None:
+        self._worker = worker
+        self._stream = stream
+        self._services = services
+        self._orders: asyncio.Queue[effects.AgentOrder] = asyncio.Queue()
+        self._received = bytearray()
+        self._errors = b""
+        self._present: list[str] | None = None
+        self.established = False
+        self._log_sizes: dict[str, dict[str, int]] = {}
+        """Of the attempts that we follow. A worker can write to no other log."""
+
+    def send(self, order: effects.AgentOrder) -> None:
+        """Before the link is up an order is dropped: the core then derives it anew."""
+        if self.established:
+            self._orders.put_nowait(order)
+
+    async def hold(self, engine_wait: float) -> NoReturn:
+        """Ends only by an exception."""
+        identity = self._services.identity
+        hello = {"protocol": protocol.VERSION, "store": identity.store_id, "epoch": identity.epoch}
+        self._write("hello", **hello)
+        self._write("measure", engine_wait=engine_wait)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                errors = tasks.create_task(self._collect_errors())
+                tasks.create_task(self._speak())
+                while line := await self._read_line():
+                    await self._hear(line)
+                await asyncio.wait([errors], timeout=1)
+                last = self._errors.decode(errors="replace").strip().rpartition("\n")[2]
+                raise LinkError(f"the agent ended: {last}" if last else "the connection closed")
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    def _write(self, op: str, **fields: object) -> None:
+        # If the agent has ended, the reading side finds that out, and why.
+        with contextlib.suppress(ConnectionError):
+            self._stream.writer.write(protocol.encode(op, **fields))
+
+    async def _collect_errors(self) -> None:
+        while self._stream.errors and (data := await self._stream.errors.read(4096)):
+            self._errors = (self._errors + data)[-1000:]
+
+    async def _speak(self) -> NoReturn:
+        while True:
+            try:
+                async with asyncio.timeout(PING_INTERVAL):
+                    batch = [await self._orders.get()]
+            except TimeoutError:
+                batch = []
+            while not self._orders.empty() and len(batch) < _LARGEST_BATCH:
+                batch.append(self._orders.get_nowait())
+            await self._give(batch)
+            self._write("ping")
+            with contextlib.suppress(ConnectionError):
+                await self._stream.writer.drain()
+
+    async def _give(self, orders: Sequence[effects.AgentOrder]) -> None:
+        services = self._services
+        starting = [order.container for order in orders if isinstance(order, effects.StartAttempt)]
+        work = await asyncio.to_thread(services.history.work, starting) if starting else {}
+        for order in orders:
+            attempt = order.attempt
+            match order:
+                case effects.StartAttempt():
+                    job, spec = work[order.container]
+                    self._log_sizes.setdefault(attempt, dict.fromkeys(protocol.STREAMS, 0))
+                    wanted = messages.order_for(order, job, JobSpec.model_validate_json(spec))
+                    self._write("start", attempt=attempt, order=wanted)
+                case effects.FollowAttempt():
+                    sizes = {name: services.logs.size(attempt, name) for name in protocol.STREAMS}
+                    self._write("follow", attempt=attempt, offsets=sizes)
+                    self._log_sizes.setdefault(attempt, sizes)
+                case effects.StopAttempt():
+                    self._write("stop", attempt=attempt)
+                case effects.ForgetAttempt():
+                    self._log_sizes.pop(attempt, None)
+                    self._write("forget", attempt=attempt)
+
+    async def _read_line(self) -> bytes | None:
+        while (end := self._received.find(b"\n")) < 0:
+            if len(self._received) > protocol.LONGEST_LINE:
+                raise LinkError("the agent sent a line that is too long")
+            try:
+                async with asyncio.timeout(SILENCE_LIMIT):
+                    data = await self._stream.reader.read(2**18)
+            except TimeoutError:
+                raise LinkError(f"the agent was silent for {SILENCE_LIMIT:g}s") from None
+            if not data:
+                return None
+            self._received += data
+        line = bytes(self._received[: end + 1])
+        del self._received[: end + 1]
+        return line
+
+    async def _hear(self, line: bytes) -> None:
+        try:
+            message = messages.MESSAGE.validate_json(line)
+        except ValidationError:
+            raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
+        match message:
+            case messages.Refused():
+                raise LinkError(f"the agent refuses: {message.message}")
+            case messages.Hello():
+                self._present = message.attempts
+            case messages.Measured() if self._present is not None and not self.established:
+                if not message.machine:
+                    raise LinkError(f"the agent could not measure its machine: {message.error}")
+                self.established = True
+                hardware = message.machine.hardware()
+                self._services.tell(events.LinkUp(self._worker, hardware, self._present))
+            case messages.Started() if message.attempt in self._log_sizes:
+                started = events.AttemptStarted(self._worker, message.attempt, message.ago)
+                self._services.tell(started)
+            case messages.Log() if message.attempt in self._log_sizes:
+                await self._store_log(message)
+            case messages.Ended() if message.attempt in self._log_sizes:
+                await self._finish(message)
+
+    async def _store_log(self, log: messages.Log) -> None:
+        sizes = self._log_sizes[log.attempt]
+        if log.offset > sizes[log.stream]:
+            raise LinkError(f"the agent skipped part of the log of {log.attempt}")
+        write = self._services.logs.write
+        await asyncio.to_thread(write, log.attempt, log.stream, log.offset, log.data)
+        sizes[log.stream] = max(sizes[log.stream], log.offset + len(log.data))
+        self._services.log_grew(log.attempt)
+
+    async def _finish(self, end: messages.Ended) -> None:
+        if any(self._log_sizes.pop(end.attempt).values()):
+            await asyncio.to_thread(self._services.logs.seal, end.attempt)
+        self._services.tell(
+            events.AttemptEnded(
+                self._worker, end.attempt, end.outcome, end.exit_code, end.message, end.ago
+            )
+        )

@@ -1,0 +1,56 @@
+"""Sends each effect to the driver or the link that it is for, and owns their tasks."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from dispatcher.config import Config
+from dispatcher.core import effects
+from dispatcher.fleet.calls import PoolCalls
+from dispatcher.fleet.link import Link
+from dispatcher.fleet.services import Services
+
+
+class Fleet:
+    def __init__(self, services: Services, count_call: Callable[[str, str, str], None]) -> None:
+        self._services = services
+        self._count_call = count_call
+        self._pools: dict[str, PoolCalls] = {}
+        self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def configure(self, config: Config) -> None:
+        self._pools = {
+            name: PoolCalls(name, config, self._services, self._count_call)
+            for name in config.drivers
+        }
+
+    def perform(
+        self,
+        effect: effects.AgentOrder | effects.DriverCall | effects.Connect | effects.Disconnect,
+    ) -> None:
+        if isinstance(effect, effects.AgentOrder):
+            if effect.worker in self._links:
+                self._links[effect.worker][0].send(effect)
+        elif isinstance(effect, effects.DriverCall):
+            if calls := self._pools.get(effect.pool):
+                self._spawn(calls.perform(effect))
+        else:
+            if effect.worker in self._links:
+                self._links.pop(effect.worker)[1].cancel()
+            if isinstance(effect, effects.Connect):
+                link = Link(effect, self._services)
+                self._links[effect.worker] = link, self._spawn(link.keep())
+
+    async def abandon(self) -> None:
+        """Drops every link and stops waiting for drivers. Attempts and instances go on."""
+        self._links.clear()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

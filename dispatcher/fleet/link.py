@@ -1,0 +1,82 @@
+"""Keeps a connection to one worker's agent, making it again whenever it breaks."""
+
+from contextlib import AbstractAsyncContextManager
+
+import asyncssh
+import structlog
+import tenacity
+
+from dispatcher.core import events
+from dispatcher.core.effects import AgentOrder, Connect
+from dispatcher.fleet import ssh, streams
+from dispatcher.fleet.boot import launch_secret
+from dispatcher.fleet.conversation import Conversation
+from dispatcher.fleet.services import Services
+from dispatcher.fleet.streams import LinkError, Stream
+from dispatcher.store.database import StoreError
+from drivers.contract import ProcessEndpoint, SocketEndpoint, SshEndpoint, Tenure
+
+log = structlog.get_logger()
+
+ENGINE_WAIT = 120.0
+"""How long a VM's engine may take to start after its boot script has ended."""
+
+LONGEST_RETRY_WAIT = 3.0
+"""Short, since a worker that has booted is billed while it waits for us."""
+
+
+class Link:
+    def __init__(self, target: Connect, services: Services) -> None:
+        self._target = target
+        self._services = services
+        self._host_key = target.host_key
+        self._conversation: Conversation | None = None
+
+    def send(self, order: AgentOrder) -> None:
+        if self._conversation:
+            self._conversation.send(order)
+
+    async def keep(self) -> None:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(LinkError),
+            wait=tenacity.wait_random_exponential(multiplier=0.1, max=LONGEST_RETRY_WAIT),
+            reraise=True,
+        )
+        try:
+            await retrying(self._connect_once)
+        except ssh.BootScriptFailed as failure:
+            self._services.tell(events.BootFailed(self._target.worker, str(failure)))
+
+    async def _connect_once(self) -> None:
+        worker = self._target.worker
+        try:
+            async with await self._open() as stream:
+                self._conversation = Conversation(worker, stream, self._services)
+                rented = self._target.offer.tenure is Tenure.RENTED
+                await self._conversation.hold(ENGINE_WAIT if rented else 0)
+        except ssh.BootScriptFailed:
+            raise
+        except Exception as error:
+            if not isinstance(error, LinkError | OSError | StoreError):
+                log.exception("link failed", worker=worker)
+            self._conversation = None
+            self._services.tell(events.LinkDown(worker, str(error) or type(error).__name__))
+            raise LinkError from error
+
+    async def _open(self) -> AbstractAsyncContextManager[Stream]:
+        match endpoint := self._target.endpoint:
+            case ProcessEndpoint():
+                return streams.open_process(endpoint)
+            case SocketEndpoint():
+                return streams.open_socket(endpoint)
+            case SshEndpoint():
+                key = asyncssh.import_private_key(self._services.identity.ssh_key)
+                login = ssh.Login(endpoint, self._target.offer.ssh_user or "root", key)
+                return ssh.open_ssh(login, self._host_key or await self._pin_host_key(login))
+
+    async def _pin_host_key(self, login: ssh.Login) -> str:
+        secret = launch_secret(self._services.identity, self._target.launch)
+        host_key = await ssh.prove_host(login, secret)
+        await self._services.ask(events.HostKeyProved(self._target.worker, host_key))
+        self._host_key = host_key
+        return host_key

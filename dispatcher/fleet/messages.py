@@ -1,0 +1,132 @@
+"""The dispatcher's side of the agent protocol: orders out, and checked messages in."""
+
+from typing import Annotated, Literal
+
+from pydantic import Base64Bytes, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+from dispatcher.agent.protocol import Order
+from dispatcher.core.effects import StartAttempt
+from dispatcher.model import versions
+from dispatcher.model.hardware import Gpu, Hardware
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.states import Outcome
+from dispatcher.model.units import MILLICPUS
+
+Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9-]{0,99}$")]
+Words = Annotated[str, BeforeValidator(lambda text: str(text)[:2000])]
+Age = Annotated[float, Field(ge=0)]
+Bytes = Annotated[int, Field(ge=0, lt=2**62)]
+VersionReading = Annotated[
+    str | None, BeforeValidator(lambda text: text if versions.is_version(str(text)) else None)
+]
+
+
+def order_for(start: StartAttempt, job: str, spec: JobSpec) -> Order:
+    """A plain job is one step."""
+    env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number), "DISPATCHER_JOB_ID": job}
+    return {
+        "steps": [
+            {
+                "image": spec.image,
+                "argv": list(spec.command),
+                "keep_entrypoint": spec.keep_entrypoint,
+                "env": env,
+                "workdir": spec.workdir,
+                "ignore_failure": False,
+            }
+        ],
+        "mounts": [],
+        "engine": start.engine,
+        "cpus": spec.resources.cpus,
+        "memory": spec.resources.memory,
+        "gpus": list(start.gpus),
+        "max_runtime": spec.max_runtime or start.default_max_runtime,
+        "stop_grace": spec.stop_grace,
+    }
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class GpuReading(_Message):
+    uuid: Id
+    model: Words | None
+    memory: Bytes | None
+    capability: VersionReading
+    fault: Words | None
+
+
+class Machine(_Message):
+    cpus: Annotated[int, Field(gt=0, le=100_000)]
+    memory: Bytes
+    disk: Bytes
+    arch: Words
+    engines: dict[Id, object]
+    engine_faults: dict[Id, Words]
+    gpus: Annotated[list[GpuReading], Field(max_length=1024)]
+    cuda: VersionReading
+    driver_version: VersionReading
+    gpu_fault: Words | None
+
+    def hardware(self) -> Hardware:
+        return Hardware(
+            millicpus=self.cpus * MILLICPUS,
+            memory=self.memory,
+            arch=self.arch,
+            disk=self.disk,
+            gpus=tuple({gpu.uuid: Gpu(**dict(gpu)) for gpu in self.gpus}.values()),
+            cuda=self.cuda,
+            driver_version=self.driver_version,
+            gpu_fault=self.gpu_fault,
+            engines=tuple(self.engines),
+            engine_faults=tuple(self.engine_faults.items()),
+            measured=True,
+        )
+
+
+class Hello(_Message):
+    op: Literal["hello"]
+    attempts: list[Id]
+
+
+class Refused(_Message):
+    op: Literal["refused"]
+    message: Words
+
+
+class Measured(_Message):
+    op: Literal["measured"]
+    machine: Machine | None = None
+    error: Words | None = None
+
+
+class Started(_Message):
+    op: Literal["started"]
+    attempt: Id
+    ago: Age
+
+
+class Log(_Message):
+    op: Literal["log"]
+    attempt: Id
+    stream: Literal["stdout", "stderr"]
+    offset: Bytes
+    data: Base64Bytes
+
+
+class Ended(_Message):
+    op: Literal["ended"]
+    attempt: Id
+    outcome: Outcome
+    exit_code: Annotated[int, Field(ge=-1, le=255)] | None = None
+    message: Words | None = None
+    ago: Age = 0
+
+
+class Pong(_Message):
+    op: Literal["pong"]
+
+
+Message = Hello | Refused | Measured | Started | Log | Ended | Pong
+MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="op")])

@@ -1,0 +1,132 @@
+"""Reaches a worker over SSH: proves who it is, ships the agent, and runs it."""
+
+import asyncio
+import contextlib
+import hmac
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import asyncssh
+
+from dispatcher.fleet.boot import BOOT_RECORD
+from dispatcher.fleet.bundle import agent_bundle
+from dispatcher.fleet.streams import LinkError, Stream
+from drivers.contract import SshEndpoint
+
+CONNECT_LIMIT = 20.0
+COMMAND_LIMIT = 60.0
+
+AGENT_HOME = ".dispatcher-agent"
+"""In the SSH user's home."""
+
+_LONGEST_REPLY = 8192
+_Process = asyncssh.SSHClientProcess[bytes]
+
+
+class BootScriptFailed(Exception):
+    """The instance is ours, and its pool's boot script failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    endpoint: SshEndpoint
+    user: str
+    key: asyncssh.SSHKey
+
+
+async def prove_host(login: Login, secret: str) -> str:
+    """Returns the host's key if the host knows the secret that was placed at its launch.
+
+    Until then it is told nothing. A machine in the middle cannot fetch the secret from the real
+    one, because our signature is good for one SSH session only.
+    """
+    async with _connect(login, host_key=None) as connection:
+        status, record = await _run(connection, f"cat {BOOT_RECORD}")
+        key = connection.get_server_host_key()
+    if status:
+        raise LinkError("its boot script has not finished")
+    shown, script_status, output = [*record.split(b"\n", 2), b"", b""][:3]
+    if key is None or not hmac.compare_digest(shown, secret.encode()):
+        raise LinkError(f"the host at {login.endpoint.host} does not know its launch's secret")
+    if script_status != b"0":
+        raise BootScriptFailed(f"boot_script exited with {_text(script_status)}: {_text(output)}")
+    return key.export_public_key().decode().strip()
+
+
+@contextlib.asynccontextmanager
+async def open_ssh(login: Login, host_key: str) -> AsyncIterator[Stream]:
+    bundle = agent_bundle()
+    program = f"{AGENT_HOME}/{bundle.name}"
+    async with _connect(login, host_key) as connection:
+        missing, _ = await _run(connection, f"test -f {program}")
+        if missing:
+            # The size check keeps a transfer that was cut short from passing for the agent.
+            upload = (
+                f"mkdir -p {AGENT_HOME} && rm -f {AGENT_HOME}/agent-* && cat >{program}.new && "
+                f"test $(wc -c <{program}.new) = {len(bundle.content)} && "
+                f"mv {program}.new {program}"
+            )
+            failed, output = await _run(connection, f"({upload}) 2>&1", bundle.content)
+            if failed:
+                raise LinkError(f"the agent could not be copied: {_text(output)}")
+        command = f"exec python3 -I -S {program} {AGENT_HOME}"
+        async with asyncio.timeout(COMMAND_LIMIT):
+            agent: _Process = await connection.create_process(command, encoding=None)
+        yield Stream(agent.stdout, agent.stdin, agent.stderr)
+
+
+@contextlib.asynccontextmanager
+async def _connect(
+    login: Login, host_key: str | None
+) -> AsyncIterator[asyncssh.SSHClientConnection]:
+    where = f"SSH to {login.user}@{login.endpoint.host} port {login.endpoint.port}"
+    try:
+        connection = await asyncssh.connect(
+            login.endpoint.host,
+            login.endpoint.port,
+            username=login.user,
+            client_keys=[login.key],
+            known_hosts=([asyncssh.import_public_key(host_key)], [], []) if host_key else None,
+            preferred_auth="publickey",
+            connect_timeout=CONNECT_LIMIT,
+            # Nothing of the daemon's own account takes part.
+            config=None,
+            agent_path=None,
+            gss_host=None,
+            x509_trusted_certs=None,
+        )
+    except asyncssh.HostKeyNotVerifiable:
+        raise LinkError(f"{where}: the host key is not the one that was pinned") from None
+    except TimeoutError:
+        raise LinkError(f"{where}: no answer; check the route and the firewall") from None
+    except (OSError, asyncssh.Error) as error:
+        raise LinkError(f"{where}: {error}") from None
+    try:
+        yield connection
+    except asyncssh.Error as error:
+        raise LinkError(f"{where}: {error}") from None
+    finally:
+        connection.abort()
+
+
+async def _run(
+    connection: asyncssh.SSHClientConnection, command: str, data: bytes = b""
+) -> tuple[bool, bytes]:
+    """Whether it failed, and its output, of which a host can make us hold only so much."""
+    async with asyncio.timeout(COMMAND_LIMIT):
+        process: _Process = await connection.create_process(
+            command, encoding=None, stderr=asyncssh.DEVNULL
+        )
+        if data:
+            process.stdin.write(data)
+            process.stdin.write_eof()
+        output = b""
+        while chunk := await process.stdout.read(_LONGEST_REPLY):
+            if len(output := output + chunk) > _LONGEST_REPLY:
+                raise LinkError("the host prints too much when logged in to")
+        await process.wait_closed()
+    return process.exit_status != 0, output
+
+
+def _text(output: bytes) -> str:
+    return " ".join(output.decode(errors="replace").split())
