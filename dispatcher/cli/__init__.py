@@ -1,0 +1,1 @@
+"""The command line. Client commands import none of the daemon's libraries."""

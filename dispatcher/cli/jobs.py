@@ -1,0 +1,136 @@
+"""The commands that submit jobs, wait for them and cancel them."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dispatcher.cli.output import NO, AsJson, fail, print_json, say
+from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
+from dispatcher.client import ApiError, Client, Selection
+from dispatcher.model.units import count, parse_duration
+
+_FAILURES_SHOWN = 10
+_LARGEST_FILE = 32 * 2**20
+"""Past the daemon's limit, so that it is the daemon that refuses."""
+
+
+def read_input(file: str) -> bytes:
+    try:
+        with sys.stdin.buffer if file == "-" else Path(file).open("rb") as source:
+            return source.read(_LARGEST_FILE)
+    except OSError as error:
+        fail(f"{file}: {error.strerror}")
+
+
+def duration(option: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        fail(f"{option}: {error}")
+
+
+def submit(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="YAML, JSON or JSON Lines; - is stdin.")
+    ],
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the jobs have ended.")] = False,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Makes it safe to repeat this command.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Submit one job or a list, all or nothing, and print their ids."""
+    content, client = read_input(file), Client()
+    try:
+        submission = client.submit(content, idempotency_key=idempotency_key)
+    except ApiError as error:
+        if error.status not in (400, 413, 422):
+            raise
+        fail(f"{'stdin' if file == '-' else file}: {error}")
+    if as_json:
+        print_json({"submission": submission.id, "ids": submission.ids})
+    else:
+        print("\n".join(submission.ids))
+        say(f"submitted {count(len(submission.ids), 'job')} as {submission.id}")
+    sys.stdout.flush()
+    if wait:
+        _conclude(_wait(client, {"submission": submission.id}, None))
+
+
+def wait(
+    ids: Ids = None,
+    submission: BySubmission = None,
+    label: ByLabel = None,
+    app: ByApp = None,
+    state: ByState = None,
+    timeout: Annotated[str | None, typer.Option(metavar="D", help="Give up after this.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait until jobs have ended. Exits with 1 unless all succeeded."""
+    client = Client()
+    selection = select(client, ids, submission, label, app, state, required=True)
+    if state:  # Jobs would leave this selection as they end.
+        selection = {"ids": [job["id"] for job in client.jobs(**selection)]}
+    elif not client.counts(**selection).total():
+        fail("no job matches that selection", NO)
+    counts = _wait(client, selection, duration("--timeout", timeout))
+    if as_json:
+        print_json(counts)
+    _conclude(counts)
+
+
+def _wait(client: Client, selection: Selection, timeout: float | None) -> Counter[str]:
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(
+        *columns, "{task.description}", console=console, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(counts: Counter[str]) -> None:
+            ended = counts.total() - counts["queued"] - counts["running"]
+            bar.update(task, total=counts.total(), completed=ended, description=_summary(counts))
+
+        try:
+            counts = client.wait(timeout=timeout, on_progress=show, **selection)
+        except TimeoutError as error:
+            fail(f"time is up: {error}", NO)
+    failed: Selection = {**selection, "states": ["failed"]}
+    for job in client.jobs(limit=_FAILURES_SHOWN, **failed):
+        name = f" ({job['name']})" if job["name"] else ""
+        say(f"{job['id']}{name} failed: {job['reason']['message']}")
+    if not console.is_terminal:
+        say(_summary(counts))
+    return counts
+
+
+def _summary(counts: Counter[str]) -> str:
+    return ", ".join(f"{jobs:,} {state}" for state, jobs in counts.items() if jobs) or "no jobs"
+
+
+def _conclude(counts: Counter[str]) -> None:
+    if counts["succeeded"] < counts.total():
+        raise typer.Exit(NO)
+
+
+def cancel(
+    ids: Ids = None,
+    submission: BySubmission = None,
+    label: ByLabel = None,
+    app: ByApp = None,
+    state: ByState = None,
+    as_json: AsJson = False,
+) -> None:
+    """Cancel jobs. Running ones get TERM, and KILL after their stop_grace."""
+    client = Client()
+    cancelled = client.cancel(**select(client, ids, submission, label, app, state, required=True))
+    if as_json:
+        print_json({"cancelled": cancelled})
+    else:
+        print(f"cancelled {count(cancelled, 'job')}")

@@ -1,0 +1,58 @@
+"""The `dispatcher` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from dispatcher import __version__
+from dispatcher.cli import jobs, logs, offline, run, services, views
+from dispatcher.cli.output import BAD_INPUT, say
+from dispatcher.client import ClientError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+app.command()(services.serve)
+# Whatever follows the job's program is the job's, with or without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(jobs.submit)
+app.command()(views.jobs)
+app.command()(views.show)
+app.command()(views.why)
+app.command()(logs.logs)
+app.command()(jobs.wait)
+app.command()(jobs.cancel)
+app.add_typer(views.workers_app, name="workers")
+app.command()(offline.explain)
+app.command()(offline.check_config)
+app.command()(offline.probe)
+app.command()(services.agent)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dispatcher {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs a queue of containers on the cloud VMs and lab machines that cost least."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="dispatcher")
+    except (ClientError, OSError) as error:
+        say(str(error))
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,70 @@
+"""Prints for people and for programs. Users' text is never taken for terminal commands."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from dispatcher.model.units import format_duration
+
+NO, BAD_INPUT = 1, 2
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(value: object) -> str:
+    if value is None or value == "":
+        return "-"
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def say(message: str) -> None:
+    """For what is not the command's result."""
+    for line in message.splitlines():
+        print(f"dispatcher: {plain(line)}", file=sys.stderr, flush=True)
+
+
+def fail(message: object, code: int = BAD_INPUT) -> NoReturn:
+    say(str(message))
+    raise typer.Exit(code)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never wraps or cuts, so that grep and awk find whole values."""
+    lines = [[title.upper() for title in header], *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """Leaves out those that are empty."""
+    width = max(map(len, fields)) + 1
+    for name, value in fields.items():
+        if value is not None and value != "":
+            print(f"{name + ':':{width}} {plain(value)}")
+
+
+def dollars(amount: float) -> str:
+    return (
+        f"${amount:,.2f}"
+        if amount >= 1 or not amount
+        else f"${amount:.{4 if amount >= 0.01 else 6}f}"
+    )
+
+
+def elapsed(start: str | None, end: str | None = None) -> str | None:
+    if not start:
+        return None
+    until = datetime.fromisoformat(end) if end else datetime.now(UTC)
+    return format_duration((until - datetime.fromisoformat(start)).total_seconds())

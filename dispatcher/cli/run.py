@@ -1,0 +1,149 @@
+"""`dispatcher run`: one job, as if it ran here."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli.jobs import duration
+from dispatcher.cli.logs import relay
+from dispatcher.cli.output import BAD_INPUT, fail, say
+from dispatcher.cli.private import private_daemon
+from dispatcher.cli.selection import pairs
+from dispatcher.client import ApiError, Client, ClientError, NoDaemon
+
+NO_EXIT_CODE = 125
+_QUIET_WAIT = 1.0
+"""A wait shorter than this is not worth a word."""
+_REMINDER_INTERVAL = 60.0
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def run(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- CMD...")] = None,
+    image: Annotated[str | None, _option("I", "Without one it runs as a plain process.")] = None,
+    cpus: Annotated[str | None, _option("N", "[default: 1]")] = None,
+    memory: Annotated[str | None, _option("S", "[default: 512MiB]")] = None,
+    disk: Annotated[str | None, _option("S", "Such as 50GiB.")] = None,
+    arch: Annotated[str | None, _option("A", "amd64 or arm64.")] = None,
+    gpus: Annotated[str | None, _option("N", "How many GPUs.")] = None,
+    gpu_memory: Annotated[str | None, _option("S", "Of each GPU, at least.")] = None,
+    gpu_model: Annotated[list[str] | None, _option("M", "Such as A100. Repeatable.")] = None,
+    cuda: Annotated[str | None, _option("V", "A minimum or a range.")] = None,
+    driver_version: Annotated[str | None, _option("V", "A minimum or a range.")] = None,
+    capability: Annotated[str | None, _option("V", "A minimum or a range.")] = None,
+    pool: Annotated[list[str] | None, _option("NAME", "Only in this pool. Repeatable.")] = None,
+    env: Annotated[list[str] | None, _option("K=V", "Repeatable.")] = None,
+    workdir: Annotated[str | None, _option("PATH", "On the worker, or in the image.")] = None,
+    keep_entrypoint: Annotated[
+        bool, typer.Option("--keep-entrypoint", help="Pass CMD to the image's entrypoint.")
+    ] = False,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The job's name.")
+    ] = None,
+    app: Annotated[str | None, _option("NAME", "The job's app.")] = None,
+    label: Annotated[list[str] | None, _option("K=V", "Repeatable.")] = None,
+    priority: Annotated[str | None, _option("N", "Higher first. [default: 100]")] = None,
+    max_runtime: Annotated[str | None, _option("D", "Stop it after this long.")] = None,
+    max_wait: Annotated[str | None, _option("D", "Cancel it if still queued by then.")] = None,
+    config: Annotated[Path | None, _option("FILE", "Start a daemon just for this job.")] = None,
+) -> None:
+    """Run one job, stream its logs, and exit with its code, or 125 if it gave none."""
+    if not command and not image:
+        fail("there is nothing to run; try: dispatcher run -- echo hello")
+    gpu = {"count": gpus, "memory": gpu_memory, "models": gpu_model, "cuda": cuda}
+    gpu |= {"driver_version": driver_version, "capability": capability}
+    job = {
+        "name": name,
+        "app": app,
+        "image": image,
+        "command": command,
+        "keep_entrypoint": keep_entrypoint,
+        "env": pairs("--env", env or ()),
+        "workdir": workdir,
+        "resources": {"cpus": cpus, "memory": memory, "disk": disk, "arch": arch, "gpu": gpu},
+        "requires": {"pools": pool},
+        "priority": priority,
+        "max_runtime": max_runtime,
+        "labels": pairs("--label", label or ()),
+    }
+    patience = duration("--max-wait", max_wait)
+    signal.signal(signal.SIGTERM, lambda number, _: _exit(128 + number))
+    try:
+        with _daemon(config) as client:
+            code = _see_through(client, client.submit(job).ids[0], patience)
+    except ClientError as error:
+        invalid = isinstance(error, ApiError) and error.code == "invalid"
+        fail(error, BAD_INPUT if invalid else NO_EXIT_CODE)
+    _exit(code)
+
+
+def _exit(code: int) -> None:
+    raise typer.Exit(code)
+
+
+@contextlib.contextmanager
+def _daemon(config: Path | None) -> Iterator[Client]:
+    if client := None if config else _running_daemon():
+        yield client
+        return
+    why = f"with {config}" if config else "on this machine, as none is running"
+    say(f"starting a daemon for this job, {why}")
+    with private_daemon(config) as client:
+        yield client
+
+
+def _running_daemon() -> Client | None:
+    try:
+        client = Client()
+        client.counts(submission="none")
+    except NoDaemon:
+        if os.environ.get("DISPATCHER_URL"):
+            raise  # The job was meant for that daemon's machines, not for this one.
+        return None
+    return client
+
+
+def _see_through(client: Client, id: str, patience: float | None) -> int:
+    try:
+        shown = 0
+        while len((job := _await_attempt(client, id, shown, patience))["attempts"]) > shown:
+            shown += 1
+            if shown > 1:
+                say(f"attempt {shown} follows. {job['attempts'][shown - 2]['message']}")
+            relay(client, id, attempt=shown)
+    except (KeyboardInterrupt, typer.Exit, BrokenPipeError):
+        client.cancel(ids=[id])
+        say(f"cancelled {id}")
+        raise
+    if job["state"] == "succeeded":
+        return 0
+    if job["reason"]["code"] != "failed":
+        say(f"{id} {job['state']}: {job['reason']['message']}")
+    return int(job["exit_code"] or NO_EXIT_CODE)
+
+
+def _await_attempt(client: Client, id: str, shown: int, patience: float | None) -> dict[str, Any]:
+    """Returns the job once it has an attempt that we have not shown, or has ended."""
+    began = time.monotonic()
+    said, said_at = None, began
+    while True:
+        now = time.monotonic()
+        job = client.job(id, wait=min(1, 0.02 + (now - began) / 10))
+        if job["ended_at"] or len(job["attempts"]) > shown:
+            return job
+        reason, waited = job["reason"], time.monotonic() - began
+        if patience is not None and not shown and waited >= patience:
+            fail(f"still waiting after --max-wait: {reason['message']}", NO_EXIT_CODE)
+        fresh = reason["code"] != said or now > said_at + _REMINDER_INTERVAL
+        if fresh and waited >= _QUIET_WAIT:
+            say(f"{id} waits: {reason['message']}")
+            said, said_at = reason["code"], now

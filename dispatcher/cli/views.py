@@ -1,0 +1,176 @@
+"""The commands that show jobs and workers."""
+
+import shlex
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli import output
+from dispatcher.cli.output import AsJson, dollars, elapsed, plain, print_json, print_table
+from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
+from dispatcher.client import Client
+from dispatcher.model.units import format_size
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
+
+_ROWS_SHOWN = 100
+
+workers_app = typer.Typer()
+
+
+def jobs(
+    ids: Ids = None,
+    submission: BySubmission = None,
+    label: ByLabel = None,
+    app: ByApp = None,
+    state: ByState = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Only the newest so many. [default: 100; all as JSON]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, oldest first."""
+    client = Client()
+    selection = select(client, ids, submission, label, app, state, required=False)
+    limit = limit or (None if as_json else _ROWS_SHOWN)
+    found = list(client.jobs(limit=limit, newest_first=True, **selection))[::-1]
+    total = client.counts(**selection).total() if len(found) == limit else len(found)
+    if as_json:
+        print_json({"items": found, "total": total})
+        return
+    header = "id", "name", "state", "exit", "type", "worker", "gpus", "time", "cost", "reason"
+    print_table(header, map(_job_row, found))
+    if total > len(found):
+        output.say(f"these are the newest {len(found):,} of {total:,}; --limit shows more")
+
+
+def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
+    last = job["attempts"][-1] if job["attempts"] else {}
+    return (
+        job["id"],
+        job["name"],
+        job["state"],
+        job["exit_code"],
+        last.get("instance_type"),
+        last.get("worker"),
+        len(last.get("gpus", ())) or None,
+        elapsed(last.get("started_at"), last.get("ended_at")),
+        dollars(job["cost"]),
+        job["reason"] and job["reason"]["code"],
+    )
+
+
+def show(id: JobId, as_json: AsJson = False) -> None:
+    """Show one job and its attempts."""
+    job = Client().job(id)
+    if as_json:
+        print_json(job)
+        return
+    output.print_fields(
+        {
+            **{key: job[key] for key in ("id", "name", "app", "submission", "state")},
+            "reason": job["reason"] and job["reason"]["message"],
+            "exit code": job["exit_code"],
+            "image": job["spec"].get("image"),
+            "command": shlex.join(job["spec"].get("command", ())),
+            "labels": " ".join(f"{key}={value}" for key, value in job["labels"].items()),
+            "priority": job["priority"],
+            "submitted": job["submitted_at"],
+            "cost": dollars(job["cost"]),
+        }
+    )
+    if job["attempts"]:
+        print()
+        header = "attempt", "worker", "type", "started", "time", "outcome", "exit", "gpus"
+        print_table(header, map(_attempt_row, job["attempts"]))
+
+
+def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        *(attempt[key] for key in ("number", "worker", "instance_type", "started_at")),
+        elapsed(attempt["started_at"], attempt["ended_at"]),
+        attempt["outcome"],
+        attempt["exit_code"],
+        ",".join(attempt["gpus"]),
+    )
+
+
+def why(id: JobId, as_json: AsJson = False) -> None:
+    """Say why a job waits, or why it ended as it did."""
+    job = Client().job(id)
+    if as_json:
+        print_json({key: job[key] for key in ("id", "state", "reason")})
+    elif reason := job["reason"]:
+        print(plain(f"{job['state']} ({reason['code']}): {reason['message']}"))
+    else:
+        last = job["attempts"][-1]
+        doing = {"prepare": "is being prepared", "run": "runs", "ended": "ran"}[last["phase"]]
+        gpus = f", with {', '.join(last['gpus'])}" if last["gpus"] else ""
+        print(f"{job['state']}: It {doing} on {last['worker']} ({last['instance_type']}){gpus}.")
+
+
+@workers_app.callback(invoke_without_command=True)
+def workers(
+    context: typer.Context,
+    all: Annotated[bool, typer.Option("--all", help="Also those that are gone.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List workers."""
+    if context.invoked_subcommand:
+        return
+    found = Client().workers(all=all)
+    if as_json:
+        print_json({"items": found})
+        return
+    header = "id", "pool", "type", "state", "mode", "running", "gpus", "price", "cost", "address"
+    print_table((*header, "reason"), map(_worker_row, found))
+
+
+def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
+    healthy, total = sum(gpu["healthy"] for gpu in worker["gpus"]), len(worker["gpus"])
+    return (
+        *(worker[key] for key in ("id", "pool", "instance_type", "state", "mode", "running")),
+        f"{healthy}/{total}" if healthy < total else total or None,
+        f"${worker['price']:g}/h",
+        dollars(worker["cost"]),
+        worker["address"],
+        worker["reason"]["message"] if worker["reason"] else worker["gpu_fault"],
+    )
+
+
+@workers_app.command("show")
+def show_worker(
+    id: Annotated[str, typer.Argument(metavar="ID", help="A worker's id.")], as_json: AsJson = False
+) -> None:
+    """Show one worker and its GPUs."""
+    worker = Client().worker(id)
+    if as_json:
+        print_json(worker)
+        return
+    gpus = worker.pop("gpus")
+    worker.update(
+        reason=worker["reason"] and worker["reason"]["message"],
+        price=f"${worker['price']:g}/h",
+        cost=dollars(worker["cost"]),
+        memory=format_size(worker["memory"]),
+        disk=worker["disk"] and format_size(worker["disk"]),
+        engines=", ".join(worker["engines"] or ()),
+    )
+    output.print_fields({key.replace("_", " "): value for key, value in worker.items()})
+    print_gpus(gpus)
+
+
+def print_gpus(gpus: list[dict[str, Any]]) -> None:
+    if gpus:
+        print()
+        rows = (
+            (
+                g["uuid"],
+                g["model"],
+                g["memory"] and format_size(g["memory"]),
+                g["capability"],
+                g["fault"],
+            )
+            for g in gpus
+        )
+        print_table(("gpu", "model", "memory", "capability", "fault"), rows)

@@ -1,0 +1,328 @@
+"""The Python client. It needs only the standard library, and may be shared between threads.
+
+    from dispatcher.client import Client
+
+    client = Client()
+    submission = client.submit({"image": "alpine", "command": ["echo", "hello"]})
+    client.wait(submission=submission.id)
+    print(client.logs(submission.ids[0]))
+
+Jobs and workers are dicts, as in the HTTP API.
+"""
+
+import contextlib
+import http.client
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from urllib.parse import quote, urlencode, urlsplit
+
+from dispatcher import statedir
+
+__all__ = ["ApiError", "Client", "ClientError", "NoDaemon", "Selection", "Submission"]
+
+T = TypeVar("T")
+
+_IDS_PER_REQUEST = 300
+_PAGE = 1000
+_LONG_POLL = 30.0
+
+
+class ClientError(Exception):
+    """The base of this module's errors."""
+
+
+class NoDaemon(ClientError):
+    """No daemon could be found, or it does not answer."""
+
+
+class ApiError(ClientError):
+    """The daemon refused. `status` is the HTTP status, and `code` names the problem."""
+
+    def __init__(self, status: int, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    id: str
+    ids: list[str]
+    """Of its jobs, in the order in which they were given."""
+
+
+class Selection(TypedDict, total=False):
+    """The jobs that meet all that is given. An empty `ids` selects none."""
+
+    ids: Sequence[str]
+    submission: str
+    app: str
+    labels: Mapping[str, str]
+    states: Sequence[str]
+
+
+class Client:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 120,
+        outage: float = 120,
+    ) -> None:
+        """Without arguments: DISPATCHER_URL and DISPATCHER_TOKEN, else the state directory.
+
+        Calls that wait or follow ride out a restart of the daemon of up to `outage` seconds.
+        """
+        url = url or os.environ.get("DISPATCHER_URL")
+        token = token or os.environ.get("DISPATCHER_TOKEN")
+        self.url, self._token = _locate(url, token)
+        self._timeout = timeout
+        self._outage = outage
+
+    def submit(
+        self,
+        jobs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | bytes,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Submission:
+        """One job, a list, or the content of a YAML, JSON or JSON Lines file. All or nothing."""
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
+        reply = self._call("POST", "jobs", body=jobs, headers=headers)
+        return Submission(reply["submission"], reply["ids"])
+
+    def job(self, id: str, *, wait: float = 0) -> dict[str, Any]:
+        """With `wait`, returns when the job has ended or so many seconds have passed."""
+        deadline = time.monotonic() + wait
+
+        def get() -> Any:
+            remaining = max(0, min(_LONG_POLL, deadline - time.monotonic()))
+            return self._call("GET", f"jobs/{_segment(id)}", {"wait": f"{remaining:.3f}"})
+
+        while True:
+            job: dict[str, Any] = self._patiently(get) if wait else get()
+            if job["ended_at"] or time.monotonic() >= deadline:
+                return job
+
+    def jobs(
+        self,
+        *,
+        limit: int | None = None,
+        newest_first: bool = False,
+        **selection: Unpack[Selection],
+    ) -> Iterator[dict[str, Any]]:
+        """Fetches pages as they are needed."""
+
+        def pages(query: dict[str, Any]) -> Iterator[dict[str, Any]]:
+            query["limit"] = min(limit or _PAGE, _PAGE)
+            query["order"] = "newest" if newest_first else "oldest"
+            while True:
+                page = self._call("GET", "jobs", query)
+                yield from page["items"]
+                if not page["next"]:
+                    return
+                query["cursor"] = page["next"]
+
+        queries = _queries(selection)[:: -1 if newest_first else 1]
+        return islice((job for query in queries for job in pages(query)), limit)
+
+    def counts(self, **selection: Unpack[Selection]) -> Counter[str]:
+        """How many of the jobs are in each state."""
+        counts: Counter[str] = Counter()
+        for query in _queries(selection):
+            counts.update(self._call("GET", "jobs/counts", query))
+        return counts
+
+    def wait(
+        self,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[Counter[str]], None] | None = None,
+        **selection: Unpack[Selection],
+    ) -> Counter[str]:
+        """Waits until all of the jobs have ended, and counts them. May raise `TimeoutError`."""
+        if "states" in selection:  # Jobs would leave this selection as they end.
+            selection = {"ids": [job["id"] for job in self.jobs(**selection)]}
+        began = time.monotonic()
+        while True:
+            counts = self._patiently(lambda: self.counts(**selection))
+            if on_progress:
+                on_progress(counts)
+            if not (unfinished := counts["queued"] + counts["running"]):
+                return counts
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"{unfinished:,} of {counts.total():,} jobs have not ended")
+            time.sleep(min(1, 0.05 + waited / 20))
+
+    def cancel(self, **selection: Unpack[Selection]) -> int:
+        """Returns how many jobs had not ended yet. Cancelling all takes `states`."""
+        replies = (self._call("POST", "jobs/cancel", query) for query in _queries(selection))
+        return sum(reply["cancelled"] for reply in replies)
+
+    def set_priority(self, id: str, priority: int) -> dict[str, Any]:
+        return dict(self._call("PATCH", f"jobs/{_segment(id)}", body={"priority": priority}))
+
+    def logs(
+        self,
+        id: str,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        *,
+        attempt: int | None = None,
+        tail: int | None = None,
+    ) -> bytes:
+        """What an attempt has written so far. By default that is the last attempt."""
+        return b"".join(self.stream_logs(id, stream, attempt=attempt, tail=tail, follow=False))
+
+    def stream_logs(
+        self,
+        id: str,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        *,
+        attempt: int | None = None,
+        tail: int | None = None,
+        follow: bool = True,
+    ) -> Iterator[bytes]:
+        """Yields output as it comes. With `follow`, from the attempt's start until its end."""
+        path = f"jobs/{_segment(id)}/logs"
+        query: dict[str, Any] = {
+            "stream": stream,
+            "attempt": attempt,
+            "tail": tail,
+            "follow": follow,
+        }
+        while True:
+            try:
+                with self._open("GET", path, query, endless=follow) as response:
+                    query["attempt"] = response.headers["Dispatcher-Attempt"]
+                    query.update(tail=None, offset=int(response.headers["Dispatcher-Offset"] or 0))
+                    while data := response.read1(2**18):
+                        query["offset"] += len(data)
+                        yield data
+                return
+            except NoDaemon:
+                if not follow:
+                    raise
+                time.sleep(0.1)
+                self._patiently(lambda: self.job(id))
+
+    def workers(self, *, all: bool = False) -> list[dict[str, Any]]:
+        """Those not yet confirmed gone, and with `all` the latest that are."""
+        return list(self._call("GET", "workers", {"all": all})["items"])
+
+    def worker(self, id: str) -> dict[str, Any]:
+        return dict(self._call("GET", f"workers/{_segment(id)}"))
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        deadline = None
+        while True:
+            try:
+                return call()
+            except NoDaemon:
+                deadline = deadline or time.monotonic() + self._outage
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.25)
+
+    def _call(
+        self, method: str, path: str, query: Mapping[str, Any] | None = None, **request: Any
+    ) -> Any:
+        with self._open(method, path, query or {}, **request) as response:
+            try:
+                return json.load(response)
+            except ValueError:
+                raise ClientError(f"what answers at {self.url} is not a dispatcher") from None
+
+    @contextlib.contextmanager
+    def _open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any],
+        *,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        endless: bool = False,
+    ) -> Iterator[http.client.HTTPResponse]:
+        url = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        given = {key: value for key, value in query.items() if value is not None}
+        target = f"{url.path}/api/v1/{path}?{urlencode(given, doseq=True, errors='replace')}"
+        sent = {"Authorization": f"Bearer {self._token}", **(headers or {})}
+        if body is not None:
+            sent["Content-Type"] = f"application/{'yaml' if isinstance(body, bytes) else 'json'}"
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        timeout = None if endless else self._timeout + float(query.get("wait", 0))
+        try:
+            with contextlib.closing(kind(url.netloc, timeout=timeout)) as connection:
+                connection.request(method, target, content, sent)
+                response = connection.getresponse()
+                if response.status >= 300:
+                    raise _refusal(response)
+                yield response
+        except (OSError, http.client.HTTPException) as error:
+            why = getattr(error, "strerror", None) or error
+            raise NoDaemon(f"no answer from the dispatcher at {self.url}: {why}") from error
+
+
+def _locate(url: str | None, token: str | None) -> tuple[str, str]:
+    """A state directory's token goes only to the daemon that wrote it."""
+    url = url and (url if "://" in url else f"http://{url}").rstrip("/")
+    for directory in (statedir.default_state_dir(), statedir.SERVICE_STATE_DIR):
+        with contextlib.suppress(OSError):
+            found = (directory / statedir.URL_FILE).read_text().strip()
+            if url in (None, found, found.replace("127.0.0.1", "localhost")):
+                url, token = found, token or (directory / statedir.TOKEN_FILE).read_text()
+                break
+    if not url:
+        raise NoDaemon(
+            "no dispatcher is running here; start one with `dispatcher serve`, "
+            "or set DISPATCHER_URL and DISPATCHER_TOKEN"
+        )
+    if not token or not token.strip().isascii() or not token.strip().isprintable():
+        raise ClientError(f"set DISPATCHER_TOKEN to the token of the dispatcher at {url}")
+    return url, token.strip()
+
+
+def _refusal(response: http.client.HTTPResponse) -> ApiError:
+    try:
+        problem = json.load(response)
+        return ApiError(response.status, problem["code"], problem["detail"])
+    except (ValueError, KeyError, TypeError):
+        return ApiError(response.status, "http", f"HTTP {response.status} {response.reason}")
+
+
+def _segment(id: str) -> str:
+    return quote(id, safe="", errors="replace")
+
+
+def _queries(selection: Selection) -> list[dict[str, Any]]:
+    """Usually one, but a URL holds only so many ids."""
+    if unknown := selection.keys() - Selection.__annotations__.keys():
+        raise TypeError(f"jobs cannot be selected by {min(unknown)!r}")
+    # The API reads an empty value as no condition, which would select far more than was meant.
+    if "" in (selection.get("app"), selection.get("submission")):
+        return []
+    query = {
+        "submission": selection.get("submission"),
+        "app": selection.get("app"),
+        "state": _listed(selection.get("states", ())),
+        "label": [f"{key}={value}" for key, value in selection.get("labels", {}).items()],
+    }
+    if "ids" not in selection:
+        return [query]
+    ids = sorted(set(_listed(selection["ids"])) - {""})
+    chunks = (
+        ids[start : start + _IDS_PER_REQUEST] for start in range(0, len(ids), _IDS_PER_REQUEST)
+    )
+    return [{**query, "id": chunk} for chunk in chunks]
+
+
+def _listed(values: Sequence[str]) -> list[str]:
+    return [values] if isinstance(values, str) else list(values)

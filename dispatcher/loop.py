@@ -1,0 +1,177 @@
+"""The asyncio shell around the core: take events, commit what they changed, and only then act.
+
+Events that arrive during a commit are taken together, so commits group themselves under load.
+"""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+import structlog
+
+from dispatcher import systemd
+from dispatcher.config import Config
+from dispatcher.core import events
+from dispatcher.core.changes import Changes
+from dispatcher.core.core import Core
+from dispatcher.core.effects import Notice
+from dispatcher.core.jobs import Refused
+from dispatcher.fleet.fleet import Fleet
+from dispatcher.fleet.services import Services
+from dispatcher.store.database import StoreError
+from dispatcher.store.history import History
+from dispatcher.store.logs import LogStorage
+from dispatcher.store.store import Store
+from dispatcher.telemetry import Telemetry
+from dispatcher.watchers import Watchers
+
+log = structlog.get_logger()
+
+TICK = 0.5
+RECOVERY_WAIT = 2.0
+FIRST_MEASUREMENT_WAIT = 20.0
+
+
+@dataclass(slots=True)
+class _Letter:
+    event: events.Event
+    reply: asyncio.Future[object] | None = None
+    config: Config | None = None
+    answer: object = None
+
+    def deliver(self, answer: object) -> None:
+        if self.reply and not self.reply.done():
+            if isinstance(answer, Exception):
+                self.reply.set_exception(answer)
+            else:
+                self.reply.set_result(answer)
+
+
+class Loop:
+    def __init__(
+        self, config: Config, store: Store, history: History, logs: LogStorage, telemetry: Telemetry
+    ) -> None:
+        self.history = history
+        self.logs = logs
+        self.telemetry = telemetry
+        self.watchers = Watchers()
+        self.store_error: str | None = None
+        self.ticked_at = 0.0
+        """On the monotonic clock."""
+        self._store = store
+        self._inbox: list[_Letter] = []
+        self._mail = asyncio.Event()
+        self._acquainted = asyncio.Event()
+        services = Services(
+            store.identity, history, logs, self.tell, self.ask, lambda id: self.watchers.wake([id])
+        )
+        self._fleet = Fleet(services, telemetry.count_call)
+        self._adopt(config)
+        self.core = Core(store.load(), config.rules, time.time())
+
+    def tell(self, event: events.Event) -> None:
+        self._post(_Letter(event))
+
+    async def ask(self, event: events.Event) -> object:
+        """The core's answer, once it is committed. Raises `Refused` or `StoreError`."""
+        return await self._await_reply(_Letter(event))
+
+    async def reconfigure(self, config: Config) -> None:
+        await self._await_reply(_Letter(events.Configured(config.rules), config=config))
+
+    async def acquainted(self) -> None:
+        """Waits a little for our own machines to be measured, so that jobs are judged on facts."""
+        await self._acquainted.wait()
+
+    async def _await_reply(self, letter: _Letter) -> object:
+        if self.store_error:
+            raise StoreError(self.store_error)
+        letter.reply = asyncio.get_running_loop().create_future()
+        self._post(letter)
+        return await letter.reply
+
+    def _post(self, letter: _Letter) -> None:
+        self._inbox.append(letter)
+        self._mail.set()
+
+    def _adopt(self, config: Config) -> None:
+        self.config = config
+        self._fleet.configure(config)
+        self.telemetry.expect(config.drivers)
+        self._acquainted.clear()
+        self._acquainted_by = time.monotonic() + FIRST_MEASUREMENT_WAIT
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                if time.monotonic() >= self.ticked_at + TICK:
+                    self._tick()
+                letters, self._inbox = self._inbox, []
+                self._mail.clear()
+                try:
+                    await self._turn(letters)
+                except StoreError as error:
+                    await self._recover(error, letters)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self.ticked_at + TICK - time.monotonic()):
+                        await self._mail.wait()
+        finally:
+            await self._fleet.abandon()
+
+    def _tick(self) -> None:
+        """The watchdog is fed from here, so a stuck commit or core gets the daemon restarted."""
+        self.ticked_at = time.monotonic()
+        systemd.notify("WATCHDOG=1")
+        self.tell(events.Tick())
+
+    async def _turn(self, letters: list[_Letter]) -> None:
+        now = time.time()
+        for letter in letters:
+            try:
+                letter.answer = self.core.handle(letter.event, now)
+                if letter.config:
+                    self._adopt(letter.config)
+            except Refused as refusal:
+                letter.answer = refusal
+        with self.telemetry.plan_times.time():
+            changes, effects = self.core.settle(now)
+        if changes:
+            await asyncio.to_thread(self._store.commit, changes, self.core.state.last_id)
+        for letter in letters:
+            letter.deliver(letter.answer)
+        for effect in effects:
+            if isinstance(effect, Notice):
+                self.telemetry.observe(effect)
+            else:
+                self._fleet.perform(effect)
+        self.watchers.wake(changes.jobs)
+        self.watchers.wake(changes.attempts)
+        if not self._acquainted.is_set() and (
+            self.core.knows_its_machines() or time.monotonic() > self._acquainted_by
+        ):
+            self._acquainted.set()
+
+    async def _recover(self, error: StoreError, letters: list[_Letter]) -> None:
+        """The core is ahead of the store, so it is dropped and loaded again, as after a crash."""
+        self.store_error = str(error)
+        log.error("commit failed; refusing work until the store recovers", error=str(error))
+        for letter in letters + self._inbox:
+            letter.deliver(StoreError(self.store_error))
+        self._acquainted.set()
+        await self._fleet.abandon()
+        while True:
+            await asyncio.sleep(RECOVERY_WAIT)
+            self._tick()
+            self._inbox.clear()
+            with contextlib.suppress(StoreError):
+                stored = await asyncio.to_thread(self._store.load)
+                await asyncio.to_thread(self._store.commit, Changes(), stored.last_id + 1)
+                break
+        winding_down = self.core.state.winding_down
+        self.core = Core(stored, self.config.rules, time.time())
+        if winding_down:
+            self.tell(events.WindDown())
+        self.store_error = None
+        log.info("store recovered")

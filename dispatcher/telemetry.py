@@ -1,0 +1,108 @@
+"""The log, and the metrics that count what happens. Both are fed by the core's notices."""
+
+import logging
+import sys
+from collections.abc import Iterable
+
+import structlog
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from dispatcher.core.effects import Notice
+from dispatcher.model.states import Outcome
+
+log = structlog.get_logger()
+
+_WAITS = (0.01, 0.05, 0.25, 1, 5, 15, 30, 60, 120, 300, 900, 3600, 14400, 86400)
+_BOOTS = (1, 5, 15, 30, 45, 60, 90, 120, 180, 300, 600)
+_PLANS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 1, 5)
+
+
+def configure_logging() -> None:
+    """To stderr: for people on a terminal, and else as one JSON object a line."""
+    stamps: list[structlog.typing.Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso", utc=True),
+    ]
+    rendering: list[structlog.typing.Processor] = (
+        [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
+        if sys.stderr.isatty()
+        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    )
+    structlog.configure(
+        processors=[*stamps, *rendering],
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    # Libraries log through the standard module. Their warnings come out in the same form.
+    handler = logging.StreamHandler()
+    tidy = structlog.stdlib.ProcessorFormatter.remove_processors_meta
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processors=[tidy, *rendering], foreign_pre_chain=stamps)
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._attempts = self._counter("attempts", "Attempts that have ended.", "outcome")
+        self._boots = self._counter("boots", "Boots that have ended.", "pool", "outcome")
+        self._verifications = self._counter(
+            "gpu_verifications", "Checks of a worker's GPUs.", "pool", "result"
+        )
+        self._operations = self._counter(
+            "driver_operations", "Calls to drivers.", "pool", "operation", "result"
+        )
+        self.reloads = self._counter("config_reloads", "Reloads of the config.", "result")
+        self._waits = self._histogram("queue_wait", "From joining the queue to placement.", _WAITS)
+        self._boot_times = self._histogram("boot", "From launch until ready.", _BOOTS)
+        self.plan_times = self._histogram("plan", "Making and applying one plan.", _PLANS)
+        for outcome in Outcome:
+            self._attempts.labels(outcome)
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"dispatcher_{name}", help, labels, registry=self.registry)
+
+    def _histogram(self, name: str, help: str, buckets: tuple[float, ...]) -> Histogram:
+        name = f"dispatcher_{name}_seconds"
+        return Histogram(name, help, buckets=buckets, registry=self.registry)
+
+    def expect(self, pools: Iterable[str]) -> None:
+        """Starts series at zero, since Prometheus cannot see a rise from nothing."""
+        for pool in pools:
+            for outcome in ("ready", "unfit", "gpu_fault", "boot_script", "timeout", "disappeared"):
+                self._boots.labels(pool, outcome)
+            for result in ("passed", "mismatch", "failed"):
+                self._verifications.labels(pool, result)
+
+    def count_call(self, pool: str, operation: str, result: str) -> None:
+        self._operations.labels(pool, operation, result).inc()
+
+    def observe(self, notice: Notice) -> None:
+        fields = notice.fields
+        shown = {
+            key: round(value, 3) if isinstance(value, float) else value
+            for key, value in fields.items()
+            if value is not None
+        }
+        getattr(log, notice.level)(notice.event, **shown)
+        match notice.event:
+            case "attempt placed":
+                self._waits.observe(fields["waited"])
+            case "attempt ended":
+                self._attempts.labels(fields["outcome"]).inc()
+            case "gpus verified":
+                self._verifications.labels(fields["pool"], fields["result"]).inc()
+            case "boot ended":
+                self._boots.labels(fields["pool"], fields["outcome"]).inc()
+                if fields["outcome"] == "ready":
+                    self._boot_times.observe(fields["seconds"])

@@ -1,0 +1,85 @@
+"""The metrics that describe the present. They are read off the core at each scrape."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dispatcher.core.state import State
+from dispatcher.loop import Loop
+from dispatcher.model.states import JobState, WorkerState
+
+_USES = ("boot", "work", "idle")
+
+
+class Gauges(Collector):
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._highest_costs: defaultdict[tuple[str, str], float] = defaultdict(float)
+
+    def collect(self) -> Iterator[Metric]:
+        now, core = time.time(), self._loop.core
+        state = core.state
+        queued = state.queue.held + sum(map(len, state.queue.by_shape.values()))
+        containers = {JobState.QUEUED: queued, JobState.RUNNING: len(state.containers) - queued}
+        waiting = core.explainer(now).tally()
+        strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
+        yield _gauge("containers", "Unfinished containers.", "state", containers)
+        yield _gauge("waiting_containers", "Queued containers, by why.", "reason", waiting)
+        yield _gauge(
+            "workers", "Workers not yet gone.", "pool instance_type state", _workers(state)
+        )
+        yield _gauge("gpus", "Measured GPUs.", "pool model state", _gpus(state))
+        yield _gauge("hourly_cost_dollars", "The price of all workers.", "pool", _prices(state))
+        yield _gauge("foreign_instances", "Instances of another store.", "pool", strangers)
+        costs = CounterMetricFamily(
+            "dispatcher_cost_dollars",
+            "Spent on workers since the store began.",
+            labels=["pool", "use"],
+        )
+        for key, cost in _costs(state, now).items():
+            # An attempt's end is learned late, which moves a little from work to idle. A counter
+            # that fell by even that much would read as having been reset.
+            self._highest_costs[key] = max(self._highest_costs[key], cost)
+            costs.add_metric(key, self._highest_costs[key])
+        yield costs
+
+
+def _gauge(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    gauge = GaugeMetricFamily(f"dispatcher_{name}", help, labels=labels.split())
+    for key, value in values.items():
+        gauge.add_metric(key if isinstance(key, tuple) else [key], value)
+    return gauge
+
+
+def _workers(state: State) -> Counter[tuple[str, str, str]]:
+    return Counter((w.pool, w.type_name, w.state) for w in state.workers.values())
+
+
+def _gpus(state: State) -> Counter[tuple[str, str, str]]:
+    gpus: Counter[tuple[str, str, str]] = Counter()
+    for worker in state.workers.values():
+        busy = {uuid for attempt in worker.attempts.values() for uuid in attempt.gpus}
+        for gpu in worker.hardware.gpus if worker.ready_at is not None else ():
+            use = "faulty" if gpu.fault else "busy" if gpu.uuid in busy else "free"
+            gpus[worker.pool, gpu.model or "unknown", use] += 1
+    return gpus
+
+
+def _prices(state: State) -> dict[str, float]:
+    prices = dict.fromkeys(state.pools, 0.0)
+    for worker in state.workers.values():
+        if worker.state is not WorkerState.LAUNCHING:
+            prices[worker.pool] += worker.offer.price
+    return prices
+
+
+def _costs(state: State, now: float) -> dict[tuple[str, str], float]:
+    costs = {(pool, use): 0.0 for pool in state.pools for use in _USES} | state.spent
+    for worker in state.workers.values():
+        for use, cost in worker.costs(now).items():
+            costs[worker.pool, use] += cost
+    return costs

@@ -1,0 +1,102 @@
+"""The routes that read, change and cancel jobs."""
+
+import asyncio
+import contextlib
+from typing import Annotated, Literal
+
+from aiohttp import web
+from pydantic import Field
+
+from dispatcher.core.events import Cancelled, Reprioritised
+from dispatcher.documents.parse import Unreadable, parse
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model import fields
+from dispatcher.model.fields import Section
+from dispatcher.model.spec import JobChange, JobSpec
+from dispatcher.store.history import Selection
+from dispatcher.web.requests import LOOP, SelectionQuery, read_body, read_job, read_query
+from dispatcher.web.views import job_views
+
+routes = web.RouteTableDef()
+
+
+class ListQuery(SelectionQuery):
+    limit: Annotated[fields.Whole, Field(ge=1, le=1000)] = 100
+    cursor: fields.Text | None = None
+    order: Literal["oldest", "newest"] = "oldest"
+
+
+class JobQuery(Section):
+    wait: Annotated[fields.Duration, Field(le=300)] = 0
+
+
+@routes.get("/api/v1/jobs")
+async def list_jobs(request: web.Request) -> web.Response:
+    loop, query = request.app[LOOP], read_query(request, ListQuery)
+    jobs = await asyncio.to_thread(
+        loop.history.jobs,
+        query.selection(),
+        limit=query.limit + 1,
+        after=query.cursor,
+        newest_first=query.order == "newest",
+    )
+    page = jobs[: query.limit]
+    items = await job_views(loop, page)
+    counts = await asyncio.to_thread(loop.history.count, query.selection())
+    next_cursor = page[-1].id if len(jobs) > len(page) else None
+    return web.json_response({"items": items, "next": next_cursor, "total": sum(counts.values())})
+
+
+@routes.get("/api/v1/jobs/counts")
+async def count_jobs(request: web.Request) -> web.Response:
+    selection = read_query(request, SelectionQuery).selection()
+    return web.json_response(await asyncio.to_thread(request.app[LOOP].history.count, selection))
+
+
+@routes.post("/api/v1/jobs/cancel")
+async def cancel_jobs(request: web.Request) -> web.Response:
+    loop, selection = request.app[LOOP], read_query(request, SelectionQuery).selection()
+    if selection == Selection():
+        raise Invalid("select the jobs by id, submission, label, app or state")
+    ids = await asyncio.to_thread(loop.history.unfinished, selection)
+    return web.json_response({"cancelled": await loop.ask(Cancelled(ids))})
+
+
+@routes.get("/api/v1/jobs/{id}")
+async def get_job(request: web.Request) -> web.Response:
+    """With `wait`, answers when the job has ended, or when that time is up."""
+    if wait := read_query(request, JobQuery).wait:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                await _until_ended(request)
+    return await _job_response(request)
+
+
+async def _until_ended(request: web.Request) -> None:
+    with request.app[LOOP].watchers.watch(request.match_info["id"]) as news:
+        while not (await read_job(request)).state.final:
+            await news.wait()
+            news.clear()
+
+
+@routes.patch("/api/v1/jobs/{id}")
+async def change_job(request: web.Request) -> web.Response:
+    job = await read_job(request)
+    documents = await asyncio.to_thread(parse, await read_body(request), json_only=True)
+    if len(documents) != 1:
+        raise Unreadable('send one JSON object, such as {"priority": 200}')
+    await request.app[LOOP].ask(Reprioritised(job.id, validate(JobChange, documents[0]).priority))
+    return await _job_response(request)
+
+
+@routes.post("/api/v1/jobs/{id}/cancel")
+async def cancel_job(request: web.Request) -> web.Response:
+    await request.app[LOOP].ask(Cancelled([request.match_info["id"]]))
+    return await _job_response(request)
+
+
+async def _job_response(request: web.Request) -> web.Response:
+    loop, job = request.app[LOOP], await read_job(request)
+    (view,) = await job_views(loop, [job])
+    spec = JobSpec.model_validate_json(await asyncio.to_thread(loop.history.spec, job.id))
+    return web.json_response({**view, "spec": spec.model_dump(exclude_unset=True)})

@@ -1,0 +1,96 @@
+"""`GET /api/v1/jobs/{id}/logs`: an attempt's output, as bytes."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from aiohttp import web
+from pydantic import Field
+
+from dispatcher.model import fields
+from dispatcher.model.fields import Section
+from dispatcher.model.records import Attempt
+from dispatcher.model.states import Phase
+from dispatcher.model.units import count
+from dispatcher.store.logs import LogStorage
+from dispatcher.web.problems import Problem
+from dispatcher.web.requests import LOOP, read_job, read_query
+
+routes = web.RouteTableDef()
+
+_CHUNK = 256 * 1024
+
+
+class LogQuery(Section):
+    stream: Literal["stdout", "stderr"] = "stdout"
+    attempt: Annotated[fields.Whole, Field(ge=1)] | None = None
+    offset: Annotated[fields.Whole, Field(ge=0)] = 0
+    tail: Annotated[fields.Whole, Field(ge=0)] | None = None
+    follow: bool = False
+
+
+@routes.get("/api/v1/jobs/{id}/logs", allow_head=False)
+async def get_logs(request: web.Request) -> web.StreamResponse:
+    loop, query = request.app[LOOP], read_query(request, LogQuery)
+    headers = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
+    attempt = await _choose_attempt(request, query)
+    if attempt is None:
+        return web.Response(headers=headers)
+    offset = query.offset
+    if query.tail is not None:
+        tail = await asyncio.to_thread(_tail_start, loop.logs, attempt.id, query.stream, query.tail)
+        offset = max(offset, tail)
+    # These let a client resume where a broken connection left it.
+    headers |= {"Dispatcher-Attempt": str(attempt.number), "Dispatcher-Offset": str(offset)}
+    response = web.StreamResponse(headers=headers)
+    await response.prepare(request)
+    with loop.watchers.watch(attempt.id) as news:
+        while True:
+            # Logs are stored before the end is committed, so ask in this order.
+            last_round = not query.follow or await _has_ended(request, attempt)
+            read = loop.logs.read
+            while data := await asyncio.to_thread(read, attempt.id, query.stream, offset, _CHUNK):
+                await response.write(data)
+                offset += len(data)
+            if last_round:
+                return response
+            await news.wait()
+            news.clear()
+
+
+async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | None:
+    """To follow is also to wait for an attempt that is yet to come."""
+    with request.app[LOOP].watchers.watch(request.match_info["id"]) as news:
+        while True:
+            job = await read_job(request)
+            number = query.attempt or max(1, len(job.attempts))
+            if number <= len(job.attempts):
+                return job.attempts[number - 1]
+            if not query.follow or job.state.final:
+                break
+            await news.wait()
+            news.clear()
+    if query.attempt:
+        had = count(len(job.attempts), "attempt")
+        raise Problem(404, "not_found", f"job {job.id} has had {had}, so no attempt {number}")
+    return None
+
+
+async def _has_ended(request: web.Request, attempt: Attempt) -> bool:
+    if attempt.id in request.app[LOOP].core.state.attempts:
+        return False
+    return (await read_job(request)).attempts[attempt.number - 1].phase is Phase.ENDED
+
+
+def _tail_start(logs: LogStorage, attempt: str, stream: str, lines: int) -> int:
+    """Where the last so many lines begin."""
+    end = logs.size(attempt, stream)
+    if not lines:
+        return end
+    end -= 1  # A final newline ends the last line; it does not begin another.
+    while end > 0:
+        start = max(0, end - _CHUNK)
+        chunk = logs.read(attempt, stream, start, end - start)
+        if (found := chunk.count(b"\n")) >= lines:
+            return start + len(chunk.rsplit(b"\n", lines)[0]) + 1
+        lines, end = lines - found, start
+    return 0

@@ -1,0 +1,78 @@
+"""Errors as RFC 9457 problem documents."""
+
+from http import HTTPStatus
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from dispatcher.core.jobs import Refused
+from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable
+from dispatcher.documents.validate import Invalid
+from dispatcher.model.units import format_size
+from dispatcher.store.database import StoreError
+
+log = structlog.get_logger()
+
+
+class Problem(Exception):
+    def __init__(self, status: int, code: str, detail: str, **headers: str) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+        self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
+
+    def response(self) -> web.Response:
+        document = {
+            "type": "about:blank",
+            "title": HTTPStatus(self.status).phrase,
+            "status": self.status,
+            "code": self.code,
+            "detail": str(self),
+        }
+        return web.json_response(
+            document,
+            status=self.status,
+            headers=self.headers,
+            content_type="application/problem+json",
+        )
+
+
+def body_too_large() -> Problem:
+    limit = format_size(MAX_BYTES)
+    return Problem(413, "too_large", f"the request is over the limit of {limit}; split it")
+
+
+@web.middleware
+async def as_problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Exception as error:
+        if request.writer.output_size:
+            raise  # The reply has begun, so all that we can do is break it off.
+        return _problem(request, error).response()
+
+
+def _problem(request: web.Request, error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case TooLarge():
+            return Problem(413, "too_large", str(error))
+        case Unreadable():
+            return Problem(400, "unreadable", str(error))
+        case web.RequestPayloadError():
+            return Problem(400, "unreadable", "the request's body does not decode")
+        case Invalid() | Refused():
+            return Problem(422, "invalid", str(error))
+        case StoreError():
+            return Problem(503, "store_failing", f"{error}; nothing was changed", Retry_After="5")
+        case web.HTTPRequestEntityTooLarge():
+            return body_too_large()
+        case web.HTTPMethodNotAllowed():
+            allowed = ", ".join(sorted(error.allowed_methods))
+            return Problem(405, "wrong_method", f"this route takes {allowed}", Allow=allowed)
+        case web.HTTPNotFound():
+            return Problem(404, "not_found", "there is no such route; the API is under /api/v1")
+    log.error("request failed", method=request.method, path=request.path, exc_info=error)
+    return Problem(500, "internal", "the dispatcher failed at this; its log has the cause")

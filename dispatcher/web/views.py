@@ -1,0 +1,113 @@
+"""Jobs and workers as the API shows them."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from dispatcher.loop import Loop
+from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.states import JobState, Reason
+from dispatcher.model.units import format_time, whole_cpus
+from dispatcher.planner.why import Explainer
+from dispatcher.store.history import JobRecord
+from drivers.contract import SocketEndpoint, SshEndpoint
+
+
+async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any]]:
+    attempts = [attempt.id for job in jobs for attempt in job.attempts]
+    last_output = await asyncio.to_thread(
+        lambda: {attempt: loop.logs.last_output_at(attempt) for attempt in attempts}
+    )
+    now = time.time()
+    explainer = loop.core.explainer(now)
+    return [
+        {
+            "id": job.id,
+            "name": job.name,
+            "app": job.app,
+            "user": job.user,
+            "submission": job.submission,
+            "labels": job.labels,
+            "priority": job.priority,
+            "container": job.container,
+            "reused": False,
+            "state": job.state,
+            "reason": _plain(_reason(loop, job, explainer)),
+            "exit_code": job.exit_code,
+            "cost": sum((attempt.cost(now) for attempt in job.attempts), 0.0),
+            "submitted_at": format_time(job.submitted_at),
+            "ended_at": format_time(job.ended_at),
+            "attempts": [_attempt_view(each, last_output[each.id]) for each in job.attempts],
+        }
+        for job in jobs
+    ]
+
+
+def _reason(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
+    if job.state is not JobState.QUEUED:
+        return job.reason
+    container = loop.core.state.container_of.get(job.id)
+    if container and container.state is JobState.QUEUED:
+        return explainer.why(container)
+    return Reason("starting", "It is leaving the queue at this moment.")
+
+
+def _plain(reason: Reason | None) -> dict[str, str] | None:
+    return {"code": reason.code, "message": reason.message} if reason else None
+
+
+def _attempt_view(attempt: Attempt, last_output_at: float | None) -> dict[str, Any]:
+    return {
+        "id": attempt.id,
+        "number": attempt.number,
+        "worker": attempt.worker,
+        "instance_type": attempt.instance_type,
+        "variant": attempt.variant,
+        "gpus": attempt.gpus,
+        "phase": attempt.phase,
+        "started_at": format_time(attempt.started_at),
+        "last_output_at": format_time(last_output_at),
+        "ended_at": format_time(attempt.ended_at),
+        "exit_code": attempt.exit_code,
+        "outcome": attempt.outcome,
+        "message": attempt.message,
+    }
+
+
+def worker_view(worker: Worker, now: float) -> dict[str, Any]:
+    """Until it has been measured, a worker shows its type's figures and no GPUs."""
+    hardware, measured = worker.hardware, worker.ready_at is not None
+    return {
+        "id": worker.id,
+        "pool": worker.pool,
+        "instance": worker.instance,
+        "address": _address(worker),
+        "image": worker.offer.image,
+        "instance_type": worker.type_name,
+        "zone": worker.offer.zone,
+        "state": worker.state,
+        "mode": worker.mode,
+        "reason": _plain(worker.reason),
+        "price": worker.offer.price,
+        "cost": sum(worker.costs(now).values()),
+        "launched_at": format_time(worker.launched_at),
+        "ready_at": format_time(worker.ready_at),
+        "running": len(worker.attempts),
+        "cpus": whole_cpus(hardware.millicpus),
+        "memory": hardware.usable_memory,
+        "disk": hardware.disk,
+        "engines": hardware.engines if measured else None,
+        "cuda": hardware.cuda if measured else None,
+        "driver_version": hardware.driver_version if measured else None,
+        "gpu_fault": hardware.gpu_fault if measured else None,
+        "gpus": [{**asdict(gpu), "healthy": not gpu.fault} for gpu in hardware.gpus if measured],
+    }
+
+
+def _address(worker: Worker) -> str | None:
+    match worker.endpoint:
+        case SshEndpoint(host=address) | SocketEndpoint(path=address):
+            return address
+    return "localhost" if worker.endpoint else None
