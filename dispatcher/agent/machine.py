@@ -23,13 +23,18 @@ def measure(directory: Path, engine_wait: float = 0) -> dict[str, Any]:
     arch = platform.machine()
     return {
         "cpus": len(os.sched_getaffinity(0)),
-        "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "memory": _total_memory(),
         "disk": shutil.disk_usage(directory).free,
         "arch": {"x86_64": "amd64", "aarch64": "arm64"}.get(arch, arch),
         "engines": {engine.name: engine.describe() for engine in engines},
         "engine_faults": faults,
         **gpus.verify(),
     }
+
+
+def _total_memory() -> int:
+    with open("/proc/meminfo") as sizes:
+        return next(int(line.split()[1]) * 1024 for line in sizes if line.startswith("MemTotal:"))
 
 
 def _find_engines() -> tuple[list[Engine], dict[str, str]]:

@@ -170,7 +170,7 @@ class Supervisor:
             self._stopped = _result("cancelled", "It was cancelled.")
         elif time.monotonic() >= self._deadline:
             limit = self._order["max_runtime"]
-            self._stopped = _result("timed_out", f"It ran past its max_runtime of {limit:g} s.")
+            self._stopped = _result("timed_out", f"It ran past its max_runtime of {limit:,.10g}s.")
         return self._stopped
 
     def _log(self, stream: str, data: bytes) -> None:

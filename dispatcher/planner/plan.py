@@ -63,7 +63,7 @@ class _Planner:
     def _place(self) -> None:
         groups = list(self._situation.queue.by_shape.values())
         ready, coming = self._rooms()
-        self._welcome(ready, top=max(group[0].priority for group in groups))
+        self._welcome(ready)
         heads = [(group[0].rank(), 0, group) for group in groups]
         heapq.heapify(heads)
         stuck: list[tuple[Shape, int]] = []
@@ -90,19 +90,25 @@ class _Planner:
                 coming.append(room)
         return Rooms(ready), Rooms(coming)
 
-    def _welcome(self, ready: Rooms, top: int) -> None:
+    def _welcome(self, ready: Rooms) -> None:
         """Gives each new worker the shape that it was launched for, unless that is outranked.
 
         Otherwise older, smaller containers would crowd it out, and it would launch another.
         """
+        groups = self._situation.queue.by_shape
         served: Counter[Shape] = Counter()
         for room in ready.all:
-            if room.worker and (shape := room.worker.launched_for):
-                group = self._situation.queue.by_shape.get(shape, [])
-                for container in group[served[shape] : served[shape] + 1]:
-                    if container.priority == top and (gpus := room.take(shape)) is not None:
-                        self._start(container, room, gpus)
-                        served[shape] += 1
+            shape = room.worker.launched_for if room.worker else None
+            if shape is None or served[shape] >= len(groups.get(shape, ())):
+                continue
+            container = groups[shape][served[shape]]
+            outranked = any(
+                group[0].priority > container.priority and rival != shape and room.could_run(rival)
+                for rival, group in groups.items()
+            )
+            if not outranked and (gpus := room.take(shape)) is not None:
+                self._start(container, room, gpus)
+                served[shape] += 1
 
     def _place_one(self, container: Container, ready: Rooms, coming: Rooms) -> bool:
         shape = container.shape

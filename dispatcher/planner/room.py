@@ -26,13 +26,17 @@ class Room:
         for attempt in worker.attempts.values() if worker else ():
             self._deduct(attempt.shape, attempt.gpus)
 
+    def could_run(self, shape: Shape) -> bool:
+        """If it were empty."""
+        return fits(shape, self.hardware, self.pool, self.offer.tenure)
+
     def take(self, shape: Shape) -> tuple[str, ...] | None:
         """Sets room aside and returns its GPUs' UUIDs, or returns None if there is no room."""
         if (
             shape.millicpus > self.millicpus
             or shape.memory > self.memory
             or shape.disk > max(self.disk, 0)
-            or not fits(shape, self.hardware, self.pool, self.offer.tenure)
+            or not self.could_run(shape)
         ):
             return None
         uuids: tuple[str, ...] = ()
