@@ -1,0 +1,189 @@
+"""EC2 as moto serves it, and behind it machines that really boot from each launch's user data."""
+
+import base64
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import urllib.request
+from pathlib import Path
+
+import boto3
+import pytest
+
+from tests.support.nvidia import FakeDriver
+from tests.support.system import answers, free_port, need, oldest_python, sh, until
+
+REGION = "us-east-1"
+
+
+@pytest.fixture(scope="session")
+def moto_server(tmp_path_factory):
+    port = free_port()
+    checks = "EC2_ENABLE_INSTANCE_TYPE", "ENABLE_AMI", "ENABLE_KEYPAIR"
+    env = {**os.environ, **{f"MOTO_{check}_VALIDATION": "true" for check in checks}}
+    command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    with (tmp_path_factory.mktemp("moto") / "log").open("wb") as log:
+        server = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+    until(lambda: answers(port))
+    yield f"http://127.0.0.1:{port}"
+    server.terminate()
+    server.wait()
+
+
+class Aws:
+    def __init__(self, url):
+        self.url = url
+        self.ec2 = boto3.Session().client("ec2", REGION, endpoint_url=url)
+        self.ssm = boto3.Session().client("ssm", REGION, endpoint_url=url)
+
+    def loopback_subnet(self):
+        """moto invents addresses, and only those in this subnet are safe to dial."""
+        vpc = self.ec2.create_vpc(CidrBlock="127.10.0.0/16")["Vpc"]["VpcId"]
+        return self.ec2.create_subnet(VpcId=vpc, CidrBlock="127.10.0.0/20")["Subnet"]["SubnetId"]
+
+    def instances(self):
+        reservations = self.ec2.describe_instances()["Reservations"]
+        return [instance for each in reservations for instance in each["Instances"]]
+
+    def attribute(self, instance, name):
+        reply = self.ec2.describe_instance_attribute(InstanceId=instance, Attribute=name)
+        return reply[name[0].upper() + name[1:]]["Value"]
+
+    def parameter(self, name):
+        return self.ssm.get_parameter(Name=name)["Parameter"]["Value"]
+
+
+@pytest.fixture
+def aws(moto_server):
+    urllib.request.urlopen(f"{moto_server}/moto-api/reset", b"").close()
+    return Aws(moto_server)
+
+
+class Machine:
+    """Each connection to its address is handed to a real sshd inside its namespaces."""
+
+    def __init__(self, home, address, user_data, memory_mib, docker):
+        (home / "disk").mkdir()
+        (home / "user-data").write_bytes(user_data)
+        (home / "meminfo").write_text(f"MemTotal: {memory_mib * 1024} kB\n")
+        script = Path(__file__).with_name("machine.sh")
+        namespaces = ["--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child"]
+        arguments = [home, oldest_python(), docker.directory / "docker.sock"]
+        self.console = home / "console"
+        with self.console.open("wb") as console:
+            self._unshare = subprocess.Popen(
+                ["unshare", *namespaces, "sh", script, *arguments], stdout=console, stderr=console
+            )
+        until(lambda: "sshd is up" in self.console.read_text() or self._unshare.poll())
+        assert self._unshare.poll() is None, self.console.read_text()
+        init = sh("pgrep", "-P", str(self._unshare.pid)).strip()
+        self._enter = ["nsenter", f"--target={init}", "--all", "--root", "--wd"]
+        self._sessions = []
+        self._server = socket.create_server(address)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                connection = self._server.accept()[0]
+                sshd = [*self._enter, need("sshd"), "-i"]
+                process = subprocess.Popen(sshd, stdin=connection, stdout=connection, env={})
+                self._sessions.append((connection, process))
+                threading.Thread(target=self._reap, args=self._sessions[-1], daemon=True).start()
+
+    @staticmethod
+    def _reap(connection, process):
+        process.wait()
+        connection.close()
+
+    def sh(self, script):
+        return sh(*self._enter, "sh", "-ec", script)
+
+    def cut_connections(self):
+        for connection, _ in self._sessions:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def power_off(self):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+        self.cut_connections()
+        self._unshare.kill()
+        self._unshare.wait()
+
+
+class Cloud:
+    """Boots a machine for each instance that moto has, and stops it when that is terminated."""
+
+    def __init__(self, aws, directory, docker, nvidia_library):
+        self.aws = aws
+        self.machines = {}
+        self.gpus = {}
+        """The UUIDs in each instance."""
+        self.memory_mib = {}
+        """What a type boots with, where that is not 97% of its listing."""
+        self.install_gpus = lambda driver, count: driver.install(count)
+        self.alter_user_data = lambda user_data: user_data
+        self._directory, self._docker, self._library = directory, docker, nvidia_library
+        self._subnet, self._port = aws.loopback_subnet(), free_port()
+        self._stopping, self._failure = threading.Event(), None
+        self._thread = threading.Thread(target=self._watch)
+        self._thread.start()
+
+    def config(self, types, idle_timeout="1s", **pool):
+        options = {"region": REGION, "endpoint_url": self.aws.url}
+        options |= {"subnets": [self._subnet], "ssh_port": self._port}
+        pool = {"driver": "ec2", "options": options, "instance_types": types, **pool}
+        return {
+            "cluster": "lab",
+            "scheduling": {"idle_timeout": idle_timeout},
+            "pools": {"aws": pool},
+        }
+
+    def _watch(self):
+        try:
+            while not self._stopping.wait(0.3):
+                for instance in self.aws.instances():
+                    id, running = instance["InstanceId"], instance["State"]["Name"] == "running"
+                    if running and id not in self.machines:
+                        self.machines[id] = self._boot(instance)
+                    elif not running and id in self.machines:
+                        self.machines.pop(id).power_off()
+        except BaseException as failure:
+            self._failure = failure
+
+    def _boot(self, instance):
+        id, kind, address = (
+            instance[k] for k in ("InstanceId", "InstanceType", "PrivateIpAddress")
+        )
+        assert address.startswith("127.10.")
+        (home := self._directory / id).mkdir()
+        (facts,) = self.aws.ec2.describe_instance_types(InstanceTypes=[kind])["InstanceTypes"]
+        if "GpuInfo" in facts:
+            driver = FakeDriver(home / "nvidia", self._library)
+            self.gpus[id] = self.install_gpus(driver, facts["GpuInfo"]["Gpus"][0]["Count"])
+        memory = self.memory_mib.get(kind, facts["MemoryInfo"]["SizeInMiB"] * 97 // 100)
+        user_data = self.alter_user_data(base64.b64decode(self.aws.attribute(id, "userData")))
+        return Machine(home, (address, self._port), user_data, memory, self._docker)
+
+    def close(self):
+        self._stopping.set()
+        self._thread.join()
+        for machine in self.machines.values():
+            machine.power_off()
+            print(machine.console.read_text())
+        if self._failure:
+            raise self._failure
+
+
+@pytest.fixture
+def cloud(aws, tmp_path, docker, nvidia_library):
+    need("unshare", "nsenter", "sshd", "ssh-keygen", "useradd", "catatonit", "pgrep", root=True)
+    oldest_python()
+    running = Cloud(aws, tmp_path, docker, nvidia_library)
+    yield running
+    running.close()
+    docker.remove_containers()

@@ -1,0 +1,223 @@
+"""The real core and store on a virtual clock, with drivers and agents played by the test."""
+
+import contextlib
+import json
+from collections import Counter, deque
+from dataclasses import replace
+
+import pytest
+
+from dispatcher.config import load_config
+from dispatcher.core import effects, events
+from dispatcher.core.core import Core
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.states import Outcome, WorkerState
+from dispatcher.planner.fit import fits
+from dispatcher.store.database import open_database
+from dispatcher.store.history import History
+from dispatcher.store.store import Store
+from drivers.contract import LAUNCH_TAG, STORE_TAG, Instance, InstanceState, Offer, SshEndpoint
+
+
+def cloud_pool(types, **settings):
+    return {
+        "driver": "ec2",
+        "options": {"region": "us-east-1"},
+        "instance_types": types,
+        **settings,
+    }
+
+
+def read_config(directory, pools, **scheduling):
+    path = directory / "config.json"
+    path.write_text(json.dumps({"cluster": "lab", "scheduling": scheduling, "pools": pools}))
+    return load_config(path)
+
+
+class World:
+    def __init__(self, directory, engine, pools, scheduling):
+        self.now = 1_800_000_000.0
+        self.history = History(engine)
+        self.instances = {}
+        """By id: its pool and itself."""
+        self.effects = []
+        self.image = "ami-1"
+        self.launch_errors = deque()
+        self.listing_error = None
+        self.unlisted = set()
+        self.terminations_work = True
+        self.launches_are_answered = True
+        self._directory, self._engine = directory, engine
+        self.config = read_config(directory, pools, **scheduling)
+        self.restart()
+
+    @property
+    def state(self):
+        return self.core.state
+
+    def restart(self):
+        self.store = Store(self._engine)
+        self.core = Core(self.store.load(), self.config.rules, self.now)
+        self.send(events.Tick())
+
+    def reload(self, pools, **scheduling):
+        config = read_config(self._directory, pools, **scheduling)
+        self.core.handle(events.Configured(config.rules), self.now)
+        self.config = config
+        self.send(events.Tick())
+
+    def send(self, event):
+        """Lets the drivers answer at once, until nothing more follows."""
+        answer = self.core.handle(event, self.now)
+        for _ in range(100):
+            changes, outbox = self.core.settle(self.now)
+            if changes:
+                self.store.commit(changes, self.state.last_id)
+            self.effects += outbox
+            self.check_promises()
+            replies = [reply for effect in outbox if (reply := self._reply(effect))]
+            if not replies:
+                return answer
+            for reply in replies:
+                self.core.handle(reply, self.now)
+        raise AssertionError("the core does not come to rest")
+
+    def _reply(self, effect):
+        match effect:
+            case effects.ListOffers(pool):
+                return events.OffersListed(pool, effect.asked_at, self._offers(pool))
+            case effects.ListInstances(pool):
+                listed = [
+                    instance
+                    for home, instance in self.instances.values()
+                    if home == pool and instance.id not in self.unlisted
+                ]
+                return events.InstancesListed(pool, effect.asked_at, self.listing_error or listed)
+            case effects.LaunchInstances(launch) if self.launch_errors:
+                return events.Launched(launch.token, self.launch_errors.popleft())
+            case effects.LaunchInstances(launch):
+                tags = {STORE_TAG: self.state.store_id, LAUNCH_TAG: launch.token}
+                made = [
+                    self.add(launch.pool, f"{launch.token}/{n}", tags) for n in range(launch.count)
+                ]
+                return self.launches_are_answered and events.Launched(launch.token, made)
+            case effects.TerminateInstances(_, ids) if self.terminations_work:
+                for id in ids:
+                    self.set_instance(id, state=InstanceState.TERMINATED)
+        return None
+
+    def _offers(self, pool):
+        if not (driver := self.config.drivers[pool]).cloud:
+            return driver.offers()
+        return [
+            Offer(
+                instance_type=listed,
+                price=listed.price,
+                image=self.image,
+                quota_group=listed.name[0],
+            )
+            for listed in self.config.rules.pools[pool].instance_types
+        ]
+
+    def add(self, pool, id, tags):
+        instance = Instance(
+            id=id, state=InstanceState.RUNNING, tags=tags, endpoint=SshEndpoint(id, 22)
+        )
+        return self.instances.setdefault(id, (pool, instance))[1]
+
+    def set_instance(self, id, **changes):
+        pool, instance = self.instances[id]
+        self.instances[id] = pool, replace(instance, **changes)
+
+    def running_instances(self):
+        return [i.id for _, i in self.instances.values() if i.state is InstanceState.RUNNING]
+
+    def advance(self, seconds, step=10):
+        for elapsed in range(0, seconds, step):
+            self.now += min(step, seconds - elapsed)
+            self.send(events.Tick())
+
+    def submit(self, count=1, priority=100, **resources):
+        """One id, or a list of them."""
+        spec = JobSpec.model_validate({"image": "x", "priority": priority, "resources": resources})
+        jobs = self.send(events.Submitted("admin", [events.NewJob.of(spec)] * count)).jobs
+        return jobs if count > 1 else jobs[0]
+
+    def workers(self, *states):
+        return [w for w in self.state.workers.values() if not states or w.state in states]
+
+    def launched(self):
+        """The type of each instance asked for, in order."""
+        asked = {e.launch.token: e.launch for e in self.seen(effects.LaunchInstances)}
+        return [each.offer.instance_type.name for each in asked.values() for _ in range(each.count)]
+
+    def seen(self, kind):
+        return [effect for effect in self.effects if isinstance(effect, kind)]
+
+    def notices(self, event):
+        return [notice.fields for notice in self.seen(effects.Notice) if notice.event == event]
+
+    def measurement(self, worker, **readings):
+        """By default, a healthy machine that is as listed."""
+        listed = Hardware.listed(worker.offer.instance_type)
+        gpus = tuple(replace(gpu, uuid=f"GPU-{worker.id}-{gpu.uuid}") for gpu in listed.gpus)
+        healthy = replace(listed, gpus=gpus, disk=2**40, engines=("docker",), measured=True)
+        return replace(healthy, **readings)
+
+    def connect(self, worker, attempts=(), **readings):
+        self.send(events.LinkUp(worker.id, self.measurement(worker, **readings), attempts))
+
+    def boot(self, **readings):
+        booting = self.workers(WorkerState.BOOTING)
+        for worker in booting:
+            self.connect(worker, **readings)
+        return booting
+
+    def job(self, id):
+        return self.history.job(id)
+
+    def attempt(self, job):
+        return self.job(job).attempts[-1]
+
+    def start(self, job):
+        attempt = self.attempt(job)
+        self.send(events.AttemptStarted(attempt.worker, attempt.id))
+
+    def end(self, job, outcome=Outcome.SUCCEEDED, exit_code=0, ago=0):
+        attempt = self.attempt(job)
+        self.send(events.AttemptEnded(attempt.worker, attempt.id, outcome, exit_code, None, ago))
+
+    def why(self, job):
+        return self.core.explainer(self.now).why(self.state.container_of[job])
+
+    def check_promises(self):
+        state = self.state
+        for worker in state.workers.values():
+            hardware, attempts = worker.hardware, worker.attempts.values()
+            assert sum(a.shape.millicpus for a in attempts) <= hardware.millicpus
+            assert sum(a.shape.memory for a in attempts) <= hardware.usable_memory
+            assert sum(a.shape.disk for a in attempts) <= (hardware.disk or 0)
+            uuids = [uuid for attempt in attempts for uuid in attempt.gpus]
+            assert len(set(uuids)) == len(uuids) == sum(a.shape.gpu_count for a in attempts)
+            assert set(uuids) <= {gpu.uuid for gpu in hardware.healthy_gpus}
+            pool = state.rules.pools[worker.pool]
+            for attempt in attempts:
+                assert hardware.measured
+                assert fits(attempt.shape, hardware, pool, worker.offer.tenure)
+        assert set(Counter(a.container for a in state.attempts.values()).values()) <= {1}
+        explainer = self.core.explainer(self.now)
+        queued = [each for each in state.containers.values() if each.state == "queued"]
+        assert Counter(explainer.why(each).code for each in queued) == +explainer.tally()
+
+
+@contextlib.contextmanager
+def open_world(directory, pools, **scheduling):
+    with open_database(directory / "state") as engine:
+        yield World(directory, engine, pools, scheduling)
+
+
+@pytest.fixture
+def make_world(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda pools, **rules: stack.enter_context(open_world(tmp_path, pools, **rules))
