@@ -37,6 +37,12 @@ class Folder:
         except (FileNotFoundError, ValueError):
             return None
 
+    def tail(self, name: str) -> bytes:
+        with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            return file.read()
+        return b""
+
     def write(self, name: str, value: Any) -> None:
         draft = self.path / f"{name}.new"
         draft.write_text(json.dumps(value))

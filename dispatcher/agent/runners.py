@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from . import processes
-from .engines import ENGINES, Engine, EngineError
+from .engines import ENGINES, Engine, EngineError, last_words
 from .folder import Folder
 from .protocol import Order, Step
 
@@ -28,8 +28,8 @@ class Runner(Protocol):
     def start(self) -> subprocess.Popen[bytes]:
         """A child whose output is the step's, and which lasts as long as the step."""
 
-    def signal(self, number: int) -> None:
-        """Signals every process of the step."""
+    def signal(self, number: int) -> bool:
+        """Signals every process of the step. False if there were none, as before it is up."""
 
     def lingers(self) -> bool:
         """Once the child has ended: whether others of the step's processes still run."""
@@ -79,8 +79,8 @@ class ProcessRunner:
         self._folder.write("process.json", [child.pid, processes.birth(child.pid)])
         return child
 
-    def signal(self, number: int) -> None:
-        processes.send(processes.descendants(os.getpid()), number)
+    def signal(self, number: int) -> bool:
+        return processes.send(processes.descendants(os.getpid()), number)
 
     def lingers(self) -> bool:
         return processes.has_children()
@@ -114,11 +114,13 @@ class ContainerRunner:
     def start(self) -> subprocess.Popen[bytes]:
         return spawn([self._engine.name, "start", "--attach", self._name], "/")
 
-    def signal(self, number: int) -> None:
-        with contextlib.suppress(EngineError):  # It may have just ended.
+    def signal(self, number: int) -> bool:
+        with contextlib.suppress(EngineError):
             # The engine signals only the container's init. KILL there ends all the rest.
             if number == signal.SIGKILL or not processes.send(self._processes(), number):
                 self._engine.run("kill", f"--signal={int(number)}", self._name)
+            return True
+        return False
 
     def _processes(self) -> list[int]:
         """Those below the container's init, if the engine's pids mean the same as ours."""
@@ -137,7 +139,7 @@ class ContainerRunner:
     def exit_status(self, returncode: int) -> tuple[int, bool]:
         state = self._engine.inspect(self._name)["State"]
         if state["StartedAt"].startswith("0001"):
-            reason = state["Error"] or "see its stderr"
+            reason = state["Error"] or last_words(self._folder.tail("stderr"))
             raise SetupFailed(f"{self._engine.name} could not start the container: {reason}")
         if state["Running"]:
             raise EngineError("it let go of the container's output while that still ran")

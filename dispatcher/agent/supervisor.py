@@ -131,19 +131,20 @@ class Supervisor:
         self,
         child: subprocess.Popen[bytes],
         sink: Callable[[str, bytes], None],
-        send: Callable[[int], None],
+        send: Callable[[int], object],
         lingers: Callable[[], bool],
         kill_at: float = float("inf"),
     ) -> None:
         """Passes on the child's output until it ends, stopping it when that is wanted."""
         assert child.stdout and child.stderr
         pipes = {child.stdout.fileno(): "stdout", child.stderr.fileno(): "stderr"}
-        stopping = False
+        stopping = warned = False
         # When it is being stopped, all of its processes get the grace, not just the first.
         while child.poll() is None or (stopping and time.monotonic() < kill_at and lingers()):
             if not stopping and self._stop_wanted():
                 stopping, kill_at = True, time.monotonic() + self._grace
-                send(signal.SIGTERM)
+            if stopping and not warned:
+                warned = bool(send(signal.SIGTERM))
             if time.monotonic() >= kill_at:
                 send(signal.SIGKILL)
             wait = min(_CHECK_INTERVAL, max(0, self._deadline - time.monotonic()))

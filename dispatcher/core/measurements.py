@@ -48,13 +48,11 @@ def _share_of_machine(
         if other is not worker and other.ready_at is not None and not other.state.leaving
         for gpu in other.hardware.gpus
     }
-    own = {gpu.uuid for gpu in worker.hardware.gpus} if worker.ready_at is not None else set()
-    free = sorted(
-        (gpu for gpu in hardware.gpus if gpu.uuid not in held),
-        key=lambda gpu: (gpu.uuid not in own, bool(gpu.fault)),
-    )
+    free = [gpu for gpu in hardware.gpus if gpu.uuid not in held]
     if worker.owned:
         return replace(hardware, gpus=tuple(free))
+    own = {gpu.uuid for gpu in worker.hardware.gpus} if worker.ready_at is not None else set()
+    free.sort(key=lambda gpu: (gpu.uuid not in own, bool(gpu.fault)))
     fault = hardware.gpu_fault if listed.gpus else None
     if len(free) < min(len(listed.gpus), len(hardware.gpus)):
         fault = f"other workers hold {count(len(hardware.gpus) - len(free), 'GPU')} of this machine"

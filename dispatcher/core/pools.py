@@ -112,6 +112,7 @@ def _take_reply(state: State, poll: Poll, event: OffersListed | InstancesListed)
         state.notice("pool not answering", "error", pool=event.pool, error=error)
     poll.error = error
     poll.answered = poll.answered or not error
+    poll.steady_since = None if error else poll.steady_since or state.now
     return True
 
 

@@ -29,6 +29,8 @@ class Poll:
     answered: bool = False
     """It has succeeded at least once."""
     error: str | None = None
+    steady_since: float | None = None
+    """It has not failed since then."""
 
 
 @dataclass(slots=True)

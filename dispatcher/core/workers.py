@@ -115,13 +115,13 @@ def _count_failed_boot(state: State, worker: Worker, why: str) -> None:
 
 
 def check_deadlines(state: State, worker: Worker) -> None:
-    waited = state.now - worker.since
+    # While the driver cannot be reached either, the trouble may well be on our side.
+    steady_since = state.pools[worker.pool].instances_poll.steady_since
+    if steady_since is None:
+        return
+    waited = state.now - max(worker.since, steady_since)
     last_error = f" ({worker.reason.message})" if worker.reason else ""
     boot_timeout = state.rules.pools[worker.pool].boot_timeout
-    # While the driver cannot be reached either, the trouble may well be on our side.
-    listing = state.pools[worker.pool].instances_poll
-    if not listing.answered or listing.error:
-        return
     if worker.state is WorkerState.BOOTING and not worker.owned and waited > boot_timeout:
         message = f"no contact within the boot_timeout of {format_duration(boot_timeout)}"
         fail_boot(state, worker, Reason("timeout", message + last_error))

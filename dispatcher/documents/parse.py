@@ -129,6 +129,8 @@ def _parse_yaml(text: str) -> list[Any]:
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     line = error.problem_mark.line if error.problem_mark else 0
+    if "nesting depth" in str(error.problem):  # The scanner looks ahead, and has its own limit.
+        _too_deep(line + 1)
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != line:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
