@@ -13,6 +13,7 @@ from pathlib import Path
 import boto3
 import pytest
 
+from tests.support.ec2_front import Ec2Front
 from tests.support.nvidia import FakeDriver
 from tests.support.system import answers, free_port, need, oldest_python, sh, until
 
@@ -34,8 +35,9 @@ def moto_server(tmp_path_factory):
 
 
 class Aws:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, front):
+        self.front = front
+        self.url = url = front.url
         self.ec2 = boto3.Session().client("ec2", REGION, endpoint_url=url)
         self.ssm = boto3.Session().client("ssm", REGION, endpoint_url=url)
 
@@ -59,7 +61,8 @@ class Aws:
 @pytest.fixture
 def aws(moto_server):
     urllib.request.urlopen(f"{moto_server}/moto-api/reset", b"").close()
-    return Aws(moto_server)
+    with contextlib.closing(Ec2Front(moto_server)) as front:
+        yield Aws(front)
 
 
 class Machine:

@@ -1,0 +1,132 @@
+"""Every test runs under the real Docker and the real Podman."""
+
+import signal
+import uuid
+
+import pytest
+
+from tests.support.engines import ENTRYPOINT_IMAGE, IMAGE
+from tests.support.system import until
+
+MiB = 2**20
+IDLE = "while :; do sleep 0.05; done"
+
+
+@pytest.fixture(params=["docker", "podman"])
+def engine(request, monkeypatch):
+    chosen = request.getfixturevalue(request.param)
+    for name, value in chosen.env.items():
+        monkeypatch.setenv(name, value)
+    yield chosen
+    until(lambda: not chosen.containers(), timeout=30)
+
+
+@pytest.fixture
+def agent(engine, connect):
+    return connect()
+
+
+@pytest.fixture
+def run(agent, engine):
+    def run_steps(*steps, **order):
+        return agent.run(*steps, attempt=f"a-{uuid.uuid4()}", engine=engine.name, **order)
+
+    return run_steps
+
+
+def shell(script, image=IMAGE, **step):
+    return {"image": image, "argv": ["sh", "-c", script], **step}
+
+
+def test_output_and_exit_code_come_back_even_the_engines_own_code(run):
+    result = run(shell("echo out; echo err >&2; exit 125"))
+    assert (result["outcome"], result["exit_code"]) == ("failed", 125)
+    assert (result["stdout"], result["stderr"]) == ("out\n", "err\n")
+
+
+def test_the_command_replaces_the_entrypoint_unless_the_job_keeps_it(run):
+    assert run(shell("echo ok", ENTRYPOINT_IMAGE))["stdout"] == "ok\n"
+    kept = {"image": ENTRYPOINT_IMAGE, "argv": ["given"], "keep_entrypoint": True}
+    assert run(kept)["stdout"] == "entrypoint given\n"
+    assert run({"image": ENTRYPOINT_IMAGE, "argv": []})["stdout"] == "entrypoint default\n"
+
+
+def test_shared_memory_is_as_large_as_the_jobs_memory(run):
+    result = run(shell("dd if=/dev/zero of=/dev/shm/big bs=1000000 count=200; wc -c </dev/shm/big"))
+    assert (result["outcome"], result["stdout"]) == ("succeeded", "200000000\n")
+
+
+def test_cpu_and_memory_limits_reach_the_kernel(run):
+    v1 = "cd /sys/fs/cgroup; cat cpu/*.cfs_quota_us cpu/*.cfs_period_us */memory.limit_in_bytes"
+    result = run(shell(f"({v1}) || cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max"), cpus=0.5)
+    assert result["stdout"].split() == ["50000", "100000", str(512 * MiB)]
+
+
+def test_a_job_over_its_memory_is_out_of_memory(run):
+    result = run(shell("dd if=/dev/zero of=/dev/null bs=200M count=1"), memory=32 * MiB)
+    assert (result["outcome"], result["exit_code"]) == ("out_of_memory", 137)
+    assert "32 MiB" in result["message"]
+
+
+def test_a_jobs_text_stays_text(run, tmp_path):
+    words = ["--privileged", "-v", "/:/host", f"$(touch {tmp_path}/x)", "a b\n", ""]
+    env = {"DOCKER_HOST": "nowhere", "CONTAINERS_CONF": "/none", "A": "--rm=false\n$B 'c'"}
+    script = 'printf "[%s]" "$@" "$A" "$DOCKER_HOST"'
+    result = run({"image": IMAGE, "argv": ["sh", "-c", script, "sh", *words], "env": env})
+    assert result["stdout"] == "".join(f"[{word}]" for word in [*words, env["A"], "nowhere"])
+    assert not (tmp_path / "x").exists()
+
+    as_option = run({"image": ENTRYPOINT_IMAGE, "argv": ["--help"], "keep_entrypoint": True})
+    assert as_option["stdout"] == "entrypoint --help\n"
+
+
+def test_the_workdir_is_made_if_it_is_missing_and_keeps_its_files_if_not(run):
+    assert run(shell("pwd", workdir="/new/place"))["stdout"] == "/new/place\n"
+    assert run(shell("ls busybox", workdir="/bin"))["stdout"] == "busybox\n"
+
+
+def test_steps_share_their_mounts(run):
+    result = run(shell("echo kept >/work/f"), shell("cat f", workdir="/work"), mounts=["/work"])
+    assert result["stdout"] == "kept\n"
+
+
+def test_a_missing_image_is_a_setup_failure_that_names_it(run):
+    result = run(shell("true", "localhost:1/missing"))
+    assert (result["outcome"], result["exit_code"], result["stderr"]) == ("setup_failed", None, "")
+    assert "localhost:1" in result["message"]
+
+
+def test_a_container_has_its_own_gpus_and_no_others(run, attachable):
+    attachable(gpus := sorted(f"GPU-{uuid.uuid4()}" for _ in range(3)))
+    assert run(shell("ls /gpus", ENTRYPOINT_IMAGE), gpus=gpus[1:])["stdout"].split() == gpus[1:]
+    none = run(shell("ls /gpus; echo $NVIDIA_VISIBLE_DEVICES", ENTRYPOINT_IMAGE))
+    assert none["stdout"] == "void\n"
+
+
+@pytest.mark.parametrize("engine", ["podman"], indirect=True)
+def test_a_gpu_that_podman_cannot_attach_stops_the_job_from_starting(run):
+    result = run(shell("echo ran"), gpus=["GPU-undescribed"])
+    assert (result["outcome"], result["stdout"]) == ("setup_failed", "")
+    assert "GPU-undescribed" in result["message"]
+
+
+def test_a_stop_gives_every_process_in_the_container_term(agent, engine):
+    child = f"setsid sh -c \"trap 'echo child got TERM; exit' TERM; echo ready; {IDLE}\""
+    agent.start(shell(f"trap 'wait; exit 9' TERM; {child} & wait"), engine=engine.name)
+    agent.line()
+    agent.send("stop", attempt="a-1")
+    result = agent.result()
+    assert (result["outcome"], result["exit_code"]) == ("cancelled", 9)
+    assert result["stdout"] == "ready\nchild got TERM\n"
+
+
+def test_a_container_that_ignores_term_gets_kill(agent, engine):
+    agent.start(shell(f"trap '' TERM; echo ready; {IDLE}"), engine=engine.name, stop_grace=0.2)
+    agent.line()
+    agent.send("stop", attempt="a-1")
+    assert agent.result()["exit_code"] == 128 + signal.SIGKILL
+
+
+def test_max_runtime_stops_a_container_even_if_it_is_up_before_the_container_is(run):
+    result = run(shell(IDLE), max_runtime=0.001)
+    assert (result["outcome"], result["exit_code"]) == ("timed_out", 128 + signal.SIGTERM)

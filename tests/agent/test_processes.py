@@ -1,0 +1,144 @@
+import os
+import signal
+
+import pytest
+
+from tests.support.system import alive, gate, until
+
+IDLE = "while :; do sleep 0.05; done"
+
+
+def test_output_and_exit_code_come_back(agent):
+    result = agent.run("echo out; echo err >&2; exit 3")
+    assert (result["outcome"], result["exit_code"]) == ("failed", 3)
+    assert (result["stdout"], result["stderr"]) == ("out\n", "err\n")
+
+
+def test_a_large_binary_log_arrives_whole(agent, tmp_path):
+    (tmp_path / "data").write_bytes(data := os.urandom(5_000_000))
+    agent.start(f"cat {tmp_path}/data; cat {tmp_path}/data >&2")
+    while agent.receive()["op"] != "ended":
+        pass
+    assert agent.logs == {"stdout": data, "stderr": data}
+
+
+def test_a_process_sees_its_own_environment_and_nothing_of_the_agents(connect, monkeypatch):
+    monkeypatch.setenv("AGENTS_SECRET", "x")
+    step = {"argv": ["env"], "env": {"A": "$HOME; `id`"}}
+    lines = connect().run(step, gpus=["GPU-a", "GPU-b"])["stdout"].splitlines()
+    env = dict(line.split("=", 1) for line in lines)
+    assert env.keys() == {"A", "PATH", "HOME", "CUDA_VISIBLE_DEVICES"}
+    assert (env["A"], env["CUDA_VISIBLE_DEVICES"]) == ("$HOME; `id`", "GPU-a,GPU-b")
+
+
+def test_a_process_inherits_no_file_and_ignores_no_signal(agent):
+    assert agent.run("ls /proc/$$/fd")["stdout"].split() == ["0", "1", "2"]
+    assert agent.run("grep SigIgn /proc/$$/status")["stdout"].split()[1] == "0" * 16
+
+
+def test_each_attempt_starts_in_an_empty_directory_that_is_removed_after_it(agent):
+    first = agent.run("pwd; mkdir -p a/b; touch a/b/c; chmod 500 a/b")
+    assert agent.run("ls -A", attempt="a-2")["stdout"] == ""
+    assert not os.path.exists(first["stdout"].strip())
+
+
+def test_a_missing_program_is_a_setup_failure_that_names_it(agent):
+    result = agent.run({"argv": ["no-such-program"]})
+    assert (result["outcome"], result["exit_code"]) == ("setup_failed", None)
+    assert "No such file or directory: 'no-such-program'" in result["message"]
+
+
+def test_steps_run_in_turn_until_one_fails_that_may_not(agent):
+    tolerated = {"argv": ["false"], "ignore_failure": True}
+    result = agent.run("echo shared >file", tolerated, "cat file; exit 5", "echo never")
+    assert (result["exit_code"], result["stdout"]) == (5, "shared\n")
+
+
+def test_a_stop_gives_every_process_term_and_the_time_to_act_on_it(agent):
+    agent.start(
+        f"setsid sh -c \"trap 'sleep 0.3; echo tidied; exit' TERM; echo ready; {IDLE}\" & wait"
+    )
+    agent.line()
+    agent.send("stop", attempt="a-1")
+    result = agent.result()
+    assert (result["outcome"], result["exit_code"]) == ("cancelled", 128 + signal.SIGTERM)
+    assert result["stdout"] == "ready\ntidied\n"
+
+
+def test_what_ignores_term_gets_kill_even_if_it_has_daemonised(agent):
+    agent.start(f"trap '' TERM; (setsid sh -c 'echo $$; {IDLE}' &); {IDLE}", stop_grace=0.2)
+    daemonised = int(agent.line())
+    agent.send("stop", attempt="a-1")
+    assert agent.result()["exit_code"] == 128 + signal.SIGKILL
+    assert not alive(daemonised)
+
+
+def test_what_a_job_leaves_running_is_killed_and_does_not_hold_up_its_end(agent):
+    result = agent.run("setsid sleep 1000 & echo $!")
+    assert result["outcome"] == "succeeded"
+    assert not alive(int(result["stdout"]))
+
+
+def test_max_runtime_is_enforced_with_no_agent_there(connect):
+    first = connect()
+    first.start(f"echo $$; {IDLE}", max_runtime=2)
+    job = int(first.line())
+    first.process.kill()
+    until(lambda: not alive(job))
+    second = connect()
+    second.send("follow", attempt="a-1", offsets={})
+    assert second.result()["outcome"] == "timed_out"
+
+
+def test_a_new_agent_replaces_the_old_and_carries_on_from_the_given_offset(connect, tmp_path):
+    first = connect()
+    first.start(f"echo one; {gate(tmp_path / 'go')}; echo two")
+    first.line()
+
+    second = connect(epoch=2)
+    assert first.process.wait() == -signal.SIGKILL
+    assert second.greeting["attempts"] == ["a-1"]
+    second.start("echo again")
+    second.send("follow", attempt="a-1", offsets={"stdout": 4})
+    (tmp_path / "go").touch()
+    assert second.result()["stdout"] == "two\n"
+
+
+def test_a_result_is_kept_until_it_is_acknowledged(connect):
+    first = connect()
+    first.start("exit 4")
+    first.result()
+
+    second = connect()
+    second.send("follow", attempt="a-1", offsets={})
+    assert second.result()["exit_code"] == 4
+    second.send("forget", attempt="a-1")
+    until(lambda: not list(second.attempts.iterdir()))
+
+
+def test_a_dispatcher_with_an_older_epoch_is_refused_and_disturbs_nothing(connect):
+    current = connect(epoch=5)
+    assert connect(epoch=4).greeting["op"] == "refused"
+    assert current.run("true")["outcome"] == "succeeded"
+
+
+def test_forgetting_a_running_attempt_kills_it(agent):
+    agent.start(f"trap '' TERM; echo $$; {IDLE}")
+    job = int(agent.line())
+    agent.send("forget", attempt="a-1")
+    until(lambda: not alive(job), timeout=30)
+
+
+@pytest.mark.parametrize("agent_dies_too", [False, True])
+def test_an_attempt_whose_supervisor_dies_is_killed_and_lost(connect, agent_dies_too):
+    agent = connect()
+    agent.start(f"echo $$ $PPID; {IDLE}")
+    job, supervisor = map(int, agent.line().split())
+    if agent_dies_too:
+        agent.process.kill()
+    os.kill(supervisor, signal.SIGKILL)
+    if agent_dies_too:
+        agent = connect()
+        agent.send("follow", attempt="a-1", offsets={})
+    assert agent.result()["outcome"] == "lost"
+    until(lambda: not alive(job), timeout=30)

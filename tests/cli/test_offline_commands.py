@@ -1,0 +1,84 @@
+import json
+import os
+
+import pytest
+
+from tests.support.daemon import cli
+
+CONFIG = """
+cluster: lab
+pools:
+  gpu:
+    driver: ec2
+    options: {region: us-east-1}
+    instance_types:
+      best: {cpus: 4, memory: 2GB, disk: 2GiB, price: 2.2, gpu: {count: 1, cuda: 11.0}}
+      old: {cpus: 4, memory: 2GB, disk: 2GiB, price: 2.1, gpu: {count: 1, cuda: 10.0}}
+"""
+JOB = (
+    "{image: x, resources: {cpus: 2, memory: 1111111110, disk: 2GiB, gpu: {count: 1, cuda: 11.0}}}"
+)
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "lab.yaml").write_text(CONFIG)
+    return tmp_path / "lab.yaml"
+
+
+def test_explain(config):
+    done = cli("explain", "-", "--config", config, "--json", input=JOB)
+    best = {
+        "pool": "gpu",
+        "instance_type": "best",
+        "variant": "default",
+        "spot": False,
+        "price": 2.2,
+    }
+    old = {"pool": "gpu", "instance_type": "old", "reason": "cuda_version"}
+    assert json.loads(done.stdout) == {
+        "needs": {"cpus": 2, "memory": 1111111110, "disk": 2147483648, "gpus": 1},
+        "eligible": [best],
+        "rejected": [{**old, "detail": "has CUDA 10.0, needs 11.0"}],
+    }
+    assert done.returncode == 0
+
+
+def test_explain_exits_with_1_when_nothing_fits(config):
+    done = cli("explain", "-", "--config", config, input=JOB.replace("11.0", "12.10"))
+    assert done.returncode == 1
+    assert "has CUDA 11.0, needs 12.10" in done.stdout
+
+
+def test_explain_measures_this_machine_for_a_local_pool(config, nvidia):
+    nvidia.install(cuda=10020)
+    config.write_text("pools: {here: {driver: local, allow_processes: true}}")
+    job = "{command: [x], resources: {gpu: {cuda: 11}}}"
+    assert "has CUDA 10.2, needs 11" in cli("explain", "-", "--config", config, input=job).stdout
+
+
+@pytest.mark.parametrize("command", ["check-config", "serve"])
+def test_a_bad_config_gets_its_file_line_and_fix(config, command):
+    config.write_text(CONFIG.replace("options", "option"))
+    done = cli(command, "--config", config)
+    message = (
+        f"dispatcher: {config}: line 6: pools.gpu.option: unknown key; did you mean options?\n"
+    )
+    assert (done.returncode, done.stderr) == (2, message)
+
+
+def test_check_config_accepts_a_good_one(config):
+    done = cli("check-config", "--config", config)
+    assert (done.returncode, done.stdout) == (0, f"{config} is valid: 1 pool, 2 instance types\n")
+
+
+def test_probe(nvidia):
+    uuids = nvidia.install(2)
+    found = json.loads(cli("probe", "--json").stdout)
+    assert found["cpus"] == len(os.sched_getaffinity(0))
+    assert [(gpu["uuid"], gpu["healthy"]) for gpu in found["gpus"]] == [(id, True) for id in uuids]
+
+    nvidia.fail(1, memory=15)
+    done = cli("probe")
+    assert done.returncode == 1
+    assert "GPU is lost" in done.stdout

@@ -1,0 +1,130 @@
+"""The shipped units under a real systemd, which runs as process 1 of a container."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support.system import ROOT, need, sh, until
+
+UNITS = ROOT / "systemd"
+CONFIG = "pools: {here: {driver: local, allow_processes: true, labels: {site: %s}}}\n"
+COMMAND = """#!/bin/sh
+export LD_LIBRARY_PATH=/opt/python/lib PYTHONPATH=/opt/source:/opt/packages
+exec /opt/python/bin/python3 -m dispatcher "$@"
+"""
+
+
+def test_the_daemons_unit_has_an_exposure_of_two_or_less():
+    report = sh(need("systemd-analyze"), "security", "--offline=true", UNITS / "dispatcher.service")
+    assert float(re.search(r"Overall exposure level for \S+: ([\d.]+)", report)[1]) <= 2.0
+
+
+def make_root(root):
+    for folder in (
+        "etc/dispatcher",
+        "units",
+        "opt/dispatcher/bin",
+        "var/lib",
+        "var/tmp",
+        "home",
+        "root",
+    ):
+        (root / folder).mkdir(parents=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    for name in ("os-release", "ld.so.cache"):
+        shutil.copy(f"/etc/{name}", root / "etc")
+    (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+    (root / "etc/group").write_text("root:x:0:\n")
+    sh("systemd-sysusers", f"--root={root}", UNITS / "dispatcher.sysusers.conf")
+    (root / "etc/dispatcher/config.yaml").write_text(CONFIG % "basement")
+    (root / "opt/dispatcher/bin/dispatcher").write_text(COMMAND)
+    (root / "opt/dispatcher/bin/dispatcher").chmod(0o755)
+    for target in ("lab", "sysinit", "basic", "network-online", "multi-user"):
+        (root / f"units/{target}.target").write_text("[Unit]\n")
+    for unit in UNITS.glob("*.service"):
+        shutil.copy(unit, root / "units")
+    root.chmod(0o755)
+
+
+@pytest.fixture
+def host(podman, tmp_path):
+    """Runs a command on the pretend host."""
+    need("systemctl", "systemd-sysusers", "systemd-analyze")
+    make_root(root := tmp_path / "root")
+    shared = {
+        "/usr": "/usr",
+        sys.base_prefix: "/opt/python",
+        sysconfig.get_path("purelib"): "/opt/packages",
+        ROOT / "dispatcher": "/opt/source/dispatcher",
+        ROOT / "drivers": "/opt/source/drivers",
+    }
+    id = podman(
+        *("run", "--detach", "--tty", "--network=none", "--systemd=always", "--cap-add=SYS_ADMIN"),
+        *(f"--volume={source}:{target}:ro" for source, target in shared.items()),
+        *("--env=SYSTEMD_UNIT_PATH=/units", "--rootfs", root),
+        *("/lib/systemd/systemd", "--unit=lab.target"),
+    ).strip()
+
+    def run(*command, check=True):
+        env = {**os.environ, **podman.env}
+        whole = ["podman", "exec", id, *command]
+        if check:
+            return sh(*whole, env=env).strip()
+        return subprocess.run(whole, env=env, capture_output=True, text=True, check=False)
+
+    until(lambda: run("systemctl", "is-active", "lab.target", check=False).returncode == 0)
+    yield run
+    podman("rm", "--force", "--time=0", id)
+
+
+def test_systemd_starts_reloads_and_restarts_the_daemon_while_a_job_keeps_running(host, tmp_path):
+    config, program = tmp_path / "root/etc/dispatcher/config.yaml", "/opt/dispatcher/bin/dispatcher"
+
+    def property(name):
+        return host("systemctl", "show", "--value", f"--property={name}", "dispatcher")
+
+    def submit(job):
+        (tmp_path / "root/job.json").write_text(json.dumps(job))
+        return host(program, "submit", "/job.json", check=False)
+
+    host("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", "dispatcher.service")
+    host("systemctl", "start", "dispatcher-agent", "dispatcher")
+    script = (
+        "id -un; cat /var/lib/dispatcher/token; until [ -e /go ]; do sleep 0.1; done; echo done"
+    )
+    id = submit({"command": ["sh", "-c", script]}).stdout.strip()
+    until(lambda: "dispatcher-agent" in host(program, "logs", id))
+    first_pid, first_feeding = property("MainPID"), property("WatchdogTimestampMonotonic")
+    assert host("stat", "--format=%U", f"/proc/{first_pid}") == "dispatcher"
+    until(lambda: property("WatchdogTimestampMonotonic") != first_feeding)
+
+    on_the_roof = {"command": ["true"], "priority": 0, "requires": {"labels": {"site": "roof"}}}
+    assert submit(on_the_roof).returncode == 2
+    config.write_text(CONFIG % "roof")
+    host("systemctl", "reload", "dispatcher")
+    until(lambda: submit(on_the_roof).returncode == 0)
+    config.write_text("pools: {here: {drivre: local}}")
+    assert host("systemctl", "reload", "dispatcher", check=False).returncode != 0
+    assert (submit(on_the_roof).returncode, property("MainPID")) == (0, first_pid)
+
+    config.write_text(CONFIG % "roof")
+    host("systemctl", "stop", "dispatcher")
+    assert (property("Result"), property("ExecMainStatus")) == ("success", "0")
+    host("systemctl", "start", "dispatcher")
+    host("systemctl", "restart", "dispatcher", "dispatcher-agent")
+    assert property("MainPID") != first_pid
+    assert json.loads(host(program, "show", id, "--json"))["state"] == "running"
+
+    host("touch", "/go")
+    host(program, "wait", id)
+    logs = host(program, "logs", id, check=False)
+    assert logs.stdout == "dispatcher-agent\ndone\n"
+    assert "token: Permission denied" in logs.stderr
+    assert len(json.loads(host(program, "show", id, "--json"))["attempts"]) == 1

@@ -1,0 +1,99 @@
+import pytest
+
+from dispatcher.config import ConfigError, load_config
+from tests.support.system import ROOT
+
+EC2 = """\
+cluster: lab
+pools:
+  gpu:
+    driver: ec2
+    options: {region: us-east-1}
+    instance_types:
+      g5.xlarge: {cpus: 4, memory: 16GiB, price: 1.006, gpu: {count: 1, cuda: 12.10}}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text):
+        (tmp_path / "lab.yaml").write_text(text)
+        return load_config(tmp_path / "lab.yaml")
+
+    return write_and_load
+
+
+def test_ec2_needs_only_a_region_and_its_types(load):
+    (listed,) = load(EC2).rules.pools["gpu"].instance_types
+    assert (listed.name, listed.memory, listed.gpu.cuda) == ("g5.xlarge", 2**34, "12.10")
+
+
+def test_with_no_file_this_machine_runs_plain_processes(tmp_path):
+    config = load_config(None)
+    assert [(p.driver, p.allow_processes) for p in config.rules.pools.values()] == [("local", True)]
+    assert config.state_dir == tmp_path / "xdg" / "dispatcher"
+    assert config.listen == ("127.0.0.1", 9006)
+
+
+def test_a_pool_in_a_file_needs_images_unless_it_says_otherwise(load):
+    assert not load("pools: {here: {driver: local}}").rules.pools["here"].allow_processes
+
+
+def test_a_relative_state_dir_is_beside_the_file(load, tmp_path):
+    assert load("state_dir: state").state_dir == tmp_path / "state"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "driver: ec2",
+            "driver: ec3",
+            "line 4: pools.gpu.driver: no driver named 'ec3' is installed; did you mean ec2?",
+        ),
+        (
+            "region:",
+            "regoin:",
+            "line 5: pools.gpu.options.regoin: unknown key; did you mean region?",
+        ),
+        (
+            "us-east-1",
+            "us-east-1a",
+            "pools.gpu.options.region: 'us-east-1a' is not valid here; write it like us-east-1",
+        ),
+        ("options: {region: us-east-1}", "", "pools.gpu.options.region: is required"),
+        ("cluster: lab", "", "cluster: is required with a cloud pool"),
+        ("price: 1.006, ", "", "line 7: pools.gpu.instance_types.g5.xlarge.price: is required"),
+        ("16GiB", "16", "line 7: pools.gpu.instance_types.g5.xlarge.memory: 16 would be 16 bytes"),
+        ("12.10", "twelve", "gpu.cuda: 'twelve' is not a version"),
+        ("cpus: 4", "cpu: 4", "g5.xlarge.cpu: unknown key; did you mean cpus?"),
+        ("cluster: lab", "cluster: lab\nidle_timeout: 5m", "did you mean scheduling.idle_timeout?"),
+        (
+            "cluster: lab",
+            "cluster: lab\nlisten: localhost",
+            "line 2: listen: 'localhost' is not an address",
+        ),
+        (
+            "driver: ec2",
+            "driver: ec2\n    min_workers: 99",
+            "min_workers: is above max_workers (64)",
+        ),
+        ("pools:", "cluster: again\npools:", "line 2: 'cluster' is already given on line 1"),
+    ],
+)
+def test_a_mistake_names_the_file_the_place_and_the_fix(load, tmp_path, old, new, message):
+    with pytest.raises(ConfigError) as refusal:
+        load(EC2.replace(old, new))
+    first = str(refusal.value).splitlines()[0]
+    assert first.startswith(f"{tmp_path}/lab.yaml: ")
+    assert message in first
+
+
+def test_a_local_pool_refuses_a_boot_script_rather_than_ignoring_it(load):
+    with pytest.raises(ConfigError, match="the local driver runs no boot script"):
+        load("pools: {here: {driver: local, boot_script: reboot}}")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/**/config*.yaml")), ids=lambda p: p.name)
+def test_the_example_configs_are_valid(path):
+    assert load_config(path).rules.pools
