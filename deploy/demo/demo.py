@@ -38,9 +38,7 @@ def demonstrate(state_dir: Path, daemon: subprocess.Popen[bytes], log: Path) -> 
     show("workers", "--all")
     jobs = sum(job["cost"] for job in client.jobs())
     bill = sum(worker["cost"] for worker in client.workers(all=True))
-    print(
-        f"\nThe pretend bill is ${bill:.6f}: ${jobs:.6f} for jobs, the rest for boots and idle room."
-    )
+    print(f"\nThe pretend bill is ${bill:.6f}: ${jobs:.6f} for jobs, the rest for boot and idle.")
     if (ended := +client.counts()) != EXPECTED:
         sys.exit(f"Expected {EXPECTED}, but the jobs ended as {dict(ended)}.")
 
