@@ -1,5 +1,6 @@
 """The `dispatcher` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -51,6 +52,8 @@ def options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may be beyond the locale.
     try:
         app(prog_name="dispatcher")
     except (ClientError, OSError) as error:

@@ -21,6 +21,13 @@ MAX_VALUES = 2_000_000
 MAX_EXPANDED_BYTES = 64 * MiB
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_USUAL_CAUSES = {
+    r"^ *\t": "indent with spaces, not tabs",
+    "^```": "remove the ``` lines",
+    r"^\s*//": "start a comment with #, not //",
+    r"^\s*#.*\n\{": "JSON Lines takes no comments",
+    "[:-]\xa0|^ *\xa0": "replace the no-break spaces near here with plain ones",
+}
 _SPACE = re.compile(r"\s*")
 
 
@@ -134,8 +141,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != line:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
-    if any(re.match(r" *\t", row) for row in text.splitlines()[line : line + 1]):
-        message += "; indent with spaces, not tabs"
+    so_far = "\n".join(text.split("\n", line + 1)[: line + 1][-20:])
+    for pattern, advice in _USUAL_CAUSES.items():
+        if re.search(pattern, so_far, re.MULTILINE):
+            message += f"; {advice}"
     return Unreadable(message, line + 1)
 
 

@@ -115,6 +115,8 @@ def test_a_mistake_gets_one_line_that_names_the_field_and_the_fix(text, message)
         ('{"image": "a", "image": "b"}', "the key 'image' is given twice"),
         ('{"image": "a"}\n{"image": }', "line 2: not valid JSON"),
         ("resources:\n\tcpus: 1", "indent with spaces, not tabs"),
+        ("```yaml\nimage: x\n```", "remove the ``` lines"),
+        ("name:\xa0x\nimage: y", "replace the no-break spaces"),
         ("command: [ls, *txt]", "put quotes around it"),
         ("command: !!python/object/apply:os.system [x]\nname: !x y", "reads as a YAML tag"),
         ("name: é".encode("latin-1"), "save the file as UTF-8"),
