@@ -12,6 +12,7 @@ from drivers.contract import (
     DriverOptions,
     Instance,
     InstanceState,
+    InstanceType,
     Launch,
     Offer,
     PoolContext,
@@ -19,6 +20,7 @@ from drivers.contract import (
 )
 from drivers.ec2 import images, network
 from drivers.ec2.api import Api, code_of, filters, tag_list
+from drivers.ec2.boot import boot_facts
 from drivers.ec2.options import Ec2Options
 
 _STATES = {
@@ -44,6 +46,12 @@ class Ec2Driver:
     Options: ClassVar[type[DriverOptions]] = Ec2Options
     cloud: ClassVar[bool] = True
     listing_delay: ClassVar[float] = 300
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {
+        "launch": (5, 2),
+        "instances": (100, 20),
+        "terminate": (100, 5),
+        "tag": (100, 10),
+    }
 
     def __init__(self, options: Ec2Options, context: PoolContext) -> None:
         self._options = options
@@ -56,15 +64,13 @@ class Ec2Driver:
         place = " ".join(filter(None, [options.region, options.profile, options.endpoint_url]))
         return f"{place}, cluster {self._context.cluster}"
 
-    def offers(self) -> Sequence[Offer]:
+    def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
         api, options = self._api, self._options
         subnets = network.find_subnets(api, options)
         groups = options.security_groups or [
             network.ensure_group(api, options, self._context, subnets[0].vpc)
         ]
-        names = {
-            each: images.image_name(each, options.image) for each in self._context.instance_types
-        }
+        names = {each: images.image_name(each, options.image) for each in instance_types}
         found = {name: images.find_image(api, name) for name in set(names.values())}
         offers = []
         for listed, name in names.items():
@@ -81,12 +87,12 @@ class Ec2Driver:
                     zone=subnet.zone,
                     quota_group=quota_group(listed.name),
                     image=image.id,
-                    ssh_user=options.ssh_user,
+                    boot=boot_facts(options, nvme_size=0, spot=False),
                     details=(
                         ("subnet", subnet.id),
                         ("groups", " ".join(groups)),
                         ("root_device", image.root_device),
-                        ("root_gib", str(image.volume_gib(listed))),
+                        ("image_gib", str(image.root_gib)),
                     ),
                 )
                 for subnet in subnets
@@ -106,7 +112,7 @@ class Ec2Driver:
             **({"AssociatePublicIpAddress": True} if options.public else {}),
         }
         volume = {
-            "VolumeSize": int(details["root_gib"]),
+            "VolumeSize": images.volume_gib(int(details["image_gib"]), launch.disk),
             "VolumeType": "gp3",
             "DeleteOnTermination": True,
         }

@@ -30,9 +30,9 @@ class Image:
     root_device: str
     root_gib: int
 
-    def volume_gib(self, instance_type: InstanceType) -> int:
-        """The image's own size, and on top of it all that attempts may use."""
-        return self.root_gib + math.ceil((instance_type.disk or 0) * _FILE_SYSTEM_OVERHEAD / 2**30)
+
+def volume_gib(image_gib: int, disk: int) -> int:
+    return image_gib + math.ceil(disk * _FILE_SYSTEM_OVERHEAD / 2**30)
 
 
 def image_name(instance_type: InstanceType, pool_image: str | None) -> str:

@@ -3,10 +3,14 @@
 import ipaddress
 import re
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from drivers.contract import DriverOptions
+
+METADATA_ENDPOINT = "http://169.254.169.254"
+IMAGE_PATTERN = r"ami-[0-9a-f]+|/\S+"
 
 
 def _like(pattern: str, example: str) -> AfterValidator:
@@ -25,6 +29,17 @@ def _network(text: str) -> str:
         raise ValueError(f"{text[:60]!r} is not an IPv4 range such as 203.0.113.0/24") from None
 
 
+def _url_of_address(text: str) -> str:
+    """A firewall rule needs an address, not a name."""
+    try:
+        if re.fullmatch(r"https?://[0-9a-fA-F.:\[\]]+/?", text) and urlsplit(text).port != 0:
+            ipaddress.ip_address(urlsplit(text).hostname or "")
+            return text.rstrip("/")
+    except ValueError:
+        pass
+    raise ValueError(f"{text[:60]!r} is not valid here; write it like http://192.0.2.1:8080")
+
+
 def _tag_key(key: str) -> str:
     if not 0 < len(key) <= 127 or key.lower().startswith(("aws:", "dispatcher-")):
         raise ValueError("a tag has up to 127 characters, and no prefix aws: or dispatcher-")
@@ -36,7 +51,7 @@ _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, st
 
 Subnet = Annotated[str, _like(r"subnet-[0-9a-f]+", "subnet-0123abcd")]
 Group = Annotated[str, _like(r"sg-[0-9a-f]+", "sg-0123abcd")]
-Image = Annotated[str, _like(r"ami-[0-9a-f]+|/\S+", "ami-0123abcd, or an SSM parameter's /path")]
+Image = Annotated[str, _like(IMAGE_PATTERN, "ami-0123abcd, or an SSM parameter's /path")]
 Tags = dict[Annotated[str, AfterValidator(_tag_key)], Annotated[str, Field(max_length=256)]]
 
 
@@ -44,6 +59,7 @@ class Ec2Options(DriverOptions):
     region: Annotated[str, _Lowercase, _like(r"[a-z]{2,4}(-[a-z]+)+-\d+", "us-east-1")]
     profile: str | None = None
     endpoint_url: Annotated[str, _like(r"https?://\S+", "https://host:port")] | None = None
+    metadata_endpoint: Annotated[str, AfterValidator(_url_of_address)] = METADATA_ENDPOINT
     image: Image | None = None
     ssh_user: Annotated[str, _like(r"[a-z_][a-z0-9_-]{0,31}", "ec2-user")] = "ec2-user"
     ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22

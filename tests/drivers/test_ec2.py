@@ -40,11 +40,18 @@ def make_driver(aws, tmp_path):
     return make
 
 
-def launch(driver, count=1, cluster="lab"):
+def launch(driver, count=1, cluster="lab", listed=M5):
     tags = {CLUSTER_TAG: cluster, POOL_TAG: "p"}
-    offer = driver.offers()[0]
+    offer = driver.offers([listed])[0]
     return driver.launch(
-        Launch(token=cluster, offer=offer, count=count, tags=tags, boot_script="#!/bin/sh")
+        Launch(
+            token=cluster,
+            offer=offer,
+            count=count,
+            tags=tags,
+            disk=M5.disk,
+            boot_script="#!/bin/sh",
+        )
     )
 
 
@@ -62,7 +69,7 @@ def test_a_stock_image_is_found_for_each_architecture_with_and_without_gpus(
     aws.ssm.put_parameter(Name="/deep-learning", Value=arm, Type="String")
     monkeypatch.setitem(images.STOCK_IMAGES, ("arm64", True), "/deep-learning")
 
-    offers = make_driver([M5, M6G, G5, G5G]).offers()
+    offers = make_driver([M5, M6G, G5, G5G]).offers([M5, M6G, G5, G5G])
 
     def name(listed):
         (id,) = {offer.image for offer in offers if offer.instance_type == listed}
@@ -95,9 +102,9 @@ def test_with_only_a_region_instances_are_launched_tagged_and_locked_down(aws, m
 
 
 def test_its_security_group_is_made_once_and_follows_ssh_from(aws, make_driver):
-    make_driver().offers()
+    make_driver().offers([M5])
     assert ssh_rules(aws) == {(22, "0.0.0.0/0")}
-    make_driver(ssh_from="203.0.113.7", ssh_port=2222).offers()
+    make_driver(ssh_from="203.0.113.7", ssh_port=2222).offers([M5])
     assert ssh_rules(aws) == {(2222, "203.0.113.7/32")}
 
 
@@ -125,11 +132,11 @@ def test_it_lists_tags_and_terminates_its_own_clusters_instances(make_driver):
 
 def test_mistakes_that_only_the_cloud_can_find_are_named(aws, make_driver, monkeypatch):
     with pytest.raises(BadConfiguration, match=r"image ami-00000000: .*InvalidAMIID"):
-        make_driver(image="ami-00000000").offers()
+        make_driver(image="ami-00000000").offers([M5])
     with pytest.raises(BadConfiguration, match=r"m6g.large is arm64, but image .* is amd64"):
-        make_driver([M6G], image=images.STOCK_IMAGES["amd64", False]).offers()
+        make_driver([M6G], image=images.STOCK_IMAGES["amd64", False]).offers([M6G])
     with pytest.raises(BadConfiguration, match=r"m5.lrage"):
-        launch(make_driver([InstanceType(name="m5.lrage", cpus=2, memory=2**33, price=1)]))
+        launch(make_driver(), listed=InstanceType(name="m5.lrage", cpus=2, memory=2**33, price=1))
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     with pytest.raises(BadConfiguration, match="no AWS credentials"):
         make_driver().instances()
