@@ -6,10 +6,12 @@ import base64
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 from . import processes, supervisor
 from .engines import Engine
 from .folder import Folder
+from .logfile import LogFile
 from .protocol import LOG_CHUNK, STREAMS, Order, encode
 
 
@@ -19,7 +21,7 @@ class Attempt:
         self.pulse: int | None = None
         """Readable when there is news. None once the supervisor has exited."""
         self._offsets: dict[str, int] | None = None
-        """How much of each log was sent. None unless the dispatcher awaits more."""
+        """How much of each wanted log was sent. None unless the dispatcher awaits more."""
         self._told_started = False
         self._salvaged = False
 
@@ -74,8 +76,14 @@ class Attempt:
             os.close(self.pulse)
             self.pulse = None
 
-    def follow(self, offsets: dict[str, int]) -> None:
-        self._offsets = {stream: offsets.get(stream, 0) for stream in STREAMS}
+    def claim(self) -> dict[str, Any] | None:
+        order = self.folder.read("order.json") or {}
+        if "container" not in order:  # An older release's orders lack it.
+            return None
+        return {"container": order["container"], "gpus": order["gpus"]}
+
+    def follow(self, offsets: dict[str, int] | None) -> None:
+        self._offsets = {} if offsets is None else {s: offsets.get(s, 0) for s in STREAMS}
 
     def news(self) -> bytes:
         """The next messages to send, which are few. Empty when there is nothing more for now."""
@@ -85,7 +93,7 @@ class Attempt:
         if not self._told_started and (started := self.folder.read("started")):
             self._told_started = True
             return encode("started", attempt=id, ago=max(0, time.time() - started))
-        if logs := b"".join(self._log(stream, self._offsets) for stream in STREAMS):
+        if logs := b"".join(self._log(stream, self._offsets) for stream in self._offsets):
             return logs
         if self.pulse is not None:
             return b""
@@ -98,15 +106,9 @@ class Attempt:
         return encode("ended", attempt=id, ago=ago, **result)
 
     def _log(self, stream: str, offsets: dict[str, int]) -> bytes:
-        offset = offsets[stream]
-        try:
-            with (self.folder.path / stream).open("rb") as log:
-                log.seek(offset)
-                data = log.read(LOG_CHUNK)
-        except FileNotFoundError:
-            return b""
+        offset, data = LogFile(self.folder.path / stream).read(offsets[stream], LOG_CHUNK)
         if not data:
             return b""
-        offsets[stream] += len(data)
+        offsets[stream] = offset + len(data)
         text = base64.b64encode(data).decode()
         return encode("log", attempt=self.folder.attempt, stream=stream, offset=offset, data=text)

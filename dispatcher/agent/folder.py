@@ -21,6 +21,8 @@ import stat
 from pathlib import Path
 from typing import Any
 
+from .logfile import LogFile
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -38,15 +40,19 @@ class Folder:
             return None
 
     def tail(self, name: str) -> bytes:
-        with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-            return file.read()
-        return b""
+        log = LogFile(self.path / name)
+        return log.read(max(0, log.size() - 4096), 4096)[1]
 
     def write(self, name: str, value: Any) -> None:
         draft = self.path / f"{name}.new"
         draft.write_text(json.dumps(value))
         draft.replace(self.path / name)
+
+    def mark(self, name: str, present: bool = True) -> None:
+        if present:
+            (self.path / name).touch()
+        else:
+            (self.path / name).unlink(missing_ok=True)
 
     def open_fifo(self, name: str, mode: int) -> int:
         with contextlib.suppress(FileExistsError):

@@ -81,6 +81,8 @@ class Session:
         self._with_news: dict[str, Attempt] = {}
         self._engines: dict[str, Engine] = {}
         self._measuring: int | None = None
+        self._engine_waits: list[float] = []
+        """One for each measurement that is asked for and has not begun."""
         self._received = bytearray()
         self._unsent = bytearray()
 
@@ -88,6 +90,7 @@ class Session:
         os.set_blocking(_OUTPUT, False)
         while True:
             self._gather_news()
+            self._begin_measurement()
             pulses = {a.pulse: a for a in self._attempts.values() if a.pulse is not None}
             poller = select.poll()
             for descriptor in (_INPUT, *pulses, *filter(None, [self._measuring])):
@@ -129,8 +132,9 @@ class Session:
         elif op == "ping":
             self._unsent += encode("pong")
         elif op == "measure":
-            home, wait = self._home, message["engine_wait"]
-            self._measuring = processes.fork_call(lambda: machine.measure(home, wait))[1]
+            self._engine_waits.append(message["engine_wait"])
+        elif op == "hold":
+            Folder(self._home).mark("held", message["held"])
         elif op == "start" and not attempt:
             self._start(self._home / "attempts" / _plain(message["attempt"]), message["order"])
         elif op == "follow" and attempt:
@@ -156,7 +160,13 @@ class Session:
                 self._attempts[path.name] = attempt
             else:
                 remove_tree(path)
-        self._unsent += encode("hello", protocol=protocol.VERSION, attempts=list(self._attempts))
+        claims = {id: attempt.claim() for id, attempt in self._attempts.items()}
+        self._unsent += encode("hello", protocol=protocol.VERSION, attempts=claims)
+
+    def _begin_measurement(self) -> None:
+        if self._home and self._engine_waits and not self._measuring:
+            home, wait = self._home, self._engine_waits.pop(0)
+            self._measuring = processes.fork_call(lambda: machine.measure(home, wait))[1]
 
     def _report_measurement(self) -> None:
         assert self._measuring
@@ -180,7 +190,7 @@ class Session:
         self._attempts[path.name] = attempt
         self._follow(attempt, {})
 
-    def _follow(self, attempt: Attempt, offsets: dict[str, int]) -> None:
+    def _follow(self, attempt: Attempt, offsets: dict[str, int] | None) -> None:
         attempt.follow(offsets)
         self._with_news[attempt.folder.attempt] = attempt
 

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from . import processes, runners
 from .engines import ENGINES, Engine, EngineError, last_words
 from .folder import Folder, remove_tree
-from .protocol import Order, Result, Step
+from .logfile import LogFile
+from .protocol import STREAMS, Order, Result, Step
 from .runners import Runner, SetupFailed
 
 PULL_LIMIT = 3600.0
@@ -53,6 +54,7 @@ class Supervisor:
         self._stopped: Result | None = None
         """Why we are stopping it."""
         self._grace = order["stop_grace"]
+        self._logged = dict.fromkeys(STREAMS, 0)
         self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -175,8 +177,10 @@ class Supervisor:
         return self._stopped
 
     def _log(self, stream: str, data: bytes) -> None:
-        with (self._folder.path / stream).open("ab") as log:
-            log.write(data)
+        LogFile(self._folder.path / stream).write(
+            self._logged[stream], data, self._order["log_size"]
+        )
+        self._logged[stream] += len(data)
         self._beat()
 
     def _beat(self) -> None:

@@ -7,6 +7,7 @@ from importlib import resources
 
 import asyncssh
 
+from dispatcher.model.records import PendingLaunch
 from dispatcher.store.store import Identity
 
 BOOT_RECORD = "/var/lib/dispatcher-worker/boot"
@@ -17,14 +18,16 @@ def launch_secret(identity: Identity, token: str) -> str:
     return hmac.new(identity.secret.encode(), token.encode(), "sha256").hexdigest()
 
 
-def boot_script(identity: Identity, token: str, user: str, pool_script: str | None) -> str:
+def boot_script(identity: Identity, launch: PendingLaunch) -> str:
+    facts = launch.offer.boot
+    assert facts
     key = asyncssh.import_private_key(identity.ssh_key)
     variables = {
-        "user": user,
+        "user": facts.ssh_user,
         "public_key": key.export_public_key().decode().strip(),
-        "secret": launch_secret(identity, token),
+        "secret": launch_secret(identity, launch.token),
         "boot_record": BOOT_RECORD,
-        "pool_script": base64.b64encode((pool_script or "").encode()).decode(),
+        "pool_script": base64.b64encode((launch.boot_script or "").encode()).decode(),
     }
     head = "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
     return f"#!/bin/sh\n{head}{resources.files(__package__).joinpath('boot.sh').read_text()}"

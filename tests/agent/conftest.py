@@ -40,6 +40,7 @@ class Agent:
         steps = [{"argv": ["sh", "-c", step]} if isinstance(step, str) else step for step in steps]
         limits = {"cpus": 1, "memory": 2**29, "gpus": [], "max_runtime": None, "stop_grace": 60}
         whole = {"steps": [plain | step for step in steps], "mounts": [], "engine": None}
+        whole |= {"container": "c-1", "log_size": 2**26}
         self.send("start", attempt=attempt, order=whole | limits | order)
 
     def line(self):

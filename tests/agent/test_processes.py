@@ -97,7 +97,7 @@ def test_a_new_agent_replaces_the_old_and_carries_on_from_the_given_offset(conne
 
     second = connect(epoch=2)
     assert first.process.wait() == -signal.SIGKILL
-    assert second.greeting["attempts"] == ["a-1"]
+    assert second.greeting["attempts"] == {"a-1": {"container": "c-1", "gpus": []}}
     second.start("echo again")
     second.send("follow", attempt="a-1", offsets={"stdout": 4})
     (tmp_path / "go").touch()

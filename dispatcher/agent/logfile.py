@@ -1,0 +1,76 @@
+"""One stream of an attempt's output on disk, on the worker and in the store alike.
+
+Past its cap a log keeps its head and its latest part. Offsets always count every byte that was
+ever written, so a copy can resume anywhere, and what was dropped shows as a gap.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+_TAIL_PIECES = 8
+"""The tail is dropped a piece at a time, so it holds at least seven eighths of its half."""
+
+
+class LogFile:
+    """One process may write while others read."""
+
+    def __init__(self, path: Path) -> None:
+        self._head = path
+        self._tail = path.with_name(f"{path.name}.tail")
+
+    def pieces(self) -> list[tuple[int, Path]]:
+        """Each file, which may be missing, with the offset of its first byte."""
+        try:
+            starts = sorted(map(int, os.listdir(self._tail)))
+        except FileNotFoundError:
+            starts = []
+        return [(0, self._head), *((start, self._tail / str(start)) for start in starts)]
+
+    def size(self) -> int:
+        while True:
+            start, path = self.pieces()[-1]
+            try:
+                return start + path.stat().st_size
+            except FileNotFoundError:
+                if not start:
+                    return 0
+
+    def read(self, offset: int, limit: int) -> tuple[int, bytes]:
+        """The first bytes that are kept at or after `offset`, and where they start."""
+        pieces = self.pieces()
+        for start, path in pieces[sum(start <= offset for start, _ in pieces) - 1 :]:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(max(0, offset - start))
+                if data := file.read(limit):
+                    return max(offset, start), data
+        return offset, b""
+
+    def write(self, offset: int, data: bytes, cap: int) -> None:
+        """Bytes that it has had before are ignored."""
+        end = self.size()
+        data, offset = data[max(0, end - offset) :], max(offset, end)
+        start, path = self.pieces()[-1]
+        while data:
+            room = start + (cap // 2 // _TAIL_PIECES if start else cap // 2) - offset
+            if room <= 0 or offset > end:
+                start, path, end = offset, self._new_piece(offset), offset
+                continue
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+                end = offset = offset + file.write(data[:room])
+            data = data[room:]
+
+    def _new_piece(self, start: int) -> Path:
+        self._tail.mkdir(exist_ok=True)
+        (path := self._tail / str(start)).touch(0o600)
+        for _, old in self.pieces()[1:-_TAIL_PIECES]:
+            old.unlink()
+        return path
+
+    def remove(self) -> None:
+        for _, path in self.pieces():
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            self._tail.rmdir()
