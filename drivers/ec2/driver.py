@@ -1,6 +1,5 @@
 """Launches, lists and terminates EC2 instances."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,18 +9,24 @@ from drivers.contract import (
     BadConfiguration,
     DriverError,
     DriverOptions,
+    Finding,
     Instance,
     InstanceState,
     InstanceType,
     Launch,
+    NoCapacity,
     Offer,
     PoolContext,
+    Resource,
+    RetryLater,
     SshEndpoint,
 )
-from drivers.ec2 import images, network
-from drivers.ec2.api import Api, code_of, filters, tag_list
-from drivers.ec2.boot import boot_facts
+from drivers.ec2 import catalog, images, launches, network, resources
+from drivers.ec2.api import Api, tag_list, tags_of
+from drivers.ec2.errors import code_of, ignoring, retrying
+from drivers.ec2.offers import Survey
 from drivers.ec2.options import Ec2Options
+from drivers.ec2.preflight import Preflight
 
 _STATES = {
     "pending": InstanceState.RUNNING,
@@ -30,16 +35,9 @@ _STATES = {
     "terminated": InstanceState.TERMINATED,
 }
 _LARGEST_BATCH = 1000
-
-
-def quota_group(instance_type: str) -> str:
-    """The family whose vCPU quota a type draws on."""
-    letters = re.split("[^a-z]", instance_type)[0]
-    for prefix in ("inf", "trn", "dl", "hpc", "mac"):
-        if letters.startswith(prefix):
-            return prefix
-    first = "g" if letters == "vt" else letters[:1]
-    return "standard" if first in "acdhimrtz" else first
+_UNKNOWN = "InvalidInstanceID.NotFound"
+_MISMATCH = "IdempotentParameterMismatch"
+_TERMINATED = "IdempotentInstanceTerminated"
 
 
 class Ec2Driver:
@@ -54,6 +52,8 @@ class Ec2Driver:
     }
 
     def __init__(self, options: Ec2Options, context: PoolContext) -> None:
+        for listed in context.instance_types:
+            images.check_name(listed)
         self._options = options
         self._context = context
         self._api = Api(options)
@@ -65,98 +65,43 @@ class Ec2Driver:
         return f"{place}, cluster {self._context.cluster}"
 
     def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
-        api, options = self._api, self._options
+        api, options, context = self._api, self._options, self._context
         subnets = network.find_subnets(api, options)
-        groups = options.security_groups or [
-            network.ensure_group(api, options, self._context, subnets[0].vpc)
-        ]
-        names = {each: images.image_name(each, options.image) for each in instance_types}
-        found = {name: images.find_image(api, name) for name in set(names.values())}
-        offers = []
-        for listed, name in names.items():
-            image = found[name]
-            if image.arch != listed.arch:
-                raise BadConfiguration(
-                    f"{listed.name} is {listed.arch}, but image {name} is {image.arch}; "
-                    "give that instance type its own image"
-                )
-            offers += [
-                Offer(
-                    instance_type=listed,
-                    price=listed.price,
-                    zone=subnet.zone,
-                    quota_group=quota_group(listed.name),
-                    image=image.id,
-                    boot=boot_facts(options, nvme_size=0, spot=False),
-                    details=(
-                        ("subnet", subnet.id),
-                        ("groups", " ".join(groups)),
-                        ("root_device", image.root_device),
-                        ("image_gib", str(image.root_gib)),
-                    ),
-                )
-                for subnet in subnets
-            ]
-        return offers
+        if groups := options.security_groups:
+            network.check_groups(api, options, subnets[0].vpc)
+        else:
+            groups = (network.ensure_group(api, options, context, subnets[0].vpc),)
+        return Survey(api, options, context, instance_types, subnets).offers(groups)
 
     def launch(self, launch: Launch) -> Sequence[Instance]:
-        options, offer, details = self._options, launch.offer, dict(launch.offer.details)
-        name = f"{self._context.cluster}-{self._context.pool}"
-        tags = tag_list({"Name": name, **options.tags, **launch.tags})
-        interface = {
-            "DeviceIndex": 0,
-            "SubnetId": details["subnet"],
-            "Groups": details["groups"].split(),
-            "DeleteOnTermination": True,
-            # Otherwise the subnet decides: its workers may need a public address to pull images.
-            **({"AssociatePublicIpAddress": True} if options.public else {}),
-        }
-        volume = {
-            "VolumeSize": images.volume_gib(int(details["image_gib"]), launch.disk),
-            "VolumeType": "gp3",
-            "DeleteOnTermination": True,
-        }
-        optional: dict[str, Any] = {}
-        if profile := options.instance_profile:
-            optional["IamInstanceProfile"] = {
-                "Arn" if profile.startswith("arn:") else "Name": profile
-            }
-        reply = self._api.call(
-            "run_instances",
-            ClientToken=launch.token,
-            MinCount=1,
-            MaxCount=launch.count,
-            InstanceType=offer.instance_type.name,
-            ImageId=offer.image,
-            UserData=launch.boot_script or "",
-            NetworkInterfaces=[interface],
-            BlockDeviceMappings=[{"DeviceName": details["root_device"], "Ebs": volume}],
-            # One hop keeps bridged containers from the user data and the instance's role.
-            MetadataOptions={
-                "HttpEndpoint": "enabled",
-                "HttpTokens": "required",
-                "HttpPutResponseHopLimit": 1,
-            },
-            InstanceInitiatedShutdownBehavior="terminate",
-            TagSpecifications=[
-                {"ResourceType": kind, "Tags": tags} for kind in ("instance", "volume")
-            ],
-            **optional,
-        )
-        return [self._instance(each) for each in reply["Instances"]]
+        too_new = ["InvalidGroup.NotFound"] if launches.has_own_group(launch.offer) else []
+        try:
+            with retrying(*too_new):
+                found = self._api.call("run_instances", **launches.parameters(launch))["Instances"]
+        except BadConfiguration as error:
+            if code_of(error) not in (_MISMATCH, _TERMINATED):
+                raise
+            found = self._launched_before(launch.token, error)
+        return [self._instance(each) for each in found]
+
+    def _launched_before(self, token: str, refusal: DriverError) -> list[Any]:
+        """EC2 knows the token, so an error that says "nothing was launched" would be false."""
+        try:
+            found = [each for each in self._describe() if each.get("ClientToken") == token]
+        except DriverError as error:
+            raise RetryLater(f"{refusal}; and then {error}") from error
+        if found:
+            return found
+        if code_of(refusal) == _TERMINATED:
+            raise NoCapacity(f"{refusal}; its instances are gone") from refusal
+        raise RetryLater(f"{refusal}; its instances are not listed yet") from refusal
 
     def instances(self) -> Sequence[Instance]:
-        ours = {f"tag:{CLUSTER_TAG}": self._context.cluster, f"tag:{POOL_TAG}": self._context.pool}
-        reservations = self._api.pages(
-            "describe_instances",
-            "Reservations",
-            Filters=filters(ours),
-            PaginationConfig={"PageSize": _LARGEST_BATCH},
-        )
-        return [self._instance(each) for group in reservations for each in group["Instances"]]
+        return [self._instance(each) for each in self._describe()]
 
     def tag(self, instance: str, tags: Mapping[str, str]) -> None:
-        self._api.call("create_tags", Resources=[instance], Tags=tag_list(dict(tags)))
+        with retrying(_UNKNOWN):
+            self._api.call("create_tags", Resources=[instance], Tags=tag_list(tags))
 
     def terminate(self, instances: Sequence[str]) -> None:
         failures: list[DriverError] = []
@@ -171,16 +116,43 @@ class Ec2Driver:
                 # One id that is unknown or protected fails its whole batch.
                 if len(batch) > 1:
                     batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-                elif code_of(error) != "InvalidInstanceID.NotFound":
+                elif code_of(error) != _UNKNOWN:
                     failures.append(error)
         if failures:
             raise failures[0]
+
+    def console(self, instance: str) -> str:
+        # Only Nitro types have the latest output. The others keep what was last posted.
+        for latest in (True, False):
+            with ignoring(
+                "UnsupportedOperation", "Unsupported", "IncorrectInstanceState", _UNKNOWN
+            ):
+                reply = self._api.call("get_console_output", InstanceId=instance, Latest=latest)
+                if output := reply.get("Output"):
+                    return str(output)
+        return ""
+
+    def catalog(self) -> Sequence[InstanceType]:
+        return catalog.fetch(self._api, self._options.region)
+
+    def preflight(self, instance_types: Sequence[InstanceType]) -> Sequence[Finding]:
+        return Preflight(self._api, self._options, self._context).run(instance_types)
+
+    def resources(self) -> Sequence[Resource]:
+        return resources.find(self._api, self._context.cluster)
+
+    def remove(self, resource: Resource) -> None:
+        resources.remove(self._api, resource)
+
+    def _describe(self) -> list[Any]:
+        ours = {CLUSTER_TAG: self._context.cluster, POOL_TAG: self._context.pool}
+        return resources.describe_instances(self._api, ours)
 
     def _instance(self, described: Mapping[str, Any]) -> Instance:
         address = described.get("PublicIpAddress" if self._options.public else "PrivateIpAddress")
         return Instance(
             id=described["InstanceId"],
             state=_STATES.get(described["State"]["Name"], InstanceState.STOPPED),
-            tags={tag["Key"]: tag["Value"] for tag in described.get("Tags", ())},
+            tags=tags_of(described),
             endpoint=SshEndpoint(address, self._options.ssh_port) if address else None,
         )

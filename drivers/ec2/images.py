@@ -1,10 +1,11 @@
-"""Finds the image for an instance type, and sizes its root volume."""
+"""Finds the image for an instance type."""
 
-import math
+import re
 from dataclasses import dataclass
 
 from drivers.contract import BadConfiguration, InstanceType
 from drivers.ec2.api import Api
+from drivers.ec2.options import IMAGE_PATTERN
 
 _ECS = "/aws/service/ecs/optimized-ami/amazon-linux-2023"
 _DEEP_LEARNING = "/aws/service/deeplearning/ami"
@@ -19,8 +20,7 @@ STOCK_IMAGES = {
 }
 """By architecture and whether there are GPUs. Each has Python, Docker, and any GPU driver."""
 
-_ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}
-_FILE_SYSTEM_OVERHEAD = 1.05
+ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +31,45 @@ class Image:
     root_gib: int
 
 
-def volume_gib(image_gib: int, disk: int) -> int:
-    return image_gib + math.ceil(disk * _FILE_SYSTEM_OVERHEAD / 2**30)
+def image_name(listed: InstanceType, pool_image: str | None) -> str:
+    return listed.image or pool_image or STOCK_IMAGES[listed.arch, listed.gpu is not None]
 
 
-def image_name(instance_type: InstanceType, pool_image: str | None) -> str:
-    stock = STOCK_IMAGES[instance_type.arch, instance_type.gpu is not None]
-    return instance_type.image or pool_image or stock
+def check_name(listed: InstanceType) -> None:
+    if listed.image and not re.fullmatch(IMAGE_PATTERN, listed.image):
+        raise BadConfiguration(
+            f"{listed.name} has image {listed.image[:60]!r}; "
+            "write it like ami-0123abcd, or an SSM parameter's /path"
+        )
 
 
-def find_image(api: Api, name: str) -> Image:
+class Images:
+    """Looks each image up once, however many types use it."""
+
+    def __init__(self, api: Api, pool_image: str | None) -> None:
+        self._api = api
+        self._pool_image = pool_image
+        self._found: dict[str, Image | str] = {}
+
+    def of(self, listed: InstanceType) -> Image:
+        name = image_name(listed, self._pool_image)
+        if name not in self._found:
+            try:
+                self._found[name] = _find(self._api, name)
+            except BadConfiguration as error:
+                self._found[name] = str(error)
+        image = self._found[name]
+        if isinstance(image, str):
+            raise BadConfiguration(image)
+        if image.arch != listed.arch:
+            raise BadConfiguration(
+                f"{listed.name} is {listed.arch}, but image {name} is {image.arch}; "
+                "give that instance type its own image"
+            )
+        return image
+
+
+def _find(api: Api, name: str) -> Image:
     """`name` is an AMI's id, or the path of an SSM parameter that holds one."""
     try:
         id = name
@@ -59,5 +88,5 @@ def find_image(api: Api, name: str) -> Image:
     )
     if (size := next(sizes, None)) is None:
         raise BadConfiguration(f"image {name} has no EBS root volume; set image to another")
-    arch = _ARCHITECTURES.get(image["Architecture"], image["Architecture"])
+    arch = ARCHITECTURES.get(image["Architecture"], image["Architecture"])
     return Image(id, arch, image["RootDeviceName"], size)

@@ -1,9 +1,12 @@
 """Finds the subnets to launch in, and makes the security group that lets SSH in."""
 
+import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 from drivers.contract import CLUSTER_TAG, POOL_TAG, BadConfiguration, PoolContext
-from drivers.ec2.api import Api, code_of, filters, tag_list
+from drivers.ec2.api import Api, filters, tag_list
+from drivers.ec2.errors import if_permitted, ignoring, retrying
 from drivers.ec2.options import Ec2Options
 
 
@@ -30,37 +33,61 @@ def find_subnets(api: Api, options: Ec2Options) -> list[Subnet]:
     return [Subnet(each["SubnetId"], each["AvailabilityZone"], each["VpcId"]) for each in found]
 
 
+def check_groups(api: Api, options: Ec2Options, vpc: str) -> None:
+    wanted = filters({"vpc-id": vpc, "group-id": options.security_groups})
+    with if_permitted():
+        found = api.pages("describe_security_groups", "SecurityGroups", Filters=wanted)
+        if missing := set(options.security_groups) - {group["GroupId"] for group in found}:
+            raise BadConfiguration(
+                f"{vpc} has no security group {', '.join(sorted(missing))}; "
+                "correct options.security_groups"
+            )
+
+
 def ensure_group(api: Api, options: Ec2Options, context: PoolContext, vpc: str) -> str:
-    """The pool's own group, with exactly the SSH rule that the options ask for."""
-    name = f"dispatcher {context.cluster}/{context.pool}"
+    """The group for exactly the SSH rules that the options ask for.
+
+    Its name stands for its rules, so other options lead to another group. That is what keeps a
+    daemon with an edited copy of the config from locking this one out of its workers.
+    """
+    port, sources = options.ssh_port, sorted(set(_sources(api, options, vpc)))
+    owner = f"{context.cluster}/{context.pool}"
+    digest = hashlib.sha256(" ".join([owner, str(port), *sources]).encode()).hexdigest()
+    name = f"dispatcher {owner} {digest[:12]}"
     wanted = filters({"vpc-id": vpc, "group-name": name})
     found = api.pages("describe_security_groups", "SecurityGroups", Filters=wanted)
-    if found:
-        group, rules = found[0]["GroupId"], found[0]["IpPermissions"]
-    else:
-        tags = {**options.tags, CLUSTER_TAG: context.cluster, POOL_TAG: context.pool}
-        created = api.call(
-            "create_security_group",
-            GroupName=name,
-            Description="SSH from the dispatcher to its workers",
-            VpcId=vpc,
-            TagSpecifications=[{"ResourceType": "security-group", "Tags": tag_list(tags)}],
-        )
-        group, rules = created["GroupId"], []
-    present = {
-        (rule["FromPort"], source["CidrIp"])
-        for rule in rules
-        for source in rule["IpRanges"]
-        if source.get("Description") == _OURS
+    with retrying("InvalidGroup.Duplicate", "InvalidGroup.NotFound"):
+        if found:
+            group = found[0]
+        else:
+            group = api.call("create_security_group", **new_group(options, context, vpc, name))
+        # A crash may have come between making the group and giving it its rules.
+        present = {
+            (rule.get("FromPort"), source["CidrIp"])
+            for rule in group.get("IpPermissions", ())
+            for source in rule["IpRanges"]
+        }
+        for source in sources:
+            if (port, source) not in present:
+                with ignoring("InvalidPermission.Duplicate"):
+                    rule = new_rule(group["GroupId"], port, source)
+                    api.call("authorize_security_group_ingress", **rule)
+    return str(group["GroupId"])
+
+
+def new_group(options: Ec2Options, context: PoolContext, vpc: str, name: str) -> dict[str, Any]:
+    tags = {**options.tags, CLUSTER_TAG: context.cluster, POOL_TAG: context.pool}
+    return {
+        "GroupName": name,
+        "Description": "SSH from the dispatcher to its workers",
+        "VpcId": vpc,
+        "TagSpecifications": [{"ResourceType": "security-group", "Tags": tag_list(tags)}],
     }
-    needed = {(options.ssh_port, source) for source in _sources(api, options, vpc)}
-    _change(api, "authorize_security_group_ingress", group, needed - present)
-    _change(api, "revoke_security_group_ingress", group, present - needed)
-    return str(group)
 
 
-_OURS = "dispatcher"
-"""Marks our rules, so that any that an operator has added are left alone."""
+def new_rule(group: str, port: int, source: str) -> dict[str, Any]:
+    rule = {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": [{"CidrIp": source}]}
+    return {"GroupId": group, "IpPermissions": [rule]}
 
 
 def _sources(api: Api, options: Ec2Options, vpc: str) -> list[str]:
@@ -70,14 +97,3 @@ def _sources(api: Api, options: Ec2Options, vpc: str) -> list[str]:
         return ["0.0.0.0/0"]  # We cannot know the address that we come from.
     blocks = api.call("describe_vpcs", VpcIds=[vpc])["Vpcs"][0]["CidrBlockAssociationSet"]
     return [each["CidrBlock"] for each in blocks if each["CidrBlockState"]["State"] == "associated"]
-
-
-def _change(api: Api, operation: str, group: str, rules: set[tuple[int, str]]) -> None:
-    for port, source in sorted(rules):
-        ranges = [{"CidrIp": source, "Description": _OURS}]
-        rule = {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": ranges}
-        try:
-            api.call(operation, GroupId=group, IpPermissions=[rule])
-        except BadConfiguration as error:
-            if code_of(error) not in ("InvalidPermission.Duplicate", "InvalidPermission.NotFound"):
-                raise

@@ -1,10 +1,29 @@
-"""Stands in front of moto, and adds what the real EC2 has and moto lacks."""
+"""Stands in front of moto, and adds what the real AWS has and moto lacks."""
 
+import functools
+import gzip
 import http.client
+import importlib.util
+import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
+from xml.etree import ElementTree
 from xml.sax.saxutils import escape
+
+from drivers.ec2.quotas import quota_group
+
+QUOTA_CODES = {
+    "L-1216C47A": ("standard", "on-demand"),
+    "L-34B43A08": ("standard", "spot"),
+    "L-DB2E81BA": ("g", "on-demand"),
+    "L-3819A6DF": ("g", "spot"),
+    "L-417A185B": ("p", "on-demand"),
+    "L-7212CCBC": ("p", "spot"),
+}
+AMPLE_VCPUS = 10_000
 
 
 def error(code, message="refused", status=400):
@@ -14,12 +33,27 @@ def error(code, message="refused", status=400):
     return status, xml.encode()
 
 
+@functools.cache
+def described_types():
+    """moto's copy of DescribeInstanceTypes, by name."""
+    moto = Path(importlib.util.find_spec("moto").origin).parent
+    return json.loads(gzip.decompress((moto / "ec2/resources/instance_types.json.gz").read_bytes()))
+
+
 class Ec2Front:
     def __init__(self, moto_url):
         self.calls = []
         """The parameters of each EC2 call."""
         self.intercept = lambda call: None
         """May return a reply, such as an `error`, in place of moto's."""
+        self.denied = set()
+        """IAM actions, such as "ec2:RunInstances" or "pricing:GetProducts"."""
+        self.spot_prices = {}
+        """By type: a price for every zone, or prices by zone. Other types are not sold as spot."""
+        self.prices = {}
+        """By type, for the price list. Others cost 5 cents a vCPU and 50 a GPU."""
+        self.quotas = {}
+        """vCPUs by group and market, as in {("g", "spot"): 0}. Launches are held to them."""
         self._moto = urlsplit(moto_url).netloc
         self._launches = {}
         self._lock = threading.Lock()
@@ -49,25 +83,126 @@ class Ec2Front:
         return [call for call in self.calls if call["Action"] == action]
 
     def _answer(self, headers, body):
-        call = dict(parse_qsl(body.decode(), keep_blank_values=True))
+        region, service = re.search(r"/([^/]+)/([^/]+)/aws4_", headers["Authorization"]).groups()
         with self._lock:  # moto is not safe for several requests at once.
-            if "Action" not in call:
-                return self._forward(headers, body)
-            self.calls.append(call)
-            if reply := self.intercept(call):
-                return reply
-            if call["Action"] == "RunInstances":
-                return self._launch(headers, call)
+            if service == "ec2":
+                return self._answer_ec2(headers, body, region)
+            action = f"{service}:{headers.get('X-Amz-Target', '').rpartition('.')[2]}"
+            if action in self.denied:
+                return _json(400, __type="AccessDeniedException", Message=_denial(action))
+            if action == "pricing:GetProducts" and region == "us-east-1":
+                return self._products(json.loads(body))
+            if action == "servicequotas:GetServiceQuota":
+                return self._quota(json.loads(body))
             return self._forward(headers, body)
+
+    def _answer_ec2(self, headers, body, region):
+        call = dict(parse_qsl(body.decode(), keep_blank_values=True))
+        self.calls.append(call)
+        if reply := self.intercept(call):
+            return reply
+        if (action := f"ec2:{call['Action']}") in self.denied:
+            return error("UnauthorizedOperation", _denial(action), 403)
+        if call["Action"] == "RunInstances" and "DryRun" not in call:
+            return self._launch(headers, call)
+        if call["Action"] == "TerminateInstances" and "DryRun" not in call:
+            return self._terminate(headers, call)
+        if call["Action"] == "DescribeSpotPriceHistory":
+            return self._spot_history(call, region)
+        return self._forward(headers, body)
 
     def _launch(self, headers, call):
         """EC2 launches as many as it can, and once for each token. moto does neither."""
         if earlier := self._launches.get(call["ClientToken"]):
             return earlier[1] if earlier[0] == call else error("IdempotentParameterMismatch")
-        reply = self._forward(headers, urlencode({**call, "MinCount": call["MaxCount"]}).encode())
+        market = call.get("InstanceMarketOptions.MarketType", "on-demand")
+        count = min(int(call["MaxCount"]), self._room(headers, call["InstanceType"], market))
+        if count < 1:
+            return error(
+                "MaxSpotInstanceCountExceeded" if market == "spot" else "VcpuLimitExceeded"
+            )
+        counts = {"MinCount": count, "MaxCount": count}
+        reply = self._forward(headers, urlencode({**call, **counts}).encode())
         if reply[0] == 200:
             self._launches[call["ClientToken"]] = call, reply
         return reply
+
+    def _room(self, headers, name, market):
+        """How many more of a type its quota allows."""
+        key = quota_group(name), market
+        if key not in self.quotas:
+            return AMPLE_VCPUS
+        used = 0
+        for each in self._instances(headers, terminated=False):
+            kind = each.findtext("{*}instanceType")
+            if (quota_group(kind), each.findtext("{*}instanceLifecycle") or "on-demand") == key:
+                used += _vcpus(kind)
+        return (self.quotas[key] - used) // _vcpus(name)
+
+    def _terminate(self, headers, call):
+        """EC2 lets an instance be terminated again. moto fails on its deleted interface."""
+        gone = {
+            each.findtext("{*}instanceId") for each in self._instances(headers, terminated=True)
+        }
+        ids = [id for key, id in call.items() if key.startswith("InstanceId.") and id not in gone]
+        if not ids:
+            return 200, b"<TerminateInstancesResponse><instancesSet/></TerminateInstancesResponse>"
+        numbered = {f"InstanceId.{number}": id for number, id in enumerate(ids, 1)}
+        return self._ask(headers, Action="TerminateInstances", **numbered)
+
+    def _instances(self, headers, terminated):
+        listing = self._ask(headers, Action="DescribeInstances", MaxResults=1000)[1]
+        return [
+            each
+            for each in ElementTree.fromstring(listing).iterfind(".//{*}instancesSet/{*}item")
+            if (each.findtext("{*}instanceState/{*}name") == "terminated") == terminated
+        ]
+
+    def _ask(self, headers, **call):
+        return self._forward(headers, urlencode({**call, "Version": "2016-11-15"}).encode())
+
+    def _spot_history(self, call, region):
+        """Each price is followed by an older and dearer one."""
+        wanted = {value for key, value in call.items() if key.startswith("Filter.1.Value.")}
+        items = [
+            f"<item><instanceType>{name}</instanceType><spotPrice>{price * factor:f}</spotPrice>"
+            f"<productDescription>Linux/UNIX</productDescription><timestamp>{time}</timestamp>"
+            f"<availabilityZone>{zone}</availabilityZone></item>"
+            for name, prices in self.spot_prices.items()
+            if name in wanted or not wanted
+            for zone, price in _by_zone(prices, region).items()
+            for factor, time in ((1, "2025-01-02T00:00:00.000Z"), (2, "2025-01-01T00:00:00.000Z"))
+        ]
+        page, token = _page(items, call, 1000)
+        xml = f"<spotPriceHistorySet>{''.join(page)}</spotPriceHistorySet>"
+        root = "DescribeSpotPriceHistoryResponse"
+        return 200, f"<{root}>{xml}<nextToken>{token}</nextToken></{root}>".encode()
+
+    def _products(self, request):
+        """Each type has its plain product, and dearer ones that differ in one attribute."""
+        wanted = {each["Field"]: each["Value"] for each in request.get("Filters", ())}
+        plain = {"operatingSystem": "Linux", "preInstalledSw": "NA", "tenancy": "Shared"}
+        plain |= {"capacitystatus": "Used", "marketoption": "OnDemand"}
+        plain["regionCode"] = wanted.get("regionCode", "us-east-1")
+        variants = [(plain, 1), *(({**plain, key: "other"}, 3) for key in plain)]
+        products = [
+            (name, attributes, self._price(name) * factor)
+            for attributes, factor in variants
+            if wanted.items() <= attributes.items()
+            for name in described_types()
+        ]
+        page, token = _page(products, request, 100)
+        more = {"NextToken": token} if token else {}
+        return _json(200, FormatVersion="aws_v1", PriceList=[_product(*p) for p in page], **more)
+
+    def _price(self, name):
+        gpus = described_types()[name].get("GpuInfo", {}).get("Gpus", ())
+        usual = 0.05 * _vcpus(name) + sum(0.5 * max(1, gpu.get("Count", 0)) for gpu in gpus)
+        return self.prices.get(name, usual)
+
+    def _quota(self, request):
+        vcpus = self.quotas.get(QUOTA_CODES.get(request["QuotaCode"]), AMPLE_VCPUS)
+        return _json(200, Quota={**request, "Value": float(vcpus), "Adjustable": True})
 
     def _forward(self, headers, body):
         connection = http.client.HTTPConnection(self._moto)
@@ -77,3 +212,33 @@ class Ec2Front:
             return response.status, response.read()
         finally:
             connection.close()
+
+
+def _json(status, **fields):
+    return status, json.dumps(fields).encode()
+
+
+def _denial(action):
+    return f"User: arn:aws:iam::123456789012:user/test is not authorized to perform: {action}"
+
+
+def _vcpus(name):
+    return described_types()[name]["VCpuInfo"]["DefaultVCpus"]
+
+
+def _by_zone(prices, region):
+    return prices if isinstance(prices, dict) else {region + zone: prices for zone in "abcdef"}
+
+
+def _page(items, request, largest):
+    start = int(request.get("NextToken", 0))
+    end = start + min(largest, int(request.get("MaxResults", largest)))
+    return items[start:end], str(end) if end < len(items) else ""
+
+
+def _product(name, attributes, price):
+    dimension = {"unit": "Hrs", "pricePerUnit": {"USD": f"{price:.10f}"}}
+    term = {"sku": "SKU", "priceDimensions": {"SKU.TERM.RATE": dimension}}
+    product = {"sku": "SKU", "attributes": {"instanceType": name, **attributes}}
+    terms = {"OnDemand": {"SKU.TERM": term}}
+    return json.dumps({"serviceCode": "AmazonEC2", "product": product, "terms": terms})

@@ -1,0 +1,124 @@
+"""Lists a region's types that are fit for batch work, with their prices."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from drivers.contract import BadConfiguration, GpuListing, InstanceType
+from drivers.ec2 import market
+from drivers.ec2.api import Api
+from drivers.ec2.disks import GB
+from drivers.ec2.images import ARCHITECTURES
+
+_MIB = 2**20
+_PLAIN_LINUX = {
+    "operatingSystem": "Linux",
+    "preInstalledSw": "NA",
+    "capacitystatus": "Used",
+    "marketoption": "OnDemand",
+    "tenancy": "Shared",
+}
+_ACCELERATORS = ("FpgaInfo", "InferenceAcceleratorInfo", "MediaAcceleratorInfo", "NeuronInfo")
+# EC2 does not describe the accelerator of every one of these.
+_ACCELERATED_FAMILIES = ("dl", "f1", "f2", "inf", "trn", "vt")
+_CAPABILITIES = {
+    "V100": "7.0",
+    "T4": "7.5",
+    "T4g": "7.5",
+    "A100": "8.0",
+    "A10G": "8.6",
+    "L4": "8.9",
+    "L40S": "8.9",
+    "H100": "9.0",
+    "H200": "9.0",
+    "B200": "10.0",
+    "B300": "10.3",
+    "RTX PRO 4500": "12.0",
+    "RTX PRO Server 6000": "12.0",
+}
+
+
+def fetch(api: Api, region: str) -> list[InstanceType]:
+    prices, spot_prices = _prices(api, region), _lowest_spot_prices(api)
+    described = api.pages("describe_instance_types", "InstanceTypes")
+    types = [
+        _listing(each, prices[name], spot_prices.get(name))
+        for each in described
+        if (name := each["InstanceType"]) in prices and _is_fit(each)
+    ]
+    if not types:
+        raise BadConfiguration(
+            f"AWS's price list has no types in dollars for {region}; give the pool instance_types"
+        )
+    return sorted(types, key=lambda listed: listed.name)
+
+
+def _prices(api: Api, region: str) -> dict[str, float]:
+    wanted = [
+        {"Type": "TERM_MATCH", "Field": field, "Value": value}
+        for field, value in {"regionCode": region, **_PLAIN_LINUX}.items()
+    ]
+    found = api.pages(
+        "get_products", "PriceList", "pricing", ServiceCode="AmazonEC2", Filters=wanted
+    )
+    return {
+        name: price
+        for product in map(json.loads, found)
+        if (name := product["product"]["attributes"].get("instanceType"))
+        for term in product["terms"].get("OnDemand", {}).values()
+        for dimension in term["priceDimensions"].values()
+        # A type that is sold only by reservation is listed at zero.
+        if (price := float(dimension["pricePerUnit"].get("USD", 0)))
+    }
+
+
+def _lowest_spot_prices(api: Api) -> dict[str, float]:
+    lowest: dict[str, float] = {}
+    for (name, _), price in (market.spot_prices(api, []) or {}).items():
+        lowest[name] = min(price, lowest.get(name, price))
+    return lowest
+
+
+def _is_fit(described: Mapping[str, Any]) -> bool:
+    special = ("BareMetal", "BurstablePerformanceSupported", *_ACCELERATORS)
+    return (
+        not any(described.get(key) for key in special)
+        and not described["InstanceType"].startswith(_ACCELERATED_FAMILIES)
+        and all(gpu["Manufacturer"] == "NVIDIA" for gpu in _gpus(described))
+        and _arch(described) is not None
+        and "on-demand" in described["SupportedUsageClasses"]
+        # The flag alone would drop the likes of m5, which run today's images well.
+        and (described["CurrentGeneration"] or described.get("Hypervisor") == "nitro")
+    )
+
+
+def _listing(described: Mapping[str, Any], price: float, spot_price: float | None) -> InstanceType:
+    return InstanceType(
+        name=described["InstanceType"],
+        cpus=described["VCpuInfo"]["DefaultVCpus"],
+        memory=described["MemoryInfo"]["SizeInMiB"] * _MIB,
+        price=price,
+        arch=str(_arch(described)),
+        gpu=next(map(_gpu_listing, _gpus(described)), None),
+        spot_price=spot_price,
+        local_disk=described.get("InstanceStorageInfo", {}).get("TotalSizeInGB", 0) * GB,
+    )
+
+
+def _arch(described: Mapping[str, Any]) -> str | None:
+    supported = described["ProcessorInfo"]["SupportedArchitectures"]
+    return next((ARCHITECTURES[each] for each in supported if each in ARCHITECTURES), None)
+
+
+def _gpus(described: Mapping[str, Any]) -> list[Any]:
+    return list(described.get("GpuInfo", {}).get("Gpus", ()))
+
+
+def _gpu_listing(gpu: Mapping[str, Any]) -> GpuListing:
+    return GpuListing(
+        # A slice of a GPU has a Count of 0, and an older SDK does not know the other field.
+        count=gpu.get("LogicalGpuCount") or gpu.get("Count") or 1,
+        memory=gpu["MemoryInfo"]["SizeInMiB"] * _MIB,
+        model=gpu["Name"],
+        capability=_CAPABILITIES.get(gpu["Name"]),
+    )

@@ -1,0 +1,118 @@
+"""Turns AWS's failures into the contract's errors."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from botocore import exceptions
+from botocore.parsers import ResponseParserError
+
+from drivers.contract import BadConfiguration, DriverError, NoCapacity, QuotaExceeded, RetryLater
+
+_KINDS: dict[str, type[DriverError]] = {
+    "RequestLimitExceeded": RetryLater,
+    "RequestResourceCountExceeded": RetryLater,
+    "Throttling": RetryLater,
+    "ThrottlingException": RetryLater,
+    "TooManyRequestsException": RetryLater,
+    "RequestExpired": RetryLater,
+    "ConcurrentTagAccess": RetryLater,
+    "DependencyViolation": RetryLater,
+    "InvalidGroup.InUse": RetryLater,
+    "VolumeInUse": RetryLater,
+    "InsufficientInstanceCapacity": NoCapacity,
+    "InsufficientCapacity": NoCapacity,
+    "InsufficientHostCapacity": NoCapacity,
+    "InsufficientVolumeCapacity": NoCapacity,
+    "InsufficientAddressCapacity": NoCapacity,
+    "InsufficientFreeAddressesInSubnet": NoCapacity,
+    "SpotMaxPriceTooLow": NoCapacity,
+    "UnfulfillableCapacity": NoCapacity,
+    "Unsupported": NoCapacity,
+    "VcpuLimitExceeded": QuotaExceeded,
+    "InstanceLimitExceeded": QuotaExceeded,
+    "MaxSpotInstanceCountExceeded": QuotaExceeded,
+    "VolumeLimitExceeded": QuotaExceeded,
+    "MaxIOPSLimitExceeded": QuotaExceeded,
+    "NetworkInterfaceLimitExceeded": QuotaExceeded,
+}
+_ADVICE = {
+    "AuthFailure.ServiceLinkedRoleCreationNotPermitted": (
+        "; to use spot, have an administrator run: "
+        "aws iam create-service-linked-role --aws-service-name spot.amazonaws.com"
+    ),
+}
+_FULL_SUBNET = re.compile(r"\bfree (ip\w* )?addresses", re.IGNORECASE)
+
+
+def code_of(error: DriverError) -> str:
+    cause = error.__cause__
+    if isinstance(cause, exceptions.ClientError):
+        return str(cause.response["Error"].get("Code", ""))
+    return ""
+
+
+def is_denial(error: DriverError) -> bool:
+    return code_of(error) in ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
+
+
+@contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        if code_of(error) not in codes:
+            raise
+
+
+@contextmanager
+def if_permitted() -> Iterator[None]:
+    """Abandons the block at a call that IAM denies."""
+    try:
+        yield
+    except BadConfiguration as error:
+        if not is_denial(error):
+            raise
+
+
+@contextmanager
+def retrying(*codes: str) -> Iterator[None]:
+    """For errors that, at this call, mean only that something new is not visible yet."""
+    try:
+        yield
+    except BadConfiguration as error:
+        if code_of(error) in codes:
+            raise RetryLater(str(error)) from error.__cause__
+        raise
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        code, message = (error.response["Error"].get(key) or "" for key in ("Code", "Message"))
+        kind = _kind(code, message, error.response["ResponseMetadata"]["HTTPStatusCode"])
+        text = f"{error.operation_name}: {code}: {message[:500]}{_ADVICE.get(code, '')}"
+        raise kind(text) from error
+    except (
+        exceptions.ConnectionError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+        ResponseParserError,
+    ) as error:
+        raise RetryLater(str(error)[:500]) from error
+    except exceptions.NoCredentialsError as error:
+        raise BadConfiguration(
+            "no AWS credentials were found; give the daemon's host an instance role, "
+            "or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or options.profile"
+        ) from error
+    except exceptions.BotoCoreError as error:
+        raise BadConfiguration(str(error)) from error
+
+
+def _kind(code: str, message: str, status: int) -> type[DriverError]:
+    if code.startswith("InvalidParameter") and _FULL_SUBNET.search(message):
+        return NoCapacity
+    transient = status >= 500 or status in (408, 429)
+    return _KINDS.get(code, RetryLater if transient else BadConfiguration)

@@ -1,0 +1,94 @@
+"""The parameters of RunInstances.
+
+A repeated token must come with the same parameters, even after a reload. So all that they take
+from the options is written into the offer, and read back from there alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from drivers.contract import Launch, Offer, PoolContext
+from drivers.ec2 import disks
+from drivers.ec2.api import tag_list
+from drivers.ec2.images import Image
+from drivers.ec2.options import Ec2Options
+
+Details = tuple[tuple[str, str], ...]
+
+_TAG = "tag:"
+_SPOT = {
+    "MarketType": "spot",
+    # A persistent request would replace its instance behind our back.
+    "SpotOptions": {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"},
+}
+
+
+def pool_details(options: Ec2Options, context: PoolContext, groups: Sequence[str]) -> Details:
+    tags = {"Name": f"{context.cluster}-{context.pool}", **options.tags}
+    return (
+        ("groups", " ".join(groups)),
+        ("groups_by", "operator" if options.security_groups else "driver"),
+        ("address", "public" if options.public else "private"),
+        ("instance_profile", options.instance_profile or ""),
+        *((_TAG + key, value) for key, value in sorted(tags.items())),
+    )
+
+
+def details(pool: Details, subnet: str, image: Image) -> Details:
+    root = ("root_device", image.root_device), ("root_gib", str(image.root_gib))
+    return (("subnet", subnet), *root, *pool)
+
+
+def has_own_group(offer: Offer) -> bool:
+    return ("groups_by", "driver") in offer.details
+
+
+def parameters(launch: Launch) -> dict[str, Any]:
+    offer, details = launch.offer, dict(launch.offer.details)
+    optional: dict[str, Any] = {"InstanceMarketOptions": _SPOT} if offer.spot else {}
+    if profile := details.get("instance_profile"):
+        optional["IamInstanceProfile"] = {"Arn" if profile.startswith("arn:") else "Name": profile}
+    return {
+        "ClientToken": launch.token,
+        "MinCount": 1,
+        "MaxCount": launch.count,
+        "InstanceType": offer.instance_type.name,
+        "ImageId": offer.image,
+        "UserData": launch.boot_script or "",
+        "NetworkInterfaces": [_interface(details)],
+        "BlockDeviceMappings": [_root_volume(launch, details)],
+        # One hop keeps bridged containers from the user data and the instance's role.
+        "MetadataOptions": {
+            "HttpEndpoint": "enabled",
+            "HttpTokens": "required",
+            "HttpPutResponseHopLimit": 1,
+        },
+        "InstanceInitiatedShutdownBehavior": "terminate",
+        "TagSpecifications": _tags(launch, details),
+        **optional,
+    }
+
+
+def _interface(details: dict[str, str]) -> dict[str, Any]:
+    return {
+        "DeviceIndex": 0,
+        "SubnetId": details["subnet"],
+        "Groups": details["groups"].split(),
+        "DeleteOnTermination": True,
+        # Otherwise the subnet decides: its workers may need a public address to pull images.
+        **({"AssociatePublicIpAddress": True} if details.get("address") == "public" else {}),
+    }
+
+
+def _root_volume(launch: Launch, details: dict[str, str]) -> dict[str, Any]:
+    scratch_size = launch.offer.boot.scratch_size if launch.offer.boot else 0
+    size = disks.volume_gib(int(details["root_gib"]), launch.disk, scratch_size)
+    volume = {"VolumeSize": size, "VolumeType": "gp3", "DeleteOnTermination": True}
+    return {"DeviceName": details["root_device"], "Ebs": volume}
+
+
+def _tags(launch: Launch, details: dict[str, str]) -> list[dict[str, Any]]:
+    pools = {key.removeprefix(_TAG): text for key, text in details.items() if key.startswith(_TAG)}
+    tags = tag_list({**pools, **launch.tags})
+    kinds = ["instance", "volume", *(["spot-instances-request"] if launch.offer.spot else [])]
+    return [{"ResourceType": kind, "Tags": tags} for kind in kinds]

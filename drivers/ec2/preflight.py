@@ -1,0 +1,135 @@
+"""Checks identity, permissions, settings and quotas, with calls that change nothing."""
+
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from drivers.contract import (
+    CLUSTER_TAG,
+    POOL_TAG,
+    DriverError,
+    Finding,
+    InstanceType,
+    Launch,
+    Offer,
+    PoolContext,
+)
+from drivers.ec2 import launches, network, quotas
+from drivers.ec2.api import Api, filters, tag_list, type_filters
+from drivers.ec2.errors import code_of, is_denial
+from drivers.ec2.images import image_name
+from drivers.ec2.offers import Survey
+from drivers.ec2.options import Ec2Options
+
+# Some dry runs must name a resource, and there may be none yet.
+_INSTANCE, _VOLUME, _GROUP = (f"{kind}-{'0' * 17}" for kind in ("i", "vol", "sg"))
+_DENIED_ACTION = re.compile(r"not authorized to perform: ([\w-]+:\w+)")
+
+
+class Preflight:
+    def __init__(self, api: Api, options: Ec2Options, context: PoolContext) -> None:
+        self._api = api
+        self._options = options
+        self._context = context
+        self._tags = {CLUSTER_TAG: context.cluster, POOL_TAG: context.pool}
+
+    def run(self, instance_types: Sequence[InstanceType]) -> list[Finding]:
+        try:
+            identity = self._api.call("get_caller_identity", "sts")["Arn"]
+        except DriverError as error:
+            advice = "check the credentials, options.region and the network"
+            return [Finding(False, "identity", f"{error}; {advice}")]
+        findings = [Finding(True, "identity", f"{identity} in {self._options.region}")]
+        findings += self._permissions()
+        findings += self._image_parameter(instance_types)
+        findings += self._settings(instance_types)
+        return findings + quotas.check(self._api, self._options.region, instance_types)
+
+    def _settings(self, instance_types: Sequence[InstanceType]) -> Iterator[Finding]:
+        try:
+            yield from self._launching(instance_types)
+        except DriverError as error:
+            yield Finding(False, "settings", str(error))
+
+    def _permissions(self) -> Iterator[Finding]:
+        ours = {"Filters": filters({f"tag:{CLUSTER_TAG}": self._context.cluster})}
+        one_type = {"Filters": type_filters(["m5.large"])}
+        tags = tag_list(self._tags)
+        checks: list[tuple[str, str, dict[str, Any]]] = [
+            ("DescribeInstances", "to list workers", ours),
+            ("DescribeSubnets", "to find subnets", ours),
+            ("DescribeImages", "to find images", ours),
+            ("DescribeInstanceTypes", "for instance storage and the catalog", one_type),
+            ("DescribeInstanceTypeOfferings", "to skip zones that lack a type", one_type),
+            ("DescribeSpotPriceHistory", "for spot prices", one_type),
+            ("CreateTags", "to tag workers", {"Resources": [_INSTANCE], "Tags": tags}),
+            ("TerminateInstances", "to terminate workers", {"InstanceIds": [_INSTANCE]}),
+            ("GetConsoleOutput", "to explain failed boots", {"InstanceId": _INSTANCE}),
+            ("DescribeSecurityGroups", "to find security groups", ours),
+            ("DescribeVolumes", "for destroy", ours),
+            ("DeleteVolume", "for destroy", {"VolumeId": _VOLUME}),
+        ]
+        for action, purpose, parameters in checks:
+            yield self._dry_run(action, purpose, parameters)
+        if not self._context.instance_types:
+            one_price = {"ServiceCode": "AmazonEC2", "MaxResults": 1}
+            yield self._try("pricing", "GetProducts", "for the catalog", one_price)
+
+    def _image_parameter(self, instance_types: Sequence[InstanceType]) -> Iterator[Finding]:
+        names = (image_name(listed, self._options.image) for listed in instance_types)
+        if path := next((name for name in names if name.startswith("/")), None):
+            yield self._try("ssm", "GetParameter", "to find images", {"Name": path})
+
+    def _launching(self, instance_types: Sequence[InstanceType]) -> Iterator[Finding]:
+        api, options = self._api, self._options
+        subnets = network.find_subnets(api, options)
+        if options.security_groups:
+            network.check_groups(api, options, subnets[0].vpc)
+        else:
+            yield from self._own_group(subnets[0].vpc)
+        survey = Survey(api, options, self._context, instance_types, subnets)
+        offers = survey.offers(options.security_groups)
+        types, zones = {each.instance_type.name for each in offers}, {each.zone for each in offers}
+        yield Finding(True, "settings", f"types on offer: {len(types)}; zones: {len(zones)}")
+        for spot in (False, True):
+            if market := [offer for offer in offers if offer.spot == spot]:
+                yield self._launch(min(market, key=lambda offer: offer.price))
+
+    def _own_group(self, vpc: str) -> Iterator[Finding]:
+        options, purpose = self._options, "unless options.security_groups is set"
+        if not options.ssh_from and not options.public:
+            yield self._dry_run("DescribeVpcs", purpose, {"VpcIds": [vpc]})
+        group = network.new_group(options, self._context, vpc, "dispatcher dry run")
+        yield self._dry_run("CreateSecurityGroup", purpose, group)
+        rule = network.new_rule(_GROUP, options.ssh_port, "192.0.2.0/24")
+        yield self._dry_run("AuthorizeSecurityGroupIngress", purpose, rule)
+        yield self._dry_run("DeleteSecurityGroup", "for destroy", {"GroupId": _GROUP})
+
+    def _launch(self, offer: Offer) -> Finding:
+        launch = Launch(token=uuid.uuid4().hex, offer=offer, count=1, tags=self._tags)
+        purpose = f"to launch {offer.instance_type.name} {'as spot' if offer.spot else 'on demand'}"
+        return self._dry_run("RunInstances", purpose, launches.parameters(launch))
+
+    def _dry_run(self, action: str, purpose: str, parameters: dict[str, Any]) -> Finding:
+        return self._try("ec2", action, purpose, {**parameters, "DryRun": True})
+
+    def _try(self, service: str, action: str, purpose: str, parameters: dict[str, Any]) -> Finding:
+        subject = f"{service}:{action}"
+        try:
+            self._api.call(re.sub(r"\B([A-Z])", r"_\1", action).lower(), service, **parameters)
+        except DriverError as error:
+            if is_denial(error):
+                return _denied(subject, purpose, error)
+            if any(id in str(error) for id in (_INSTANCE, _VOLUME, _GROUP)):
+                return Finding(True, subject, "not checked: EC2 wants a real resource to try it on")
+            if code_of(error) not in ("DryRunOperation", "ParameterNotFound"):
+                return Finding(False, subject, f"needed {purpose}, but {error}")
+        return Finding(True, subject, f"allowed; needed {purpose}")
+
+
+def _denied(action: str, purpose: str, error: DriverError) -> Finding:
+    # One call can need several actions: a launch also tags, and may pass a role.
+    if named := _DENIED_ACTION.search(str(error)):
+        action = named[1]
+    return Finding(False, action, f"denied, and needed {purpose}; allow {action} in the IAM policy")

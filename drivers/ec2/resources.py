@@ -1,0 +1,68 @@
+"""Finds and removes all that a cluster has made in a region."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from drivers.contract import CLUSTER_TAG, POOL_TAG, STORE_TAG, Resource
+from drivers.ec2.api import Api, filters, tags_of
+from drivers.ec2.errors import ignoring
+
+_INSTANCE, _VOLUME, _GROUP = "instance", "volume", "security group"
+
+
+def describe_instances(api: Api, tags: Mapping[str, str]) -> list[Any]:
+    reservations = api.pages(
+        "describe_instances",
+        "Reservations",
+        Filters=filters({f"tag:{key}": value for key, value in tags.items()}),
+        PaginationConfig={"PageSize": 1000},
+    )
+    return [each for reservation in reservations for each in reservation["Instances"]]
+
+
+def find(api: Api, cluster: str) -> list[Resource]:
+    """Instances come first, since the rest cannot go while they use it."""
+    ours = filters({f"tag:{CLUSTER_TAG}": cluster})
+    described = describe_instances(api, {CLUSTER_TAG: cluster})
+    live = [each for each in described if each["State"]["Name"] != "terminated"]
+    instances = [
+        _resource(_INSTANCE, each["InstanceId"], each["InstanceType"], each) for each in live
+    ]
+    bound = _volumes_that_go_with(live)
+    volumes = [
+        _resource(_VOLUME, each["VolumeId"], f"{each['Size']} GiB", each)
+        for each in api.pages("describe_volumes", "Volumes", Filters=ours)
+        if each["State"] not in ("deleting", "deleted") and each["VolumeId"] not in bound
+    ]
+    groups = [
+        _resource(_GROUP, each["GroupId"], each["GroupName"], each)
+        for each in api.pages("describe_security_groups", "SecurityGroups", Filters=ours)
+    ]
+    return instances + volumes + groups
+
+
+def remove(api: Api, resource: Resource) -> None:
+    calls: dict[str, tuple[str, dict[str, Any]]] = {
+        _INSTANCE: ("terminate_instances", {"InstanceIds": [resource.id]}),
+        _VOLUME: ("delete_volume", {"VolumeId": resource.id}),
+        _GROUP: ("delete_security_group", {"GroupId": resource.id}),
+    }
+    operation, parameters = calls[resource.kind]
+    with ignoring("InvalidInstanceID.NotFound", "InvalidVolume.NotFound", "InvalidGroup.NotFound"):
+        api.call(operation, **parameters)
+
+
+def _volumes_that_go_with(instances: list[Any]) -> set[str]:
+    return {
+        mapping["Ebs"]["VolumeId"]
+        for instance in instances
+        for mapping in instance.get("BlockDeviceMappings", ())
+        if mapping.get("Ebs", {}).get("DeleteOnTermination")
+    }
+
+
+def _resource(kind: str, id: str, what: str, described: Mapping[str, Any]) -> Resource:
+    tags = tags_of(described)
+    owners = (("pool", POOL_TAG), ("store", STORE_TAG))
+    words = [what, *(f"{word} {tags[key]}" for word, key in owners if key in tags)]
+    return Resource(kind, id, ", ".join(words))

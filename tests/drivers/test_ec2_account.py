@@ -1,0 +1,108 @@
+"""The preflight, and removing what a cluster has made."""
+
+from dataclasses import replace
+
+import pytest
+
+from drivers.contract import CLUSTER_TAG, RetryLater
+from tests.drivers.test_ec2 import G5, M5, launch, make_driver, refuse
+
+
+def faults(driver, types=(M5,)):
+    return {each.subject: each.message for each in driver.preflight(types) if not each.ok}
+
+
+def volume(aws, cluster):
+    tags = [{"ResourceType": "volume", "Tags": [{"Key": CLUSTER_TAG, "Value": cluster}]}]
+    made = aws.ec2.create_volume(AvailabilityZone="us-east-1a", Size=8, TagSpecifications=tags)
+    return made["VolumeId"]
+
+
+def test_a_sound_account_passes_the_preflight_unchanged(aws):
+    aws.front.spot_prices = {"m5.large": 0.03}
+    driver = make_driver(aws, ())
+
+    findings = driver.preflight([M5, G5])
+
+    assert [each for each in findings if not each.ok] == []
+    assert findings[0].subject == "identity" and "123456789012" in findings[0].message
+    assert len(aws.front.made("RunInstances")) == 2
+    assert all(
+        "DryRun" in call or call["Action"].startswith("Describe") for call in aws.front.calls
+    )
+    assert driver.resources() == []
+
+
+def test_the_preflight_names_each_missing_permission(aws):
+    ec2 = "RunInstances", "TerminateInstances", "CreateSecurityGroup", "DescribeSpotPriceHistory"
+    aws.front.denied = {f"ec2:{action}" for action in ec2}
+    aws.front.denied |= {"pricing:GetProducts", "servicequotas:GetServiceQuota"}
+    found = faults(make_driver(aws, ()))
+    assert found.keys() == aws.front.denied
+    assert all(f"allow {action} in" in message for action, message in found.items())
+
+    aws.front.denied = {"ssm:GetParameter"}
+    assert faults(make_driver(aws)).keys() == {"ssm:GetParameter", "settings"}
+
+
+def test_a_launch_that_may_not_pass_its_role_is_blamed_on_that(aws):
+    denial = "User: x is not authorized to perform: iam:PassRole on resource: y"
+    refuse(aws, "RunInstances", "UnauthorizedOperation", denial, 403)
+    assert faults(make_driver(aws, instance_profile="workers")).keys() == {"iam:PassRole"}
+
+
+def test_a_permission_that_cannot_be_tried_is_said_to_be_unchecked(aws):
+    unknown = "The instance ID 'i-00000000000000000' does not exist"
+    refuse(aws, "TerminateInstances", "InvalidInstanceID.NotFound", unknown)
+    findings = {each.subject: each for each in make_driver(aws).preflight([M5])}
+    assert findings["ec2:TerminateInstances"].ok
+    assert findings["ec2:TerminateInstances"].message.startswith("not checked")
+
+
+def test_a_quota_below_the_smallest_type_of_its_group_says_where_to_ask(aws):
+    aws.front.quotas = {("g", "on-demand"): 0, ("g", "spot"): 4, ("p", "on-demand"): 0}
+    types = [M5, replace(G5, name="g5.2xlarge", cpus=8), G5]
+    ((subject, message),) = faults(make_driver(aws, types), types).items()
+    assert subject == "on-demand quota for g types"
+    assert message.startswith("0 vCPUs, and g5.xlarge needs 4; ask for more at https://us-east-1.")
+    assert message.endswith("L-DB2E81BA")
+
+
+def test_without_credentials_the_preflight_says_only_that(aws, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    (finding,) = make_driver(aws).preflight([M5])
+    assert not finding.ok and "no AWS credentials" in finding.message
+
+
+def test_all_that_the_cluster_made_is_found_and_removed_and_nothing_else(aws):
+    ours, theirs = make_driver(aws), make_driver(aws, cluster="lab2")
+    instances = [
+        *launch(ours),
+        *launch(make_driver(aws, ssh_from="192.0.2.1")),
+        *launch(make_driver(aws, pool="q"), pool="q"),
+    ]
+    launch(theirs, cluster="lab2")
+    left_over, _ = volume(aws, "lab"), volume(aws, "lab2")
+    untouched = theirs.resources()
+
+    found = ours.resources()
+
+    assert [each.kind for each in found] == ["instance"] * 3 + ["volume"] + ["security group"] * 3
+    assert {each.id for each in found[:4]} == {left_over, *(each.id for each in instances)}
+    for resource in found * 2:
+        ours.remove(resource)
+    assert ours.resources() == []
+    assert theirs.resources() == untouched and len(untouched) == 3
+
+
+def test_what_is_still_in_use_is_removed_later(aws):
+    driver = make_driver(aws)
+    driver.offers([M5])
+    volume(aws, "lab")
+    disk, group = driver.resources()
+    refuse(aws, "DeleteVolume", "VolumeInUse")
+    with pytest.raises(RetryLater):
+        driver.remove(disk)
+    refuse(aws, "DeleteSecurityGroup", "DependencyViolation")
+    with pytest.raises(RetryLater):
+        driver.remove(group)

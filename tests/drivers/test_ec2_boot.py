@@ -1,0 +1,86 @@
+"""The notice command runs only against a server on loopback."""
+
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from pydantic import ValidationError
+
+from drivers.ec2.boot import boot_facts
+from drivers.ec2.options import Ec2Options
+from tests.support.system import free_port, need
+
+NOTICE = b'{"action": "terminate", "time": "2025-01-01T00:02:00Z"}'
+
+
+class Metadata(BaseHTTPRequestHandler):
+    def do_PUT(self):
+        asked = self.path == "/latest/api/token"
+        lifetime = self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
+        self._reply(*((200, b"secret") if asked and lifetime else (400, b"")))
+
+    def do_GET(self):
+        asked = self.path == "/latest/meta-data/spot/instance-action"
+        allowed = self.headers["X-aws-ec2-metadata-token"] == "secret"
+        self._reply(*(self.server.reply if asked and allowed else (401, b"")))
+
+    def _reply(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def metadata():
+    with HTTPServer(("127.0.0.1", 0), Metadata) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def facts(endpoint):
+    options = Ec2Options(region="us-east-1", metadata_endpoint=endpoint)
+    return boot_facts(options, nvme_size=0, spot=True)
+
+
+def noticed(port):
+    need("curl")
+    command = facts(f"http://127.0.0.1:{port}").notice_command
+    env = {"PATH": "/usr/bin:/bin:/usr/local/bin", "http_proxy": f"http://127.0.0.1:{free_port()}"}
+    return subprocess.run(["sh", "-c", command], env=env, timeout=30, check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ((200, NOTICE), True),
+        ((404, b"Not Found"), False),
+        ((500, NOTICE), False),
+        ((200, b""), False),
+    ],
+)
+def test_the_notice_command_succeeds_only_on_a_notice(metadata, reply, expected):
+    metadata.reply = reply
+    assert noticed(metadata.server_port) == expected
+
+
+def test_the_notice_command_gives_up_on_a_silent_service():
+    with HTTPServer(("127.0.0.1", 0), Metadata) as never_served:
+        assert not noticed(never_served.server_port)
+
+
+def test_jobs_are_kept_from_the_given_metadata_address_alone():
+    assert facts("http://127.0.0.2:8080/").metadata_addresses == ("127.0.0.2",)
+    assert facts("http://[::1]:8080").metadata_addresses == ("::1",)
+
+
+@pytest.mark.parametrize(
+    "endpoint", ["http://localhost", "127.0.0.1", "http://127.0.0.1:99999", "http://127.0.0.1/$x"]
+)
+def test_a_metadata_endpoint_is_the_url_of_an_address(endpoint):
+    with pytest.raises(ValidationError, match="write it like http://"):
+        facts(endpoint)
