@@ -27,6 +27,8 @@ from dispatcher import statedir
 __all__ = ["ApiError", "Client", "ClientError", "NoDaemon", "Selection", "Submission"]
 
 T = TypeVar("T")
+WorkerAction = Literal["drain", "hold", "resume", "terminate"]
+PoolAction = Literal["pause", "resume", "reset"]
 
 _IDS_PER_REQUEST = 300
 _PAGE = 1000
@@ -219,6 +221,17 @@ class Client:
     def worker(self, id: str) -> dict[str, Any]:
         return dict(self._call("GET", f"workers/{_segment(id)}"))
 
+    def command_worker(self, id: str, action: WorkerAction) -> dict[str, Any]:
+        return dict(self._call("POST", f"workers/{_segment(id)}/{action}"))
+
+    def pools(self) -> list[dict[str, Any]]:
+        return list(self._call("GET", "pools")["items"])
+
+    def command_pools(self, action: PoolAction, name: str | None = None) -> list[dict[str, Any]]:
+        """One pool, or without a name every pool."""
+        path = f"pools/{action}" if name is None else f"pools/{_segment(name)}/{action}"
+        return list(self._call("POST", path)["items"])
+
     def _patiently(self, call: Callable[[], T]) -> T:
         deadline = None
         while True:
@@ -275,11 +288,17 @@ def _locate(url: str | None, token: str | None) -> tuple[str, str]:
     """A state directory's token goes only to the daemon that wrote it."""
     url = url and (url if "://" in url else f"http://{url}").rstrip("/")
     for directory in (statedir.default_state_dir(), statedir.SERVICE_STATE_DIR):
-        with contextlib.suppress(OSError):
+        try:
             found = (directory / statedir.URL_FILE).read_text().strip()
             if url in (None, found, found.replace("127.0.0.1", "localhost")):
                 url, token = found, token or (directory / statedir.TOKEN_FILE).read_text()
                 break
+        except OSError as error:
+            if isinstance(error, PermissionError) and not url:
+                raise ClientError(
+                    f"{directory} belongs to another user's dispatcher; "
+                    "ask for its DISPATCHER_URL and DISPATCHER_TOKEN, and set them"
+                ) from None
     if not url:
         raise NoDaemon(
             "no dispatcher is running here; start one with `dispatcher serve`, "

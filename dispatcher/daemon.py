@@ -7,6 +7,7 @@ import secrets
 import shutil
 import signal
 import sys
+import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from dispatcher.statedir import TOKEN_FILE, URL_FILE, write_file
 from dispatcher.store.database import StoreError, open_database
 from dispatcher.store.history import History
 from dispatcher.store.logs import LogFiles
+from dispatcher.store.retention import sweep
 from dispatcher.store.store import Store
 from dispatcher.telemetry import Telemetry, configure_logging
 from dispatcher.web.app import make_app
@@ -34,6 +36,7 @@ REQUEST_GRACE = 0.5
 """At shutdown. Clients that follow logs or wait for jobs resume by themselves."""
 
 WIND_DOWN_LIMIT = 900.0
+SWEEP_INTERVAL = 60.0
 
 
 class StartError(Exception):
@@ -46,11 +49,28 @@ def serve(path: Path | None) -> None:
     _run(load_config(path), path, private=False)
 
 
-def serve_privately(path: Path | None, state_dir: Path) -> None:
+def serve_privately(path: Path | None, state_dir: Path, trial: str | None) -> None:
     """Serves one command, which holds our stdin open. Then it leaves nothing behind."""
     config = load_config(path, state_dir=state_dir)
+    if trial:
+        config = _for_trial(config, *trial.split("/", 1))
     _run(replace(config, listen=Address("127.0.0.1", 0)), path, private=True)
     shutil.rmtree(state_dir, ignore_errors=True)
+
+
+def _for_trial(config: Config, name: str, instance_type: str) -> Config:
+    """One worker of one type of one pool, and no second try."""
+    pool = config.rules.pools[name]
+    pool = replace(
+        pool,
+        instance_types=tuple(each for each in pool.instance_types if each.name == instance_type),
+        include=(instance_type,),
+        min_workers=0,
+        max_workers=1,
+        allow_processes=True,
+    )
+    rules = replace(config.rules, pools={name: pool}, max_failed_boots=1, max_fault_retries=0)
+    return replace(config, rules=rules, drivers={name: config.drivers[name]})
 
 
 def _run(config: Config, path: Path | None, private: bool) -> None:
@@ -77,7 +97,8 @@ async def _main(loop: Loop, path: Path | None, private: bool) -> None:
         running.add_reader(sys.stdin, stop.set)
     wound_down = True
     async with _listening(loop) as url, asyncio.TaskGroup() as group:
-        tasks = [group.create_task(loop.run()), group.create_task(_reloads(loop, path, hangup))]
+        duties = loop.run(), _reloads(loop, path, hangup), _sweeps(loop)
+        tasks = [group.create_task(duty) for duty in duties]
         log.info("serving", url=url, state_dir=str(loop.config.state_dir), version=__version__)
         systemd.notify("READY=1", f"STATUS=Serving at {url}")
         await stop.wait()
@@ -146,6 +167,17 @@ async def _reloads(loop: Loop, path: Path | None, hangup: asyncio.Event) -> None
             loop.telemetry.reloads.labels("accepted").inc()
             log.info("config reloaded", pools=list(config.drivers))
             systemd.notify("STATUS=Serving with a reloaded config")
+
+
+async def _sweeps(loop: Loop) -> None:
+    while True:
+        retention = loop.config.rules.retention
+        try:
+            while await asyncio.to_thread(sweep, loop.store, loop.logs, retention, time.time()):
+                pass
+        except (StoreError, OSError) as error:
+            log.error("old jobs and logs could not be deleted", error=str(error))
+        await asyncio.sleep(max(1, min(SWEEP_INTERVAL, retention.jobs, retention.logs)))
 
 
 async def _wind_down(loop: Loop) -> bool:

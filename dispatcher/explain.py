@@ -6,18 +6,22 @@ from typing import Any
 
 from dispatcher.agent.machine import measure
 from dispatcher.config import Config
+from dispatcher.fleet.catalogs import cached_types
 from dispatcher.fleet.messages import Machine
 from dispatcher.model.hardware import Measurement
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.units import whole_cpus
-from dispatcher.planner.menu import Menu
+from dispatcher.planner.menu import Menu, listed_offers
 from drivers.contract import Offer, Tenure
 
 
 def explain_job(spec: JobSpec, config: Config) -> dict[str, Any]:
     """No cloud is asked, so there a type is as the config lists it."""
     shape = spec.shape()
-    offers = {name: driver.offers() for name, driver in config.drivers.items() if not driver.cloud}
+    offers = {
+        name: (listed_offers if driver.cloud else driver.offers)(cached_types(config, name))
+        for name, driver in config.drivers.items()
+    }
     menu = Menu(config.rules, offers, _this_machine(config, offers))
     return {
         "needs": {
@@ -31,7 +35,7 @@ def explain_job(spec: JobSpec, config: Config) -> dict[str, Any]:
                 "pool": choice.pool.name,
                 "instance_type": choice.name,
                 "variant": "default",
-                "spot": False,
+                "spot": choice.spot,
                 "price": choice.price,
             }
             for choice in menu.eligible(shape)
@@ -40,10 +44,12 @@ def explain_job(spec: JobSpec, config: Config) -> dict[str, Any]:
             {
                 "pool": choice.pool.name,
                 "instance_type": choice.name,
+                **({"spot": True} if choice.spot else {}),
                 "reason": reason.code,
                 "detail": reason.message,
             }
             for choice, reason in menu.rejected(shape)
+            if not (choice.spot and shape.spot == "never")
         ],
     }
 

@@ -19,6 +19,7 @@ from dispatcher.core.core import Core
 from dispatcher.core.effects import Notice
 from dispatcher.core.jobs import Refused
 from dispatcher.fleet.fleet import Fleet
+from dispatcher.fleet.intake import LogIntake
 from dispatcher.fleet.services import Services
 from dispatcher.store.database import StoreError
 from dispatcher.store.history import History
@@ -57,19 +58,26 @@ class Loop:
         self.logs = logs
         self.telemetry = telemetry
         self.watchers = Watchers()
-        self.store_error: str | None = None
+        self._store_error: str | None = None
         self.ticked_at = 0.0
         """On the monotonic clock."""
-        self._store = store
+        self.store = store
         self._inbox: list[_Letter] = []
         self._mail = asyncio.Event()
         self._acquainted = asyncio.Event()
-        services = Services(
-            store.identity, history, logs, self.tell, self.ask, lambda id: self.watchers.wake([id])
+        self._intake = LogIntake(logs, lambda id: self.watchers.wake([id]))
+        self._fleet = Fleet(
+            Services(
+                store.identity, history, self._intake, self.tell, self.ask, telemetry.count_call
+            )
         )
-        self._fleet = Fleet(services, telemetry.count_call)
         self._adopt(config)
         self.core = Core(store.load(), config.rules, time.time())
+
+    @property
+    def storage_error(self) -> str | None:
+        """Why new work is refused."""
+        return self._store_error or self._intake.error
 
     def tell(self, event: events.Event) -> None:
         self._post(_Letter(event))
@@ -86,8 +94,8 @@ class Loop:
         await self._acquainted.wait()
 
     async def _await_reply(self, letter: _Letter) -> object:
-        if self.store_error:
-            raise StoreError(self.store_error)
+        if self._store_error:
+            raise StoreError(self._store_error)
         letter.reply = asyncio.get_running_loop().create_future()
         self._post(letter)
         return await letter.reply
@@ -138,7 +146,7 @@ class Loop:
         with self.telemetry.plan_times.time():
             changes, effects = self.core.settle(now)
         if changes:
-            await asyncio.to_thread(self._store.commit, changes, self.core.state.last_id)
+            await asyncio.to_thread(self.store.commit, changes, self.core.state.last_id)
         for letter in letters:
             letter.deliver(letter.answer)
         for effect in effects:
@@ -155,10 +163,10 @@ class Loop:
 
     async def _recover(self, error: StoreError, letters: list[_Letter]) -> None:
         """The core is ahead of the store, so it is dropped and loaded again, as after a crash."""
-        self.store_error = str(error)
+        self._store_error = str(error)
         log.error("commit failed; refusing work until the store recovers", error=str(error))
         for letter in letters + self._inbox:
-            letter.deliver(StoreError(self.store_error))
+            letter.deliver(StoreError(self._store_error))
         self._acquainted.set()
         await self._fleet.abandon()
         while True:
@@ -166,12 +174,12 @@ class Loop:
             self._tick()
             self._inbox.clear()
             with contextlib.suppress(StoreError):
-                stored = await asyncio.to_thread(self._store.load)
-                await asyncio.to_thread(self._store.commit, Changes(), stored.last_id + 1)
+                stored = await asyncio.to_thread(self.store.load)
+                await asyncio.to_thread(self.store.commit, Changes(), stored.last_id + 1)
                 break
         winding_down = self.core.state.winding_down
         self.core = Core(stored, self.config.rules, time.time())
         if winding_down:
             self.tell(events.WindDown())
-        self.store_error = None
+        self._store_error = None
         log.info("store recovered")

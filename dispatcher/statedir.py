@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+STORE_FILE = "store.db"
 TOKEN_FILE = "token"
 URL_FILE = "url"
 

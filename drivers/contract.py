@@ -11,21 +11,29 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict
 
 __all__ = [
     "CLUSTER_TAG",
     "LAUNCH_TAG",
+    "MARKET_TAG",
     "POOL_TAG",
     "STORE_TAG",
+    "TYPE_TAG",
     "BadConfiguration",
+    "BootFacts",
     "Driver",
     "DriverError",
     "DriverOptions",
     "Endpoint",
+    "Finding",
     "GpuListing",
+    "HasCatalog",
+    "HasConsole",
+    "HasPreflight",
+    "HasResources",
     "Instance",
     "InstanceState",
     "InstanceType",
@@ -35,6 +43,7 @@ __all__ = [
     "PoolContext",
     "ProcessEndpoint",
     "QuotaExceeded",
+    "Resource",
     "RetryLater",
     "SocketEndpoint",
     "SshEndpoint",
@@ -45,6 +54,8 @@ CLUSTER_TAG = "dispatcher-cluster"
 POOL_TAG = "dispatcher-pool"
 STORE_TAG = "dispatcher-store"
 LAUNCH_TAG = "dispatcher-launch"
+TYPE_TAG = "dispatcher-type"
+MARKET_TAG = "dispatcher-market"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +82,9 @@ class InstanceType:
     arch: str = "amd64"
     gpu: GpuListing | None = None
     image: str | None = None
+    spot_price: float | None = None
+    local_disk: int = 0
+    """The instance storage that comes with it, in all."""
 
 
 class Tenure(enum.StrEnum):
@@ -85,8 +99,23 @@ class Tenure(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class BootFacts:
+    """What the boot script must know of a cloud. It has no defaults of its own."""
+
+    ssh_user: str
+    metadata_addresses: tuple[str, ...] = ()
+    """IP addresses that jobs must not reach."""
+    notice_command: str | None = None
+    """Shell text, run as root every few seconds, that succeeds once a preemption is announced."""
+    scratch_devices: str | None = None
+    """A shell pattern for block devices that may be formatted for attempts to use."""
+    scratch_size: int = 0
+    """What attempts could use of those. They are left alone if a launch asks for more disk."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Offer:
-    """An instance type in one zone, with all that is needed to launch it.
+    """An instance type in one zone and one market, with all that is needed to launch it.
 
     The dispatcher stores the offer with each launch, and hands the same one back on a retry.
     `details` is the driver's own, for parameters that must not change between retries.
@@ -96,10 +125,14 @@ class Offer:
     price: float
     tenure: Tenure = Tenure.RENTED
     zone: str | None = None
+    spot: bool = False
     quota_group: str | None = None
+    """Offers of one group and market share a quota of CPUs."""
     image: str | None = None
-    ssh_user: str | None = None
-    """If set, the launch comes with a boot script that lets the dispatcher in as this user."""
+    max_disk: int | None = None
+    """If set, a launch may ask for any disk up to this."""
+    boot: BootFacts | None = None
+    """If set, the launch comes with a boot script, which lets the dispatcher in."""
     details: tuple[tuple[str, str], ...] = ()
 
 
@@ -111,16 +144,26 @@ class Launch:
     offer: Offer
     count: int
     tags: Mapping[str, str]
+    disk: int = 0
+    """What attempts must be able to use on each."""
     boot_script: str | None = None
     """A shell script to run once, as root, on each instance. It holds a secret."""
 
 
 @dataclass(frozen=True, slots=True)
 class SshEndpoint:
-    """The dispatcher ships the agent to this host over SSH."""
+    """The dispatcher ships the agent to this host over SSH.
+
+    A host that ran the boot script needs only its address. Any other needs the rest too.
+    """
 
     host: str
     port: int
+    user: str | None = None
+    host_key: str | None = None
+    key_file: str | None = None
+    directory: str | None = None
+    """For the agent and its attempts. A relative path starts at the user's home."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,7 +217,7 @@ class NoCapacity(DriverError):
 
 
 class QuotaExceeded(DriverError):
-    """No offer of this offer's quota group can be had now. Nothing was launched."""
+    """This launch would pass its quota group's limit. Nothing was launched."""
 
 
 class BadConfiguration(DriverError):
@@ -195,6 +238,9 @@ class PoolContext:
     pool: str
     directory: Path
     instance_types: Sequence[InstanceType]
+    """Those that the config names one by one."""
+    config_directory: Path = Path()
+    """Where relative paths in its options start."""
 
 
 class Driver(Protocol):
@@ -203,21 +249,25 @@ class Driver(Protocol):
     Options: ClassVar[type[DriverOptions]]
 
     cloud: ClassVar[bool]
-    """A cloud driver needs the cluster's name and instance types, and runs boot scripts.
+    """A cloud driver needs the cluster's name, and runs boot scripts.
     Any other must be able to list its offers without a network."""
 
     listing_delay: ClassVar[float]
     """For how many seconds a new instance may be missing from `instances`."""
 
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]]
+    """By method name: how many calls may come at once, and then how many a second."""
+
     def __init__(self, options: Any, context: PoolContext) -> None:
-        """Takes an instance of `Options`. Does no I/O: this also runs to check a config."""
+        """Takes an instance of `Options`. This also runs to check a config, so it changes nothing
+        and uses no network. It may raise `BadConfiguration`."""
 
     @property
     def location(self) -> str:
         """Where `instances` looks, such as region and cluster. Fixed while any exist."""
 
-    def offers(self) -> Sequence[Offer]:
-        """Everything that could be launched, whether or not it is in stock."""
+    def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
+        """All that could be launched of these types, in stock or not."""
 
     def launch(self, launch: Launch) -> Sequence[Instance]:
         """Launches between one and `launch.count` instances, which carry the tags from birth."""
@@ -230,3 +280,49 @@ class Driver(Protocol):
 
     def terminate(self, instances: Sequence[str]) -> None:
         """Starts to terminate instances. One that is unknown or already gone is no error."""
+
+
+# A driver may also have any of the following.
+
+
+@runtime_checkable
+class HasCatalog(Protocol):
+    def catalog(self) -> Sequence[InstanceType]:
+        """The types that are fit for batch work, with today's prices."""
+
+
+@runtime_checkable
+class HasConsole(Protocol):
+    def console(self, instance: str) -> str:
+        """What it printed while booting. It may be on its way to termination."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One line of a preflight. One that is not `ok` says how to mend it."""
+
+    ok: bool
+    subject: str
+    message: str
+
+
+@runtime_checkable
+class HasPreflight(Protocol):
+    def preflight(self, instance_types: Sequence[InstanceType]) -> Sequence[Finding]:
+        """Checks identity, permissions and quotas, and changes nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    kind: str
+    id: str
+    description: str
+
+
+@runtime_checkable
+class HasResources(Protocol):
+    def resources(self) -> Sequence[Resource]:
+        """What is left of all that the cluster made here, in any pool and by any store."""
+
+    def remove(self, resource: Resource) -> None:
+        """Starts to remove it. Raises `RetryLater` while another resource is in the way."""

@@ -1,11 +1,7 @@
 """This machine: whole, or for demos and tests cut into pretend instances of listed types."""
 
-import json
 import os
-import shutil
-import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import ClassVar
 
 from drivers.contract import (
@@ -21,10 +17,10 @@ from drivers.contract import (
     SocketEndpoint,
     Tenure,
 )
+from drivers.records import Records
 
 # Nothing is listed for it: its agent's measurement is all that counts.
 _THIS_MACHINE = InstanceType(name="local", cpus=0, memory=0, price=0)
-_RECORD = "instance.json"
 
 
 class LocalOptions(DriverOptions):
@@ -38,11 +34,12 @@ class LocalDriver:
     Options: ClassVar[type[DriverOptions]] = LocalOptions
     cloud: ClassVar[bool] = False
     listing_delay: ClassVar[float] = 0
-
-    _lock = threading.Lock()
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {}
 
     def __init__(self, options: LocalOptions, context: PoolContext) -> None:
-        self._context = context
+        if options.socket and context.instance_types:
+            raise BadConfiguration("socket is for a pool without instance_types; remove one")
+        self._records = Records(context.directory)
         socket = options.socket or os.environ.get("DISPATCHER_AGENT_SOCKET")
         self._socket = None if context.instance_types else socket
 
@@ -50,50 +47,28 @@ class LocalDriver:
     def location(self) -> str:
         return f"through {self._socket}" if self._socket else "on this machine"
 
-    def offers(self) -> Sequence[Offer]:
+    def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
         return [
-            Offer(instance_type=listed, price=listed.price, tenure=Tenure.SLICE)
-            for listed in self._context.instance_types
+            Offer(instance_type=listed, price=price, spot=spot, tenure=Tenure.SLICE)
+            for listed in instance_types
+            for spot, price in ((False, listed.price), (True, listed.spot_price))
+            if price is not None
         ] or [Offer(instance_type=_THIS_MACHINE, price=0, tenure=Tenure.OWNED)]
 
     def launch(self, launch: Launch) -> Sequence[Instance]:
-        ids = [f"{launch.token}-{index}" for index in range(launch.count)]
-        with self._lock:
-            try:
-                for id in ids:
-                    self._home(id).mkdir(parents=True, exist_ok=True)
-                    self._write_tags(id, launch.tags)
-            except OSError as error:
-                raise BadConfiguration(str(error)) from error
-        return [self._instance(id, launch.tags) for id in ids]
+        return [self._instance(id, launch.tags) for id in self._records.add(launch)]
 
     def instances(self) -> Sequence[Instance]:
-        with self._lock:
-            records = sorted(self._context.directory.glob(f"*/{_RECORD}"))
-            return [self._instance(r.parent.name, json.loads(r.read_bytes())) for r in records]
+        return [self._instance(id, tags) for id, tags in self._records.tags().items()]
 
     def tag(self, instance: str, tags: Mapping[str, str]) -> None:
-        with self._lock:
-            present = json.loads((self._home(instance) / _RECORD).read_bytes())
-            self._write_tags(instance, {**present, **tags})
+        self._records.tag(instance, tags)
 
     def terminate(self, instances: Sequence[str]) -> None:
         for id in instances:
-            with self._lock:
-                (self._home(id) / _RECORD).unlink(missing_ok=True)
-            shutil.rmtree(self._home(id), ignore_errors=True)
-
-    def _home(self, id: str) -> Path:
-        return self._context.directory / id
-
-    def _write_tags(self, id: str, tags: Mapping[str, str]) -> None:
-        with (draft := self._home(id) / f"{_RECORD}.new").open("w") as file:
-            json.dump(dict(tags), file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._home(id) / _RECORD)
+            self._records.remove(id)
 
     def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
-        home = str(self._home(id))
+        home = str(self._records.home(id))
         endpoint = SocketEndpoint(self._socket) if self._socket else ProcessEndpoint(home)
         return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)

@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from dispatcher import __version__
-from dispatcher.cli import jobs, logs, offline, run, services, views
+from dispatcher.cli import (
+    backup,
+    cloud,
+    jobs,
+    logs,
+    offline,
+    pools,
+    run,
+    services,
+    trial,
+    views,
+    workers,
+)
 from dispatcher.cli.output import BAD_INPUT, say
 from dispatcher.client import ClientError
 
@@ -29,10 +41,16 @@ app.command()(views.why)
 app.command()(logs.logs)
 app.command()(jobs.wait)
 app.command()(jobs.cancel)
-app.add_typer(views.workers_app, name="workers")
+app.add_typer(workers.app, name="workers")
+app.add_typer(pools.app, name="pools")
 app.command()(offline.explain)
 app.command()(offline.check_config)
 app.command()(offline.probe)
+app.command()(cloud.catalog)
+app.command()(trial.cloud_test)
+app.command()(cloud.destroy)
+app.command()(backup.backup)
+app.command()(backup.restore)
 app.command()(services.agent)
 
 
@@ -57,5 +75,9 @@ def main() -> None:
     try:
         app(prog_name="dispatcher")
     except (ClientError, OSError) as error:
-        say(str(error))
+        say(
+            f"{error.filename}: {error.strerror}"
+            if isinstance(error, OSError) and error.filename
+            else str(error)
+        )
         sys.exit(BAD_INPUT)

@@ -8,7 +8,7 @@ import typer
 from dispatcher.cli import output
 from dispatcher.cli.jobs import read_input
 from dispatcher.cli.output import NO, AsJson, fail, print_json, print_table
-from dispatcher.cli.views import print_gpus
+from dispatcher.cli.workers import print_gpus
 from dispatcher.model.units import count, format_size
 
 if TYPE_CHECKING:
@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The config file.")]
 
 
-def _load(path: Path) -> "Config":
+def read_config(path: Path, *, catalogs: bool = True) -> "Config":
     from dispatcher.config import ConfigError, load_config
 
     try:
-        return load_config(path)
+        return load_config(path, catalogs=catalogs)
     except ConfigError as error:
         fail(error)
 
 
 def check_config(config: ConfigFile, as_json: AsJson = False) -> None:
     """Check a config file, without calling any cloud."""
-    pools = _load(config).rules.pools.values()
+    pools = read_config(config).rules.pools.values()
     if as_json:
         summary = {pool.name: {"instance_types": len(pool.instance_types)} for pool in pools}
         print_json({"valid": True, "pools": summary})
@@ -47,8 +47,9 @@ def explain(
     from dispatcher.documents.parse import Unreadable
     from dispatcher.documents.validate import Invalid
     from dispatcher.explain import explain_job
+    from dispatcher.fleet.catalogs import cached_types
 
-    loaded = _load(config)
+    loaded = read_config(config)
     try:
         spec, *others = read_jobs(read_input(file))
     except (Unreadable, Invalid) as error:
@@ -56,6 +57,9 @@ def explain(
     if others:
         fail(f"{file}: it holds {len(others) + 1:,} jobs, and explain takes one")
     answer = explain_job(spec, loaded)
+    for pool in loaded.rules.pools.values():
+        if pool.cloud and not cached_types(loaded, pool.name):
+            output.say(f"pool {pool.name} is left out, since no daemon here has fetched its types")
     if as_json:
         print_json(answer)
     else:
@@ -71,14 +75,18 @@ def _print_explanation(answer: dict[str, Any]) -> None:
         f"{format_size(needs['disk'])} of disk and {count(needs['gpus'], 'GPU')}.\n"
     )
     if eligible := answer["eligible"]:
-        rows = ((each["instance_type"], each["pool"], f"${each['price']:g}/h") for each in eligible)
+        rows = ((_name(each), each["pool"], f"${each['price']:g}/h") for each in eligible)
         print_table(("eligible, best first", "pool", "price"), rows)
     else:
         print("No instance type can run it.")
     if rejected := answer["rejected"]:
         print()
-        keys = "instance_type", "pool", "reason", "detail"
-        print_table(("rejected", *keys[1:]), ([each[key] for key in keys] for each in rejected))
+        keys = "pool", "reason", "detail"
+        print_table(("rejected", *keys), ([_name(r), *(r[key] for key in keys)] for r in rejected))
+
+
+def _name(choice: dict[str, Any]) -> str:
+    return f"{choice['instance_type']}{' (spot)' if choice.get('spot') else ''}"
 
 
 def probe(as_json: AsJson = False) -> None:

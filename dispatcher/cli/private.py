@@ -1,12 +1,10 @@
 """A daemon that lives only as long as one command."""
 
-import contextlib
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from dispatcher.cli.output import BAD_INPUT, fail, say
@@ -14,47 +12,49 @@ from dispatcher.client import Client
 from dispatcher.statedir import TOKEN_FILE, URL_FILE, default_state_dir
 
 
-@contextlib.contextmanager
-def private_daemon(config: Path | None) -> Iterator[Client]:
+class PrivateDaemon:
     """When our end of its stdin closes, even by our being killed, it terminates its workers."""
-    runs = default_state_dir() / "runs"
-    default_state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-    runs.mkdir(exist_ok=True)
-    state_dir = Path(tempfile.mkdtemp(dir=runs))
-    log = state_dir / "daemon.log"
-    command = [sys.executable, "-P", "-m", "dispatcher", "serve", f"--private={state_dir}"]
-    with log.open("wb") as output:
-        daemon = subprocess.Popen(
-            [*command, *([f"--config={config}"] if config else [])],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    assert daemon.stdin
-    with daemon.stdin:
+
+    def __init__(self, config: Path | None, *options: str) -> None:
+        self._options = [*options, *([f"--config={config}"] if config else [])]
+        self.trouble: str | None = None
+        """Once it has ended: what it could not clean up."""
+
+    def __enter__(self) -> Client:
+        runs = default_state_dir() / "runs"
+        default_state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+        runs.mkdir(exist_ok=True)
+        state_dir = Path(tempfile.mkdtemp(dir=runs))
+        self._log = state_dir / "daemon.log"
+        command = [sys.executable, "-P", "-m", "dispatcher", "serve", f"--private={state_dir}"]
+        with self._log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, *self._options],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
         while not (state_dir / URL_FILE).exists():
-            if daemon.poll() is not None:
-                message = _last_words(log)
+            if self._process.poll() is not None:
+                message = _last_words(self._log)
                 shutil.rmtree(state_dir)
                 fail(message, BAD_INPUT)
             time.sleep(0.02)
         url, token = ((state_dir / name).read_text().strip() for name in (URL_FILE, TOKEN_FILE))
+        return Client(url, token, outage=0)
+
+    def __exit__(self, *_: object) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
         try:
-            yield Client(url, token, outage=0)
-        finally:
-            daemon.stdin.close()
-            _await_exit(daemon, log)
-
-
-def _await_exit(daemon: subprocess.Popen[bytes], log: Path) -> None:
-    try:
-        daemon.wait(timeout=3)
-    except subprocess.TimeoutExpired:
-        say("waiting until its workers are gone; after Ctrl-C that goes on in the background")
-        daemon.wait()
-    if daemon.returncode:
-        say(f"{_last_words(log)}\nthe daemon's log is {log}")
+            self._process.wait(timeout=3)
+        except subprocess.TimeoutExpired:
+            say("waiting until its workers are gone; after Ctrl-C that goes on in the background")
+            self._process.wait()
+        if self._process.returncode:
+            self.trouble = _last_words(self._log)
+            say(f"{self.trouble}\nthe daemon's log is {self._log}")
 
 
 def _last_words(log: Path) -> str:

@@ -13,7 +13,7 @@ import typer
 from dispatcher.cli.jobs import duration
 from dispatcher.cli.logs import relay
 from dispatcher.cli.output import BAD_INPUT, fail, say
-from dispatcher.cli.private import private_daemon
+from dispatcher.cli.private import PrivateDaemon
 from dispatcher.cli.selection import pairs
 from dispatcher.client import ApiError, Client, ClientError, NoDaemon
 
@@ -52,6 +52,8 @@ def run(
     app: Annotated[str | None, _option("NAME", "The job's app.")] = None,
     label: Annotated[list[str] | None, _option("K=V", "Repeatable.")] = None,
     priority: Annotated[str | None, _option("N", "Higher first. [default: 100]")] = None,
+    spot: Annotated[str | None, _option("WHEN", "never, prefer or only. [default: never]")] = None,
+    retries: Annotated[str | None, _option("N", "After its own failures. [default: 0]")] = None,
     max_runtime: Annotated[str | None, _option("D", "Stop it after this long.")] = None,
     max_wait: Annotated[str | None, _option("D", "Cancel it if still queued by then.")] = None,
     config: Annotated[Path | None, _option("FILE", "Start a daemon just for this job.")] = None,
@@ -72,6 +74,8 @@ def run(
         "resources": {"cpus": cpus, "memory": memory, "disk": disk, "arch": arch, "gpu": gpu},
         "requires": {"pools": pool},
         "priority": priority,
+        "spot": spot,
+        "retries": retries,
         "max_runtime": max_runtime,
         "labels": pairs("--label", label or ()),
     }
@@ -97,7 +101,7 @@ def _daemon(config: Path | None) -> Iterator[Client]:
         return
     why = f"with {config}" if config else "on this machine, as none is running"
     say(f"starting a daemon for this job, {why}")
-    with private_daemon(config) as client:
+    with PrivateDaemon(config) as client:
         yield client
 
 
@@ -118,7 +122,9 @@ def _see_through(client: Client, id: str, patience: float | None) -> int:
         while len((job := _await_attempt(client, id, shown, patience))["attempts"]) > shown:
             shown += 1
             if shown > 1:
-                say(f"attempt {shown} follows. {job['attempts'][shown - 2]['message']}")
+                last = job["attempts"][shown - 2]
+                ending = last["message"] or f"It exited with code {last['exit_code']}."
+                say(f"{ending} Attempt {shown} follows.")
             relay(client, id, attempt=shown)
     except (KeyboardInterrupt, typer.Exit, BrokenPipeError):
         client.cancel(ids=[id])

@@ -14,6 +14,7 @@ def serve(
         Path | None, typer.Option(metavar="FILE", help="Without one, this machine is the worker.")
     ] = None,
     private: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    trial: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the daemon. SIGHUP reloads the config; SIGTERM leaves jobs running."""
     from dispatcher import daemon
@@ -21,7 +22,7 @@ def serve(
 
     try:
         if private:
-            daemon.serve_privately(config, private)
+            daemon.serve_privately(config, private, trial)
         else:
             daemon.serve(config)
     except ConfigError as error:

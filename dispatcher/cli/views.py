@@ -1,4 +1,4 @@
-"""The commands that show jobs and workers."""
+"""The commands that show jobs."""
 
 import shlex
 from typing import Annotated, Any
@@ -9,13 +9,10 @@ from dispatcher.cli import output
 from dispatcher.cli.output import AsJson, dollars, elapsed, plain, print_json, print_table
 from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
 from dispatcher.client import Client
-from dispatcher.model.units import format_size
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 
 _ROWS_SHOWN = 100
-
-workers_app = typer.Typer()
 
 
 def jobs(
@@ -107,70 +104,3 @@ def why(id: JobId, as_json: AsJson = False) -> None:
         doing = {"prepare": "is being prepared", "run": "runs", "ended": "ran"}[last["phase"]]
         gpus = f", with {', '.join(last['gpus'])}" if last["gpus"] else ""
         print(f"{job['state']}: It {doing} on {last['worker']} ({last['instance_type']}){gpus}.")
-
-
-@workers_app.callback(invoke_without_command=True)
-def workers(
-    context: typer.Context,
-    all: Annotated[bool, typer.Option("--all", help="Also those that are gone.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """List workers."""
-    if context.invoked_subcommand:
-        return
-    found = Client().workers(all=all)
-    if as_json:
-        print_json({"items": found})
-        return
-    header = "id", "pool", "type", "state", "mode", "running", "gpus", "price", "cost", "address"
-    print_table((*header, "reason"), map(_worker_row, found))
-
-
-def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
-    healthy, total = sum(gpu["healthy"] for gpu in worker["gpus"]), len(worker["gpus"])
-    return (
-        *(worker[key] for key in ("id", "pool", "instance_type", "state", "mode", "running")),
-        f"{healthy}/{total}" if healthy < total else total or None,
-        f"${worker['price']:g}/h",
-        dollars(worker["cost"]),
-        worker["address"],
-        worker["reason"]["message"] if worker["reason"] else worker["gpu_fault"],
-    )
-
-
-@workers_app.command("show")
-def show_worker(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A worker's id.")], as_json: AsJson = False
-) -> None:
-    """Show one worker and its GPUs."""
-    worker = Client().worker(id)
-    if as_json:
-        print_json(worker)
-        return
-    gpus = worker.pop("gpus")
-    worker.update(
-        reason=worker["reason"] and worker["reason"]["message"],
-        price=f"${worker['price']:g}/h",
-        cost=dollars(worker["cost"]),
-        memory=format_size(worker["memory"]),
-        disk=worker["disk"] and format_size(worker["disk"]),
-        engines=", ".join(worker["engines"] or ()),
-    )
-    output.print_fields({key.replace("_", " "): value for key, value in worker.items()})
-    print_gpus(gpus)
-
-
-def print_gpus(gpus: list[dict[str, Any]]) -> None:
-    if gpus:
-        print()
-        rows = (
-            (
-                g["uuid"],
-                g["model"],
-                g["memory"] and format_size(g["memory"]),
-                g["capability"],
-                g["fault"],
-            )
-            for g in gpus
-        )
-        print_table(("gpu", "model", "memory", "capability", "fault"), rows)

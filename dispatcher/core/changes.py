@@ -42,6 +42,9 @@ class Changes:
     """None removes one."""
     measurements: Sequence[Measurement] | None = None
     """All of them, if any changed."""
+    paused: frozenset[str] | None = None
+    """All paused pools, if that changed."""
+    consoles: dict[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != Changes()
@@ -60,3 +63,6 @@ class Stored:
     measurements: Sequence[Measurement] = ()
     spent: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """By pool and use, on workers that are gone."""
+    paused: frozenset[str] = frozenset()
+    missed: range = range(0)
+    """The numbers of the ids that were given out between the last backup and its restore."""

@@ -1,6 +1,16 @@
 """The core's face: events go in with the time, and changes and effects come out."""
 
-from dispatcher.core import attempts, events, jobs, launches, measurements, pools, workers
+from dispatcher.core import (
+    attempts,
+    commands,
+    events,
+    jobs,
+    launches,
+    measurements,
+    pools,
+    silence,
+    workers,
+)
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect
 from dispatcher.core.state import Launching, State
@@ -16,7 +26,7 @@ class Core:
 
     def __init__(self, stored: Stored, rules: Rules, now: float) -> None:
         """Raises `Refused` if the rules would strand a stored worker."""
-        self.state = State(stored.store_id, rules, stored.last_id, now)
+        self.state = State(stored, rules, now)
         self._plan = Plan()
         self._unplaceable_since: dict[Shape, float] = {}
         _restore(self.state, stored)
@@ -35,6 +45,10 @@ class Core:
                 return sum(jobs.cancel(state, job) for job in event.jobs)
             case events.Reprioritised():
                 jobs.reprioritise(state, event.job, event.priority)
+            case events.WorkerCommand():
+                commands.command_worker(state, event)
+            case events.PoolCommand():
+                commands.command_pools(state, event)
             case events.Configured():
                 pools.configure(state, event.rules)
             case events.WindDown():
@@ -47,12 +61,10 @@ class Core:
                 pools.instances_listed(state, event)
             case events.Launched():
                 launches.answered(state, event)
-            case events.AttemptStarted():
-                attempts.started(state, event)
-            case events.AttemptEnded():
-                attempts.ended(state, event)
+            case events.ConsoleRead():
+                state.changes.consoles[event.worker] = event.text
             case _:
-                self._from_link(event)
+                self._from_worker(event)
         return None
 
     def settle(self, now: float) -> tuple[Changes, list[Effect]]:
@@ -75,11 +87,11 @@ class Core:
         return Explainer(self.state.situation(now), self._plan)
 
     def knows_its_machines(self) -> bool:
-        """Whether each pool without listed types has measured its machines, or tried and failed."""
+        """Whether each of our own machines has been measured, or tried without success."""
         state = self.state
         for name, pool in state.pools.items():
             polls = (pool.offers_poll, pool.instances_poll)
-            if not state.rules.pools[name].instance_types and None in (p.replied_at for p in polls):
+            if not state.rules.pools[name].cloud and None in (p.replied_at for p in polls):
                 return False
         return not any(
             worker.owned
@@ -88,9 +100,7 @@ class Core:
             for worker in state.workers.values()
         )
 
-    def _from_link(
-        self, event: events.HostKeyProved | events.BootFailed | events.LinkUp | events.LinkDown
-    ) -> None:
+    def _from_worker(self, event: events.FromWorker) -> None:
         state = self.state
         worker = state.workers.get(event.worker)
         if worker is None or worker.state.leaving:
@@ -102,14 +112,22 @@ class Core:
                 workers.fail_boot(state, worker, Reason("boot_script", event.error))
             case events.LinkUp():
                 workers.link_up(state, worker, event)
+            case events.Measured():
+                workers.measured_again(state, worker, event.hardware)
             case events.LinkDown():
                 workers.link_down(state, worker, event.error)
+            case events.PreemptionNotice():
+                workers.preempt(state, worker)
+            case events.AttemptStarted():
+                attempts.started(state, event)
+            case events.AttemptEnded():
+                attempts.ended(state, worker, event)
+                workers.drain_if_useless(state, worker)
 
     def _tick(self) -> None:
-        for worker in self.state.workers.values():
-            workers.check_deadlines(self.state, worker)
+        silence.check_deadlines(self.state)
         launches.retry_due(self.state)
-        measurements.expire(self.state)
+        measurements.renew(self.state)
 
     def _wind_down(self) -> None:
         state = self.state
@@ -117,7 +135,7 @@ class Core:
         for job in list(state.container_of):
             jobs.cancel(state, job)
         for worker in state.workers.values():
-            workers.drain(state, worker, "the dispatcher is stopping")
+            workers.drain(state, worker, Reason("stopping", "the dispatcher is stopping"))
 
     def _fail_unplaceable(self, plan: Plan) -> None:
         state = self.state
@@ -128,7 +146,7 @@ class Core:
             if state.now >= since + state.rules.unplaceable_timeout:
                 reason = Reason("unplaceable", state.menu.refusal(shape))
                 for container in reversed(state.queue.by_shape[shape].copy()):
-                    if container not in plan.awaiting:
+                    if container not in plan.awaiting and not container.displaced:
                         jobs.finish(state, container, JobState.FAILED, reason)
 
 

@@ -39,6 +39,13 @@ class TerminateInstances:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadConsole:
+    pool: str
+    worker: str
+    instance: str
+
+
+@dataclass(frozen=True, slots=True)
 class Connect:
     """Keep a link to this worker, reconnecting as needed, until told to disconnect."""
 
@@ -47,6 +54,8 @@ class Connect:
     offer: Offer
     launch: str
     host_key: str | None
+    orphan_timeout: float
+    """It must hear from us more often than this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +69,11 @@ class StartAttempt:
     attempt: str
     container: str
     number: int
+    memory: int
     gpus: tuple[str, ...]
     engine: str | None
     default_max_runtime: float | None
+    log_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +82,7 @@ class FollowAttempt:
 
     worker: str
     attempt: str
+    logs: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +99,19 @@ class ForgetAttempt:
     attempt: str
 
 
+@dataclass(frozen=True, slots=True)
+class SetHold:
+    """A held worker does not power itself off."""
+
+    worker: str
+    held: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    worker: str
+
+
 Level = Literal["info", "warning", "error"]
 
 
@@ -99,6 +124,6 @@ class Notice:
     fields: Mapping[str, Any]
 
 
-AgentOrder = StartAttempt | FollowAttempt | StopAttempt | ForgetAttempt
-DriverCall = ListOffers | ListInstances | LaunchInstances | TerminateInstances
+AgentOrder = StartAttempt | FollowAttempt | StopAttempt | ForgetAttempt | SetHold | Measure
+DriverCall = ListOffers | ListInstances | LaunchInstances | TerminateInstances | ReadConsole
 Effect = AgentOrder | DriverCall | Connect | Disconnect | Notice

@@ -1,7 +1,8 @@
 """Everything that can happen to the core."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.rules import Rules
@@ -17,6 +18,7 @@ class NewJob:
 
     shape: Shape
     priority: int
+    retries: int
     name: str | None
     app: str | None
     labels: Mapping[str, str]
@@ -24,7 +26,8 @@ class NewJob:
 
     @classmethod
     def of(cls, spec: JobSpec) -> "NewJob":
-        return cls(spec.shape(), spec.priority, spec.name, spec.app, spec.labels, spec.stored())
+        shape, stored = spec.shape(), spec.stored()
+        return cls(shape, spec.priority, spec.retries, spec.name, spec.app, spec.labels, stored)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,22 @@ class Reprioritised:
 @dataclass(frozen=True, slots=True)
 class Configured:
     rules: Rules
+
+
+WorkerAction = Literal["drain", "hold", "resume", "terminate"]
+PoolAction = Literal["pause", "resume", "reset"]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerCommand:
+    worker: str
+    action: WorkerAction
+
+
+@dataclass(frozen=True, slots=True)
+class PoolCommand:
+    pools: Sequence[str]
+    action: PoolAction
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +101,12 @@ class Launched:
 
 
 @dataclass(frozen=True, slots=True)
+class ConsoleRead:
+    worker: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class HostKeyProved:
     """The host behind this key showed the secret that was placed at its launch."""
 
@@ -96,18 +121,39 @@ class BootFailed:
 
 
 @dataclass(frozen=True, slots=True)
+class Claim:
+    """What a worker says that an attempt is for."""
+
+    container: str
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class LinkUp:
     """The agent has answered, with its measurement and the attempts that it has."""
 
     worker: str
     hardware: Hardware
-    attempts: Collection[str]
+    attempts: Mapping[str, Claim | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """Again, on the same connection."""
+
+    worker: str
+    hardware: Hardware
 
 
 @dataclass(frozen=True, slots=True)
 class LinkDown:
     worker: str
     error: str
+
+
+@dataclass(frozen=True, slots=True)
+class PreemptionNotice:
+    worker: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,20 +177,16 @@ class AttemptEnded:
     ago: float = 0
 
 
-Event = (
-    Submitted
-    | Cancelled
-    | Reprioritised
-    | Configured
-    | WindDown
-    | Tick
-    | OffersListed
-    | InstancesListed
-    | Launched
-    | HostKeyProved
+FromWorker = (
+    HostKeyProved
     | BootFailed
     | LinkUp
+    | Measured
     | LinkDown
+    | PreemptionNotice
     | AttemptStarted
     | AttemptEnded
 )
+FromDriver = OffersListed | InstancesListed | Launched | ConsoleRead
+FromUser = Submitted | Cancelled | Reprioritised | WorkerCommand | PoolCommand
+Event = FromWorker | FromDriver | FromUser | Configured | WindDown | Tick

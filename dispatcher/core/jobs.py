@@ -2,7 +2,7 @@
 
 from dispatcher.core.changes import JobStatus, Submission
 from dispatcher.core.effects import StopAttempt
-from dispatcher.core.events import Submitted
+from dispatcher.core.events import NewJob, Submitted
 from dispatcher.core.state import State
 from dispatcher.model.records import Container
 from dispatcher.model.shape import Shape
@@ -22,25 +22,29 @@ class Impossible(Refused):
 
 
 def submit(state: State, request: Submitted) -> Submission:
-    # A pool that has yet to say what it offers might run anything.
-    if all(state.pools[name].offers or p.instance_types for name, p in state.rules.pools.items()):
-        for index, job in enumerate(request.jobs):
-            if not state.menu.eligible(job.shape):
-                raise Impossible(index, state.menu.refusal(job.shape))
+    for index, job in enumerate(request.jobs):
+        if not state.menu.eligible(job.shape) and _menu_is_known(state, job.shape):
+            raise Impossible(index, state.menu.refusal(job.shape))
     jobs = [state.new_id("j") for _ in request.jobs]
-    containers = [
-        _bind(state, id, job.shape, job.priority)
-        for id, job in zip(jobs, request.jobs, strict=True)
-    ]
+    containers = [_bind(state, id, job) for id, job in zip(jobs, request.jobs, strict=True)]
     submission = Submission(state.new_id("s"), request, jobs, containers, state.now)
     state.changes.submissions.append(submission)
     state.notice("jobs submitted", submission=submission.id, jobs=len(jobs), user=request.user)
     return submission
 
 
-def _bind(state: State, job: str, shape: Shape, priority: int) -> str:
+def _menu_is_known(state: State, shape: Shape) -> bool:
+    """Until a pool has listed its offers, its config speaks for it, but not for the spot market."""
+    return all(
+        state.pools[name].offers is not None or (pool.instance_types and shape.spot != "only")
+        for name, pool in state.rules.pools.items()
+    )
+
+
+def _bind(state: State, id: str, job: NewJob) -> str:
     """Gives a job that is ready to run a container."""
-    container = Container(state.new_id("c"), shape, priority, state.now, (job,))
+    container = Container(state.new_id("c"), job.shape, job.priority, state.now, (id,))
+    container.retries, container.asked_memory = job.retries, job.shape.memory
     admit(state, container)
     state.changes.containers[container.id] = container
     return container.id
@@ -68,7 +72,7 @@ def reprioritise(state: State, job: str, priority: int) -> None:
     container = state.container_of.get(job)
     if container is None:
         raise Refused(f"job {job} has ended, so its priority cannot change")
-    if queued := container.state is JobState.QUEUED:
+    if queued := container.in_queue:
         state.queue.remove(container)
     container.priority = priority
     if queued:
@@ -81,9 +85,22 @@ def mark_running(state: State, container: Container) -> None:
     _record(state, container, JobStatus(JobState.RUNNING, container.priority))
 
 
-def requeue(state: State, container: Container) -> None:
+def displace(state: State, container: Container) -> None:
+    if not container.in_queue:
+        container.displaced = True
+        state.queue.add(container)
+
+
+def _leave_queue(state: State, container: Container) -> None:
+    if container.in_queue:
+        state.queue.remove(container)
+        container.displaced = False
+
+
+def requeue(state: State, container: Container, shape: Shape) -> None:
     """It keeps its age, and so its place."""
-    container.attempt = None
+    _leave_queue(state, container)
+    container.shape, container.attempt = shape, None
     container.queued_at = state.now
     state.queue.add(container)
     _record(state, container, JobStatus(JobState.QUEUED, container.priority))
@@ -96,8 +113,7 @@ def finish(
     reason: Reason | None,
     exit_code: int | None = None,
 ) -> None:
-    if container.state is JobState.QUEUED:
-        state.queue.remove(container)
+    _leave_queue(state, container)
     _record(state, container, JobStatus(final, container.priority, state.now, exit_code, reason))
     del state.containers[container.id]
     for job in container.jobs:

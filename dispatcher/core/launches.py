@@ -9,7 +9,8 @@ from dispatcher.core.state import Launching, State
 from dispatcher.model.records import PendingLaunch, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
-from dispatcher.planner import blocks
+from dispatcher.planner import limits
+from dispatcher.planner.limits import Block, Load
 from dispatcher.planner.room import Room
 from drivers.contract import DriverError, Instance, NoCapacity, Offer, QuotaExceeded, RetryLater
 
@@ -19,10 +20,11 @@ LONGEST_RETRY_WAIT = 30.0
 
 
 def begin(state: State, wanted: Sequence[tuple[Room, Shape | None]]) -> None:
-    batches: dict[tuple[str, Offer], list[tuple[Room, Shape | None]]] = {}
+    batches: dict[tuple[str, Offer, int], list[tuple[Room, Shape | None]]] = {}
     for room, shape in wanted:
-        batches.setdefault((room.pool.name, room.offer), []).append((room, shape))
-    for (pool_name, offer), batch in batches.items():
+        disk = room.hardware.disk if room.offer.max_disk else room.offer.instance_type.disk
+        batches.setdefault((room.pool.name, room.offer, disk or 0), []).append((room, shape))
+    for (pool_name, offer, disk), batch in batches.items():
         pool = state.rules.pools[pool_name]
         launch = PendingLaunch(
             token=f"{state.store_id}-{state.new_id('l')}",
@@ -30,6 +32,8 @@ def begin(state: State, wanted: Sequence[tuple[Room, Shape | None]]) -> None:
             offer=offer,
             count=len(batch),
             boot_script=pool.boot_script,
+            disk=disk,
+            orphan_timeout=pool.orphan_timeout,
         )
         launching = state.launches[launch.token] = Launching(launch, [])
         for room, shape in batch:
@@ -42,6 +46,7 @@ def begin(state: State, wanted: Sequence[tuple[Room, Shape | None]]) -> None:
                 hardware=room.hardware,
                 launched_at=state.now,
                 since=state.now,
+                boot_digest=pool.boot_digest,
                 launched_for=shape,
             )
             state.workers[worker.id] = worker
@@ -73,12 +78,14 @@ def bind(state: State, launching: Launching, instance: Instance) -> bool:
     """Gives the instance to one of the launch's workers, if any still lacks one."""
     if not launching.workers:
         return False
-    worker = launching.workers.pop(0)
-    worker.instance, worker.endpoint = instance.id, instance.endpoint
-    worker.bound_at = state.now
+    attach(state, launching.workers.pop(0), instance)
+    return True
+
+
+def attach(state: State, worker: Worker, instance: Instance) -> None:
+    worker.instance, worker.endpoint, worker.bound_at = instance.id, instance.endpoint, state.now
     workers.enter(state, worker, WorkerState.BOOTING)
     workers.connect(state, worker)
-    return True
 
 
 def retry_due(state: State) -> None:
@@ -91,12 +98,15 @@ def retry_due(state: State) -> None:
 def _retry_later(state: State, launching: Launching, error: RetryLater) -> None:
     reason = Reason("retrying", str(error))
     pool = state.rules.pools.get(launching.launch.pool)
-    if (
-        not pool
-        or not launching.workers
-        or state.now > launching.workers[0].launched_at + pool.boot_timeout
-    ):
+    if not pool or not launching.workers:
+        _close(state, launching, reason)
+        return
+    if state.now > launching.workers[0].launched_at + pool.boot_timeout:
         # Should the call have taken effect after all, a listing finds the instances as orphans.
+        scope = limits.market_scope(launching.launch.pool, launching.launch.offer)
+        name = launching.launch.offer.instance_type.name
+        reason = Reason("pool_error", f"the launch of {name} was given up: {error}")
+        state.refusals.blocks[scope] = Block(reason, state.now + REFUSAL_PAUSE)
         _close(state, launching, reason)
         return
     launching.retry_at = state.now + min(LONGEST_RETRY_WAIT, 2.0**launching.tries)
@@ -106,20 +116,28 @@ def _retry_later(state: State, launching: Launching, error: RetryLater) -> None:
 
 
 def _block(state: State, launch: PendingLaunch, error: DriverError) -> Reason:
-    pool, offer = launch.pool, launch.offer
-    name = offer.instance_type.name
+    """Rules out as little as the error allows, so that the next best is tried at once."""
+    pool, offer, blocks = launch.pool, launch.offer, state.refusals.blocks
+    name = f"{offer.instance_type.name}{' on spot' if offer.spot else ''}"
+    soon = state.now + REFUSAL_PAUSE
     match error:
         case NoCapacity():
-            scope, pause = blocks.offer_scope(pool, offer), NO_CAPACITY_PAUSE
-            reason = Reason("no_capacity", f"{name} is out of stock: {error}")
+            where = f" in {offer.zone}" if offer.zone else ""
+            reason = Reason("no_capacity", f"{name} is not to be had{where}: {error}")
+            blocks[limits.offer_scope(pool, offer)] = Block(reason, state.now + NO_CAPACITY_PAUSE)
         case QuotaExceeded():
-            scope, pause = blocks.quota_scope(pool, offer), REFUSAL_PAUSE
             reason = Reason("quota", f"{name} is at the account's quota: {error}")
+            scope = limits.quota_scope(pool, offer)
+            if launch.count > 1:  # Fewer may fit. Halving finds how many in few calls.
+                state.refusals.batch_limits[scope] = launch.count // 2, soon
+            else:
+                used = Load(w for w in state.workers.values() if w.instance).cpus(scope)
+                blocks[scope] = Block(reason, soon, cpus=used + offer.instance_type.cpus)
+                state.refusals.batch_limits[scope] = 1, soon + REFUSAL_PAUSE
         case _:
             # The fault may lie in this type's name or image alone, so the others keep their chance.
-            scope, pause = blocks.image_scope(pool, offer), REFUSAL_PAUSE
             reason = Reason("pool_error", f"pool {pool} cannot launch {name}: {error}")
-    state.blocks.add(scope, reason, state.now + pause)
+            blocks[limits.market_scope(pool, offer)] = Block(reason, soon)
     state.notice("launch refused", "warning", pool=pool, code=reason.code, reason=reason.message)
     return reason
 

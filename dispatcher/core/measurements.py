@@ -1,17 +1,23 @@
 """What is believed of a worker's measurement, for the worker itself and for its type."""
 
+from collections.abc import Collection
 from dataclasses import asdict, replace
 
+from dispatcher.core.effects import Measure
 from dispatcher.core.state import State
 from dispatcher.model import versions
 from dispatcher.model.hardware import Hardware, Measurement
 from dispatcher.model.records import Worker
+from dispatcher.model.states import WorkerState
 from dispatcher.model.units import count, format_size, whole_cpus
-from dispatcher.planner.blocks import image_scope
+from dispatcher.planner.limits import image_scope
 from drivers.contract import Tenure
 
 REMEMBERED_FOR = 24 * 3600.0
 """A wrong listing costs one boot a day, and a mended one is noticed within a day."""
+
+RECHECK_INTERVAL = 300.0
+"""For a worker with a fault, which someone may have mended."""
 
 
 def accept(state: State, worker: Worker, measured: Hardware) -> None:
@@ -29,10 +35,16 @@ def accept(state: State, worker: Worker, measured: Hardware) -> None:
     elif listed.disk is not None and hardware.disk is not None:
         hardware = replace(hardware, disk=min(listed.disk, hardware.disk))
     worker.hardware = hardware
+    faulty = hardware.gpu_faults or hardware.engine_faults
+    worker.measure_at = state.now + (RECHECK_INTERVAL if faulty else float("inf"))
     _report(state, worker, listed)
     if worker.owned:
         _remember(state, worker, hardware, expires_at=None)
-    elif worker.ready_at is None and _speaks_for_its_type(state, worker, listed):
+    elif (
+        worker.ready_at is None
+        and not worker.adopted
+        and _speaks_for_its_type(state, worker, listed)
+    ):
         if hardware.engine_faults:
             hardware = replace(hardware, engines=None, engine_faults=())
         _remember(state, worker, hardware, state.now + REMEMBERED_FOR)
@@ -81,13 +93,30 @@ def _speaks_for_its_type(state: State, worker: Worker, listed: Hardware) -> bool
 def _remember(state: State, worker: Worker, hardware: Hardware, expires_at: float | None) -> None:
     offer = worker.offer
     measurement = Measurement(
-        worker.pool, offer.instance_type, offer.image, hardware, state.now, expires_at
+        worker.pool,
+        offer.instance_type,
+        offer.image,
+        hardware,
+        state.now,
+        expires_at,
+        worker.boot_digest,
     )
     state.measurements[measurement.key] = measurement
     _changed(state)
 
 
-def expire(state: State) -> None:
+def condemn(state: State, worker: Worker, uuids: Collection[str], fault: str) -> None:
+    """Until the worker is measured again."""
+    gpus = (replace(gpu, fault=fault) if gpu.uuid in uuids else gpu for gpu in worker.hardware.gpus)
+    worker.hardware = replace(worker.hardware, gpus=tuple(gpus))
+    worker.measure_at = state.now + RECHECK_INTERVAL
+
+
+def renew(state: State) -> None:
+    for worker in state.workers.values():
+        if worker.state is WorkerState.READY and worker.measure_at <= state.now:
+            worker.measure_at = state.now + RECHECK_INTERVAL
+            state.effects.append(Measure(worker.id))
     current = {
         key: measurement
         for key, measurement in state.measurements.items()

@@ -1,35 +1,34 @@
 """Keeps each pool in step with its config and with what its driver lists."""
 
-from collections.abc import Sequence
-
-from dispatcher.core import launches, workers
+from dispatcher.core import listings, workers
 from dispatcher.core.effects import ListInstances, ListOffers, TerminateInstances
 from dispatcher.core.events import InstancesListed, OffersListed
 from dispatcher.core.jobs import Refused
 from dispatcher.core.state import Launching, Poll, Pool, State
 from dispatcher.model.records import Worker
 from dispatcher.model.rules import Rules
-from dispatcher.model.states import Reason, WorkerState
+from dispatcher.model.states import Reason, WorkerMode, WorkerState
 from dispatcher.model.units import count
-from dispatcher.planner.blocks import Blocks
-from drivers.contract import LAUNCH_TAG, STORE_TAG, DriverError, Instance, InstanceState
+from dispatcher.planner.limits import Refusals
+from drivers.contract import DriverError
 
-OFFERS_INTERVAL = 3600.0
+OFFERS_INTERVAL = 900.0
+"""Spot prices move within hours, and stock images within days."""
 CALM_INTERVAL = 15.0
 BUSY_INTERVAL = 2.0
 """Between listings while an address or a termination is awaited."""
 ERROR_INTERVAL = 10.0
 
-_STAYING = (InstanceState.RUNNING, InstanceState.STOPPED)
-
 
 def configure(state: State, rules: Rules) -> None:
     """Refuses rules under which we could no longer see, and so terminate, an instance of ours."""
-    stranded = [
-        worker
-        for worker in state.workers.values()
-        if worker.pool not in rules.pools or rules.pools[worker.pool].location != worker.location
-    ]
+    locations = {name: pool.location for name, pool in rules.pools.items()}
+    for name, pool in state.pools.items():
+        if pool.orphans and locations.get(name) != state.rules.pools[name].location:
+            raise Refused(
+                f"pools.{name}: it is still terminating {', '.join(sorted(pool.orphans))}"
+            )
+    stranded = [w for w in state.workers.values() if locations.get(w.pool) != w.location]
     if at_risk := [worker for worker in stranded if worker.attempts or not worker.owned]:
         name = at_risk[0].pool
         raise Refused(
@@ -44,14 +43,31 @@ def configure(state: State, rules: Rules) -> None:
     state.pools = {name: _carry_over(state, name, rules) for name in rules.pools}
     state.rules = rules
     # The operator may just have mended whatever was in the way.
-    state.blocks = Blocks()
-    state.failed_boots.clear()
+    state.refusals = Refusals()
     state.rebuild_menu()
-    for name, pool in rules.pools.items():
-        staying = [w for w in state.workers.values() if w.pool == name and not w.state.leaving]
-        staying.sort(key=lambda worker: -len(worker.attempts))
-        for worker in staying[pool.max_workers :]:
-            workers.drain(state, worker, f"max_workers is {pool.max_workers}")
+    for worker in state.workers.values():
+        worker.measure_at = state.now
+    for name in rules.pools:
+        _drain_misfits(state, name)
+
+
+def _drain_misfits(state: State, name: str) -> None:
+    """Drains the workers that the config has no place for, and takes back those that it has."""
+    most = places = state.rules.pools[name].max_workers
+    members = [w for w in state.workers.values() if w.pool == name and not w.state.leaving]
+    for worker in sorted(members, key=lambda w: (w.mode is not WorkerMode.RUN, -len(w.attempts))):
+        ours = worker.mode_reason is not None and worker.mode_reason.code == "config"
+        why = outdated(state, worker) or (None if places else f"max_workers is {most}")
+        if why and not ours and (worker.mode is WorkerMode.RUN or _stays_drained(worker)):
+            workers.set_mode(state, worker, WorkerMode.DRAIN, Reason("config", why))
+        elif not why and (ours or worker.mode is WorkerMode.RUN):
+            places -= 1
+            if ours and state.pools[name].offers_poll.answered:
+                workers.set_mode(state, worker, WorkerMode.RUN, None)
+
+
+def _stays_drained(worker: Worker) -> bool:
+    return worker.owned and worker.mode is WorkerMode.DRAIN
 
 
 def _is_live(state: State, launching: Launching, rules: Rules) -> bool:
@@ -62,13 +78,13 @@ def _is_live(state: State, launching: Launching, rules: Rules) -> bool:
 
 
 def _carry_over(state: State, name: str, rules: Rules) -> Pool:
-    """Offers are always listed anew. They stand in meanwhile if the types are the same."""
+    """Offers are always listed anew. The old ones stand in meanwhile if the pool is the same."""
     old, new = state.rules.pools.get(name), rules.pools[name]
     if old is None or old.location != new.location:
         return Pool()
     pool = state.pools[name]
     pool.offers_poll = Poll()
-    if old.instance_types != new.instance_types:
+    if old != new:
         pool.offers = None
     return pool
 
@@ -112,7 +128,6 @@ def _take_reply(state: State, poll: Poll, event: OffersListed | InstancesListed)
         state.notice("pool not answering", "error", pool=event.pool, error=error)
     poll.error = error
     poll.answered = poll.answered or not error
-    poll.steady_since = None if error else poll.steady_since or state.now
     return True
 
 
@@ -123,62 +138,32 @@ def offers_listed(state: State, event: OffersListed) -> None:
     if not isinstance(event.result, DriverError):
         pool.offers = event.result
         state.rebuild_menu()
-        offered = {offer.instance_type.name for offer in pool.offers}
-        for worker in state.workers.values():
-            if worker.pool == event.pool and worker.type_name not in offered:
-                workers.drain(state, worker, "its instance type is no longer offered")
+        _drain_misfits(state, event.pool)
+
+
+def outdated(state: State, worker: Worker) -> str | None:
+    """How the worker differs from any that its pool would launch now."""
+    if worker.adopted:
+        return "it was adopted after a restore"
+    if worker.boot_digest != state.rules.pools[worker.pool].boot_digest:
+        return "its pool's boot script has changed"
+    if not state.pools[worker.pool].offers_poll.answered:
+        return None
+    images = {
+        choice.offers[0].image
+        for choice in state.menu.choices
+        if (choice.pool.name, choice.name) == (worker.pool, worker.type_name)
+    }
+    if not images:
+        return "its instance type is no longer offered"
+    if worker.offer.image not in images:
+        return "its pool's image has changed"
+    return None
 
 
 def instances_listed(state: State, event: InstancesListed) -> None:
     pool = state.pools.get(event.pool)
     if not pool or not _take_reply(state, pool.instances_poll, event):
         return
-    if isinstance(event.result, DriverError):
-        return
-    unclaimed = {instance.id: instance for instance in event.result}
-    for worker in [w for w in state.workers.values() if w.pool == event.pool and w.instance]:
-        instance = unclaimed.pop(worker.instance or "", None)
-        _follow(state, worker, instance, event.asked_at)
-        if instance and instance.state in _STAYING and worker.state.leaving:
-            state.doomed[event.pool].append(instance.id)
-    live = [each for each in unclaimed.values() if each.state in _STAYING]
-    state.doomed[event.pool] += _sort_unclaimed(state, event.pool, live)
-
-
-def _follow(state: State, worker: Worker, instance: Instance | None, asked_at: float) -> None:
-    if (
-        instance is None
-        and asked_at <= worker.bound_at + state.rules.pools[worker.pool].listing_delay
-    ):
-        return  # Too new to be listed for certain.
-    if instance and instance.state is InstanceState.RUNNING:
-        if instance.endpoint and instance.endpoint != worker.endpoint:
-            worker.endpoint = instance.endpoint
-            state.changes.workers[worker.id] = worker
-            workers.connect(state, worker)
-        return
-    if not worker.state.leaving:
-        reason = Reason("disappeared", "its instance was stopped or terminated from outside")
-        if worker.state is WorkerState.BOOTING:
-            workers.note_failed_boot(state, worker, reason)
-        workers.leave(state, worker, reason)
-    if instance is None or instance.state is InstanceState.TERMINATED:
-        workers.forget(state, worker, worker.reason)
-
-
-def _sort_unclaimed(state: State, name: str, instances: Sequence[Instance]) -> list[str]:
-    """Binds those of launches in flight, reports other stores', and returns our own orphans."""
-    pool = state.pools[name]
-    strangers, orphans = set(), []
-    for instance in instances:
-        launching = state.launches.get(instance.tags.get(LAUNCH_TAG, ""))
-        if instance.tags.get(STORE_TAG) != state.store_id:
-            strangers.add(instance.id)
-        elif not launching or not launches.bind(state, launching, instance):
-            orphans.append(instance.id)
-    if new := sorted(strangers - pool.strangers):
-        state.notice("instances of another store left alone", "warning", pool=name, instances=new)
-    if new := sorted(set(orphans) - pool.orphans):
-        state.notice("terminating orphaned instances", "warning", pool=name, instances=new)
-    pool.strangers, pool.orphans = frozenset(strangers), frozenset(orphans)
-    return orphans
+    if not isinstance(event.result, DriverError):
+        listings.take(state, event.pool, event.result, event.asked_at)

@@ -1,23 +1,23 @@
 """The core's memory, and its outbox of changes and effects."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dispatcher.core.changes import Changes
+from dispatcher.core import ids
+from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect, Level, Notice
 from dispatcher.model.hardware import Measurement
 from dispatcher.model.records import Attempt, Container, PendingLaunch, Worker
 from dispatcher.model.rules import Rules
-from dispatcher.model.states import Reason
-from dispatcher.planner.blocks import Blocks, Scope
+from dispatcher.model.states import Reason, WorkerState
+from dispatcher.planner.limits import Refusals, Scope
 from dispatcher.planner.menu import Menu
+from dispatcher.planner.plan import RECONNECT_GRACE
 from dispatcher.planner.queue import Queue
 from dispatcher.planner.situation import Situation
 from drivers.contract import Offer
-
-_ID_ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 
 
 @dataclass(slots=True)
@@ -29,8 +29,6 @@ class Poll:
     answered: bool = False
     """It has succeeded at least once."""
     error: str | None = None
-    steady_since: float | None = None
-    """It has not failed since then."""
 
 
 @dataclass(slots=True)
@@ -44,6 +42,7 @@ class Pool:
     """Instances with this cluster's name that belong to another store."""
     orphans: frozenset[str] = frozenset()
     """Instances of this store that no worker stands for."""
+    network_suspect: bool = False
 
 
 @dataclass(slots=True)
@@ -57,11 +56,15 @@ class Launching:
 
 
 class State:
-    def __init__(self, store_id: str, rules: Rules, last_id: int, now: float) -> None:
-        self.store_id = store_id
+    def __init__(self, stored: Stored, rules: Rules, now: float) -> None:
+        self.store_id = stored.store_id
         self.rules = rules
-        self.last_id = last_id
-        self.now = now
+        self.last_id = stored.last_id
+        self.paused = set(stored.paused)
+        self._missed = stored.missed
+        just_restored = stored.missed and stored.last_id <= stored.missed.stop
+        self._finding_until = now + RECONNECT_GRACE if just_restored else now
+        self.now = self.ticked_at = now
         self.winding_down = False
 
         self.containers: dict[str, Container] = {}
@@ -75,8 +78,7 @@ class State:
         self.measurements: dict[tuple[str, str, str | None], Measurement] = {}
         self.spent: defaultdict[tuple[str, str], float] = defaultdict(float)
 
-        self.blocks = Blocks()
-        self.failed_boots: Counter[Scope] = Counter()
+        self.refusals = Refusals()
         self.short_counts: dict[Scope, int] = {}
         """The last GPU count that fell short of a listing, until another worker confirms it."""
         self.menu = Menu(rules, {})
@@ -87,9 +89,11 @@ class State:
         """By pool, the instances to terminate."""
 
     def new_id(self, kind: str) -> str:
-        """Ids count microseconds, never repeat, and sort by time even if the clock steps back."""
-        self.last_id = number = max(self.last_id + 1, int(self.now * 1e6))
-        return f"{kind}-" + "".join(_ID_ALPHABET[number >> bit & 31] for bit in range(50, -1, -5))
+        self.last_id = ids.next_number(self.last_id, self.now)
+        return ids.spell(kind, self.last_id)
+
+    def missed_by_backup(self, id: str) -> bool:
+        return ids.number_of(id) in self._missed
 
     def notice(self, event: str, level: Level = "info", **fields: Any) -> None:
         self.effects.append(Notice(event, level, fields))
@@ -99,21 +103,44 @@ class State:
         self.menu = Menu(self.rules, offers, self.measurements.values())
 
     def situation(self, now: float) -> Situation:
-        closed = {name: reason for name in self.pools if (reason := self._closed(name))}
+        closed = {name: reason for name in self.pools if (reason := self.closed(name))}
+        unlisted = (closed[name] for name, pool in self.pools.items() if pool.offers is None)
         return Situation(
-            now, self.rules, self.menu, self.queue, self.workers.values(), self.blocks, closed
+            now,
+            self.rules,
+            self.menu,
+            self.queue,
+            self.workers.values(),
+            self.refusals,
+            closed,
+            self._paused(now),
+            next(unlisted, None),
         )
 
-    def _closed(self, name: str) -> Reason | None:
-        """Nothing is launched in a pool before we know what is already there."""
+    def closed(self, name: str) -> Reason | None:
+        """Nothing is launched in a pool unless we can see what is already there."""
         if self.winding_down:
             return Reason("stopping", "the dispatcher is stopping")
-        pool = self.pools[name]
-        for poll in (pool.offers_poll, pool.instances_poll):
-            if not poll.answered and poll.error:
-                return Reason("pool_error", f"pool {name} is not usable: {poll.error}")
-            if not poll.answered:
-                return Reason(
-                    "pool_starting", f"pool {name} is waiting for its driver's first reply"
-                )
+        offers, instances = self.pools[name].offers_poll, self.pools[name].instances_poll
+        # Old offers still serve while new ones cannot be had.
+        if error := instances.error or (None if offers.answered else offers.error):
+            return Reason("pool_error", f"pool {name} is not usable: {error}")
+        if not (offers.answered and instances.answered):
+            return Reason("pool_starting", f"pool {name} is waiting for its driver's first reply")
         return None
+
+    def _paused(self, now: float) -> dict[str, Reason]:
+        if now < self._finding_until and not self._all_found():
+            reason = Reason("restoring", "the store was restored, and workers are being asked")
+            return dict.fromkeys(self.pools, reason)
+        return {
+            name: Reason("paused", f"pool {name} is paused; `dispatcher pools resume` ends that")
+            for name in self.paused
+        }
+
+    def _all_found(self) -> bool:
+        """After a restore, a container that looks queued may be running somewhere."""
+        heard = (WorkerState.READY, WorkerState.TERMINATING)
+        return all(pool.instances_poll.answered for pool in self.pools.values()) and all(
+            worker.state in heard for worker in self.workers.values()
+        )

@@ -1,26 +1,21 @@
-"""The lives of workers: boot, contact, silence and termination."""
+"""The lives of workers: boot, contact, preemption and termination."""
 
-from dispatcher.core import attempts, measurements
-from dispatcher.core.effects import Connect, Disconnect
+from dispatcher.core import attempts, breaker, jobs, measurements, recovery, retries
+from dispatcher.core.effects import Connect, Disconnect, SetHold
 from dispatcher.core.events import LinkUp
 from dispatcher.core.state import State
+from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Worker
 from dispatcher.model.states import Outcome, Reason, WorkerMode, WorkerState
-from dispatcher.model.units import format_duration
-from dispatcher.planner.blocks import image_scope
-from dispatcher.planner.fit import misfits
+from dispatcher.planner.limits import Block, offer_scope
 
-GIVE_UP_AFTER = 600.0
-"""Of silence, from a worker whose pool's driver still answers."""
-
-FAILED_BOOTS_ALLOWED = 3
-"""In a row, per type and image, before launches pause."""
-
-FIRST_PAUSE, LONGEST_PAUSE = 300.0, 3600.0
+PREEMPTION_PAUSE = 180.0
+"""Where the cloud has just taken one instance back, a new one would not last."""
 
 
 def enter(state: State, worker: Worker, new: WorkerState, reason: Reason | None = None) -> None:
     worker.state, worker.since, worker.reason = new, state.now, reason
+    worker.waited = 0
     state.changes.workers[worker.id] = worker
     state.notice(
         f"worker {new}",
@@ -35,8 +30,9 @@ def enter(state: State, worker: Worker, new: WorkerState, reason: Reason | None 
 
 def connect(state: State, worker: Worker) -> None:
     if worker.endpoint and not worker.state.leaving:
+        idle = state.rules.pools[worker.pool].orphan_timeout.idle
         state.effects.append(
-            Connect(worker.id, worker.endpoint, worker.offer, worker.launch, worker.host_key)
+            Connect(worker.id, worker.endpoint, worker.offer, worker.launch, worker.host_key, idle)
         )
 
 
@@ -47,94 +43,88 @@ def pin_host_key(state: State, worker: Worker, host_key: str) -> None:
 
 def link_up(state: State, worker: Worker, event: LinkUp) -> None:
     first_contact = worker.ready_at is None
+    booting = first_contact and not worker.adopted
     measurements.accept(state, worker, event.hardware)
-    hardware = worker.hardware
-    if first_contact and worker.offer.instance_type.gpu and not hardware.healthy_gpus:
-        fail_boot(state, worker, Reason("gpu_fault", "; ".join(hardware.gpu_faults)))
+    if booting and _useless(worker) and worker.mode is not WorkerMode.HOLD:
+        fail_boot(state, worker, Reason("gpu_fault", "; ".join(worker.hardware.gpu_faults)))
         return
     worker.idle_since = state.now
     enter(state, worker, WorkerState.READY)
-    attempts.reconcile(state, worker, event.attempts)
+    state.effects.append(SetHold(worker.id, worker.mode is WorkerMode.HOLD))
+    recovery.reconcile(state, worker, event.attempts)
     if first_contact:
         worker.ready_at = state.now
-        _judge_boot(state, worker)
+    if booting:
+        breaker.booted(state, worker)
+    drain_if_useless(state, worker)
+
+
+def measured_again(state: State, worker: Worker, hardware: Hardware) -> None:
+    measurements.accept(state, worker, hardware)
+    state.changes.workers[worker.id] = worker
+    drain_if_useless(state, worker)
+
+
+def _useless(worker: Worker) -> bool:
+    """We pay for its GPUs, and none of them works."""
+    return bool(worker.offer.instance_type.gpu) and not worker.hardware.healthy_gpus
+
+
+def drain_if_useless(state: State, worker: Worker) -> None:
+    if _useless(worker):
+        drain(state, worker, Reason("gpu_fault", "; ".join(worker.hardware.gpu_faults)))
 
 
 def link_down(state: State, worker: Worker, error: str) -> None:
     reason = Reason("no_contact", error)
     if worker.state is WorkerState.READY:
         enter(state, worker, WorkerState.UNREACHABLE, reason)
-    elif worker.reason != reason:
+    else:
+        _explain(state, worker, reason)
+
+
+def _explain(state: State, worker: Worker, reason: Reason) -> None:
+    if worker.reason != reason:
         worker.reason = reason
         state.changes.workers[worker.id] = worker
 
 
-def _judge_boot(state: State, worker: Worker) -> None:
-    """A boot that cannot run what it was for counts as failed, or it would repeat without end."""
-    shape, pool = worker.launched_for, state.rules.pools[worker.pool]
-    misfit = shape and next(misfits(shape, worker.hardware, pool, worker.offer.tenure), None)
-    _report_boot(state, worker, "unfit" if misfit else "ready")
-    if misfit:
-        _count_failed_boot(state, worker, misfit.sentence("it"))
-    else:
-        scope = image_scope(worker.pool, worker.offer)
-        state.failed_boots.pop(scope, None)
-        state.blocks.lift(scope)
-
-
 def fail_boot(state: State, worker: Worker, reason: Reason) -> None:
-    note_failed_boot(state, worker, reason)
+    if worker.mode is WorkerMode.HOLD:
+        _explain(state, worker, reason)  # An operator wants to look at it.
+        return
+    breaker.boot_failed(state, worker, reason)
     terminate(state, worker, reason)
 
 
-def note_failed_boot(state: State, worker: Worker, reason: Reason) -> None:
-    _report_boot(state, worker, reason.code)
-    _count_failed_boot(state, worker, reason.message)
+def preempt(state: State, worker: Worker) -> None:
+    """The worker stops its attempts by itself. Their containers look for new room at once."""
+    set_mode(state, worker, WorkerMode.DRAIN, Reason("preempted", "the cloud is taking it back"))
+    avoid_offer(state, worker)
+    for attempt in worker.attempts.values():
+        container = attempts.wanted_by(state, attempt)
+        if container and retries.may_survive_a_fault(state, container):
+            jobs.displace(state, container)
 
 
-def _report_boot(state: State, worker: Worker, outcome: str) -> None:
-    state.notice(
-        "boot ended",
-        "info" if outcome == "ready" else "warning",
-        worker=worker.id,
-        pool=worker.pool,
-        outcome=outcome,
-        seconds=state.now - worker.launched_at,
-    )
+def avoid_offer(state: State, worker: Worker) -> None:
+    reason = Reason("no_capacity", f"{worker.type_name} on spot was just preempted")
+    scope = offer_scope(worker.pool, worker.offer)
+    state.refusals.blocks[scope] = Block(reason, state.now + PREEMPTION_PAUSE)
 
 
-def _count_failed_boot(state: State, worker: Worker, why: str) -> None:
-    scope = image_scope(worker.pool, worker.offer)
-    state.failed_boots[scope] += 1
-    failures = state.failed_boots[scope]
-    if failures >= FAILED_BOOTS_ALLOWED:
-        pause = min(LONGEST_PAUSE, FIRST_PAUSE * (1 + failures - FAILED_BOOTS_ALLOWED))
-        message = f"{worker.type_name} failed {failures} boots in a row (the last: {why})"
-        state.blocks.add(scope, Reason("boot_failures", message), state.now + pause)
-        state.notice("launches paused", "error", pool=worker.pool, reason=message, seconds=pause)
+def drain(state: State, worker: Worker, why: Reason) -> None:
+    """For our own reasons, which never override an operator's hold."""
+    if worker.mode is WorkerMode.RUN and not worker.state.leaving:
+        set_mode(state, worker, WorkerMode.DRAIN, why)
 
 
-def check_deadlines(state: State, worker: Worker) -> None:
-    # While the driver cannot be reached either, the trouble may well be on our side.
-    steady_since = state.pools[worker.pool].instances_poll.steady_since
-    if steady_since is None:
-        return
-    waited = state.now - max(worker.since, steady_since)
-    last_error = f" ({worker.reason.message})" if worker.reason else ""
-    boot_timeout = state.rules.pools[worker.pool].boot_timeout
-    if worker.state is WorkerState.BOOTING and not worker.owned and waited > boot_timeout:
-        message = f"no contact within the boot_timeout of {format_duration(boot_timeout)}"
-        fail_boot(state, worker, Reason("timeout", message + last_error))
-    elif worker.state is WorkerState.UNREACHABLE and waited > GIVE_UP_AFTER:
-        message = f"no contact for {format_duration(GIVE_UP_AFTER)}"
-        terminate(state, worker, Reason("unreachable", message + last_error))
-
-
-def drain(state: State, worker: Worker, why: str) -> None:
-    if worker.mode is not WorkerMode.DRAIN and not worker.state.leaving:
-        worker.mode = WorkerMode.DRAIN
-        state.changes.workers[worker.id] = worker
-        state.notice("worker draining", worker=worker.id, reason=why)
+def set_mode(state: State, worker: Worker, mode: WorkerMode, why: Reason | None) -> None:
+    worker.mode, worker.mode_reason = mode, why
+    if worker.state is WorkerState.READY:
+        state.effects.append(SetHold(worker.id, mode is WorkerMode.HOLD))
+    state.changes.workers[worker.id] = worker
+    state.notice("worker mode changed", worker=worker.id, mode=mode, reason=why and why.message)
 
 
 def terminate(state: State, worker: Worker, reason: Reason) -> None:
@@ -145,11 +135,16 @@ def terminate(state: State, worker: Worker, reason: Reason) -> None:
 
 
 def leave(state: State, worker: Worker, reason: Reason) -> None:
-    for attempt in list(worker.attempts.values()):
-        message = f"Worker {worker.id} was given up: {reason.message}."
-        attempts.end(state, attempt, Outcome.LOST, message)
+    give_up_attempts(state, worker, reason)
     state.effects.append(Disconnect(worker.id))
     enter(state, worker, WorkerState.TERMINATING, reason)
+
+
+def give_up_attempts(state: State, worker: Worker, reason: Reason) -> None:
+    taken = "preempted" in (reason.code, worker.mode_reason and worker.mode_reason.code)
+    outcome = Outcome.PREEMPTED if taken else Outcome.LOST
+    for attempt in list(worker.attempts.values()):
+        attempts.end(state, attempt, outcome, f"Worker {worker.id} was given up: {reason.message}.")
 
 
 def forget(state: State, worker: Worker, reason: Reason | None) -> None:

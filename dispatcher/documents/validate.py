@@ -72,8 +72,8 @@ def mistake(document: Any, path: Path, message: str) -> str:
     return ": ".join(filter(None, [f"line {line}" if line else "", key.removeprefix("."), message]))
 
 
-def suggest(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(canonical_key(word[:100]), known, n=1)
+def suggest(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(canonical_key(word[:100]), known, 1, cutoff)
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
 
 

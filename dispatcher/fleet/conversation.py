@@ -14,7 +14,6 @@ from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
 from dispatcher.model.spec import JobSpec
 
-PING_INTERVAL = 15.0
 SILENCE_LIMIT = 60.0
 _LARGEST_BATCH = 500
 
@@ -27,17 +26,17 @@ class Conversation:
         self._orders: asyncio.Queue[effects.AgentOrder] = asyncio.Queue()
         self._received = bytearray()
         self._errors = b""
-        self._present: list[str] | None = None
+        self._hello: messages.Hello | None = None
         self.established = False
-        self._log_sizes: dict[str, dict[str, int]] = {}
-        """Of the attempts that we follow. A worker can write to no other log."""
+        self._followed: dict[str, bool] = {}
+        """Attempts, and whether we take their logs. A worker can write to no other log."""
 
     def send(self, order: effects.AgentOrder) -> None:
         """Before the link is up an order is dropped: the core then derives it anew."""
         if self.established:
             self._orders.put_nowait(order)
 
-    async def hold(self, engine_wait: float) -> NoReturn:
+    async def hold(self, engine_wait: float, ping_interval: float) -> NoReturn:
         """Ends only by an exception."""
         identity = self._services.identity
         hello = {"protocol": protocol.VERSION, "store": identity.store_id, "epoch": identity.epoch}
@@ -46,7 +45,7 @@ class Conversation:
         try:
             async with asyncio.TaskGroup() as tasks:
                 errors = tasks.create_task(self._collect_errors())
-                tasks.create_task(self._speak())
+                tasks.create_task(self._speak(ping_interval))
                 while line := await self._read_line():
                     await self._hear(line)
                 await asyncio.wait([errors], timeout=1)
@@ -64,10 +63,10 @@ class Conversation:
         while self._stream.errors and (data := await self._stream.errors.read(4096)):
             self._errors = (self._errors + data)[-1000:]
 
-    async def _speak(self) -> NoReturn:
+    async def _speak(self, ping_interval: float) -> NoReturn:
         while True:
             try:
-                async with asyncio.timeout(PING_INTERVAL):
+                async with asyncio.timeout(ping_interval):
                     batch = [await self._orders.get()]
             except TimeoutError:
                 batch = []
@@ -83,22 +82,25 @@ class Conversation:
         starting = [order.container for order in orders if isinstance(order, effects.StartAttempt)]
         work = await asyncio.to_thread(services.history.work, starting) if starting else {}
         for order in orders:
-            attempt = order.attempt
             match order:
-                case effects.StartAttempt():
+                case effects.StartAttempt(attempt=attempt):
                     job, spec = work[order.container]
-                    self._log_sizes.setdefault(attempt, dict.fromkeys(protocol.STREAMS, 0))
+                    self._followed[attempt] = True
                     wanted = messages.order_for(order, job, JobSpec.model_validate_json(spec))
                     self._write("start", attempt=attempt, order=wanted)
-                case effects.FollowAttempt():
+                case effects.FollowAttempt(attempt=attempt):
+                    self._followed[attempt] = order.logs
                     sizes = {name: services.logs.size(attempt, name) for name in protocol.STREAMS}
-                    self._write("follow", attempt=attempt, offsets=sizes)
-                    self._log_sizes.setdefault(attempt, sizes)
+                    self._write("follow", attempt=attempt, offsets=sizes if order.logs else None)
                 case effects.StopAttempt():
-                    self._write("stop", attempt=attempt)
+                    self._write("stop", attempt=order.attempt)
                 case effects.ForgetAttempt():
-                    self._log_sizes.pop(attempt, None)
-                    self._write("forget", attempt=attempt)
+                    self._followed.pop(order.attempt, None)
+                    self._write("forget", attempt=order.attempt)
+                case effects.SetHold():
+                    self._write("hold", held=order.held)
+                case effects.Measure():
+                    self._write("measure", engine_wait=0)
 
     async def _read_line(self) -> bytes | None:
         while (end := self._received.find(b"\n")) < 0:
@@ -121,37 +123,37 @@ class Conversation:
             message = messages.MESSAGE.validate_json(line)
         except ValidationError:
             raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
+        tell, logs = self._services.tell, self._services.logs
         match message:
             case messages.Refused():
                 raise LinkError(f"the agent refuses: {message.message}")
             case messages.Hello():
-                self._present = message.attempts
-            case messages.Measured() if self._present is not None and not self.established:
-                if not message.machine:
-                    raise LinkError(f"the agent could not measure its machine: {message.error}")
-                self.established = True
-                hardware = message.machine.hardware()
-                self._services.tell(events.LinkUp(self._worker, hardware, self._present))
-            case messages.Started() if message.attempt in self._log_sizes:
-                started = events.AttemptStarted(self._worker, message.attempt, message.ago)
-                self._services.tell(started)
-            case messages.Log() if message.attempt in self._log_sizes:
-                await self._store_log(message)
-            case messages.Ended() if message.attempt in self._log_sizes:
+                self._hello = message
+            case messages.Measured():
+                self._take_measurement(message)
+            case messages.Notice():
+                tell(events.PreemptionNotice(self._worker))
+            case messages.Started() if message.attempt in self._followed:
+                tell(events.AttemptStarted(self._worker, message.attempt, message.ago))
+            case messages.Log() if self._followed.get(message.attempt):
+                await logs.write(message.attempt, message.stream, message.offset, message.data)
+            case messages.Ended() if message.attempt in self._followed:
                 await self._finish(message)
 
-    async def _store_log(self, log: messages.Log) -> None:
-        sizes = self._log_sizes[log.attempt]
-        if log.offset > sizes[log.stream]:
-            raise LinkError(f"the agent skipped part of the log of {log.attempt}")
-        write = self._services.logs.write
-        await asyncio.to_thread(write, log.attempt, log.stream, log.offset, log.data)
-        sizes[log.stream] = max(sizes[log.stream], log.offset + len(log.data))
-        self._services.log_grew(log.attempt)
+    def _take_measurement(self, message: messages.Measured) -> None:
+        if self.established:
+            if message.machine:
+                self._services.tell(events.Measured(self._worker, message.machine.hardware()))
+        elif self._hello and message.machine:
+            self.established = True
+            hardware = message.machine.hardware()
+            self._services.tell(events.LinkUp(self._worker, hardware, self._hello.claims()))
+        else:
+            raise LinkError(f"the agent could not measure its machine: {message.error}")
 
     async def _finish(self, end: messages.Ended) -> None:
-        if any(self._log_sizes.pop(end.attempt).values()):
-            await asyncio.to_thread(self._services.logs.seal, end.attempt)
+        del self._followed[end.attempt]
+        await self._services.logs.seal(end.attempt)
         self._services.tell(
             events.AttemptEnded(
                 self._worker, end.attempt, end.outcome, end.exit_code, end.message, end.ago

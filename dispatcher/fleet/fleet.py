@@ -1,28 +1,29 @@
 """Sends each effect to the driver or the link that it is for, and owns their tasks."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 from dispatcher.config import Config
 from dispatcher.core import effects
 from dispatcher.fleet.calls import PoolCalls
 from dispatcher.fleet.link import Link
+from dispatcher.fleet.pacing import Buckets
 from dispatcher.fleet.services import Services
 
 
 class Fleet:
-    def __init__(self, services: Services, count_call: Callable[[str, str, str], None]) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._count_call = count_call
+        self._buckets: Buckets = {}
         self._pools: dict[str, PoolCalls] = {}
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def configure(self, config: Config) -> None:
+        self._services.logs.cap = config.rules.retention.log_size
         self._pools = {
-            name: PoolCalls(name, config, self._services, self._count_call)
-            for name in config.drivers
+            name: PoolCalls(name, config, self._services, self._buckets) for name in config.drivers
         }
 
     def perform(

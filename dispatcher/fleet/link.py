@@ -18,6 +18,8 @@ from drivers.contract import ProcessEndpoint, SocketEndpoint, SshEndpoint, Tenur
 
 log = structlog.get_logger()
 
+PING_INTERVAL = 15.0
+
 ENGINE_WAIT = 120.0
 """How long a VM's engine may take to start after its boot script has ended."""
 
@@ -53,11 +55,14 @@ class Link:
             async with await self._open() as stream:
                 self._conversation = Conversation(worker, stream, self._services)
                 rented = self._target.offer.tenure is Tenure.RENTED
-                await self._conversation.hold(ENGINE_WAIT if rented else 0)
+                await self._conversation.hold(
+                    ENGINE_WAIT if rented else 0,
+                    min(PING_INTERVAL, self._target.orphan_timeout / 4),
+                )
         except ssh.BootScriptFailed:
             raise
         except Exception as error:
-            if not isinstance(error, LinkError | OSError | StoreError):
+            if not isinstance(error, LinkError | OSError | StoreError | asyncssh.KeyImportError):
                 log.exception("link failed", worker=worker)
             self._conversation = None
             self._services.tell(events.LinkDown(worker, str(error) or type(error).__name__))
@@ -70,9 +75,17 @@ class Link:
             case SocketEndpoint():
                 return streams.open_socket(endpoint)
             case SshEndpoint():
-                key = asyncssh.import_private_key(self._services.identity.ssh_key)
-                login = ssh.Login(endpoint, self._target.offer.ssh_user or "root", key)
-                return ssh.open_ssh(login, self._host_key or await self._pin_host_key(login))
+                login = self._login(endpoint)
+                known = endpoint.host_key or self._host_key
+                return ssh.open_ssh(login, known or await self._pin_host_key(login))
+
+    def _login(self, endpoint: SshEndpoint) -> ssh.Login:
+        boot = self._target.offer.boot
+        if endpoint.key_file:
+            key = asyncssh.read_private_key(endpoint.key_file)
+        else:
+            key = asyncssh.import_private_key(self._services.identity.ssh_key)
+        return ssh.Login(endpoint, endpoint.user or (boot.ssh_user if boot else "root"), key)
 
     async def _pin_host_key(self, login: ssh.Login) -> str:
         secret = launch_secret(self._services.identity, self._target.launch)

@@ -6,6 +6,7 @@ from pydantic import Base64Bytes, BaseModel, BeforeValidator, ConfigDict, Field,
 
 from dispatcher.agent.protocol import Order
 from dispatcher.core.effects import StartAttempt
+from dispatcher.core.events import Claim
 from dispatcher.model import versions
 from dispatcher.model.hardware import Gpu, Hardware
 from dispatcher.model.spec import JobSpec
@@ -25,6 +26,7 @@ def order_for(start: StartAttempt, job: str, spec: JobSpec) -> Order:
     """A plain job is one step."""
     env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number), "DISPATCHER_JOB_ID": job}
     return {
+        "container": start.container,
         "steps": [
             {
                 "image": spec.image,
@@ -38,10 +40,11 @@ def order_for(start: StartAttempt, job: str, spec: JobSpec) -> Order:
         "mounts": [],
         "engine": start.engine,
         "cpus": spec.resources.cpus,
-        "memory": spec.resources.memory,
+        "memory": start.memory,
         "gpus": list(start.gpus),
         "max_runtime": spec.max_runtime or start.default_max_runtime,
         "stop_grace": spec.stop_grace,
+        "log_size": start.log_size,
     }
 
 
@@ -85,9 +88,20 @@ class Machine(_Message):
         )
 
 
+class _Claim(_Message):
+    container: Id | None = None
+    gpus: tuple[Id, ...] = ()
+
+
 class Hello(_Message):
     op: Literal["hello"]
-    attempts: list[Id]
+    attempts: dict[Id, _Claim | None]
+
+    def claims(self) -> dict[str, Claim | None]:
+        return {
+            id: Claim(claim.container, claim.gpus) if claim and claim.container else None
+            for id, claim in self.attempts.items()
+        }
 
 
 class Refused(_Message):
@@ -124,9 +138,13 @@ class Ended(_Message):
     ago: Age = 0
 
 
+class Notice(_Message):
+    op: Literal["notice"]
+
+
 class Pong(_Message):
     op: Literal["pong"]
 
 
-Message = Hello | Refused | Measured | Started | Log | Ended | Pong
+Message = Hello | Refused | Measured | Started | Log | Ended | Notice | Pong
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="op")])

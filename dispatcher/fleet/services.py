@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from dispatcher.core.events import Event
+from dispatcher.fleet.intake import LogIntake
 from dispatcher.store.history import History
-from dispatcher.store.logs import LogStorage
 from dispatcher.store.store import Identity
 
 
@@ -13,9 +13,10 @@ from dispatcher.store.store import Identity
 class Services:
     identity: Identity
     history: History
-    logs: LogStorage
+    logs: LogIntake
     tell: Callable[[Event], None]
     """Hands the core an event."""
     ask: Callable[[Event], Awaitable[object]]
     """The same, and waits until it is committed."""
-    log_grew: Callable[[str], None]
+    count_call: Callable[[str, str, str], None]
+    """Takes a driver call's pool, operation and result."""

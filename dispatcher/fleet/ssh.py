@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import hmac
+import shlex
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 import asyncssh
 
@@ -56,20 +58,23 @@ async def prove_host(login: Login, secret: str) -> str:
 @contextlib.asynccontextmanager
 async def open_ssh(login: Login, host_key: str) -> AsyncIterator[Stream]:
     bundle = agent_bundle()
-    program = f"{AGENT_HOME}/{bundle.name}"
+    home = shlex.quote(
+        str(PurePosixPath(login.endpoint.directory or AGENT_HOME)).removeprefix("~/")
+    )
+    program = f"{home}/{bundle.name}"
     async with _connect(login, host_key) as connection:
         missing, _ = await _run(connection, f"test -f {program}")
         if missing:
             # The size check keeps a transfer that was cut short from passing for the agent.
             upload = (
-                f"mkdir -p {AGENT_HOME} && rm -f {AGENT_HOME}/agent-* && cat >{program}.new && "
+                f"mkdir -p {home} && rm -f {home}/agent-*.pyz && cat >{program}.new && "
                 f"test $(wc -c <{program}.new) = {len(bundle.content)} && "
                 f"mv {program}.new {program}"
             )
-            failed, output = await _run(connection, f"({upload}) 2>&1", bundle.content)
+            failed, output = await _run(connection, _in_sh(f"({upload}) 2>&1"), bundle.content)
             if failed:
                 raise LinkError(f"the agent could not be copied: {_text(output)}")
-        command = f"exec python3 -I -S {program} {AGENT_HOME}"
+        command = f"exec python3 -I -S {program} {home}"
         async with asyncio.timeout(COMMAND_LIMIT):
             agent: _Process = await connection.create_process(command, encoding=None)
         yield Stream(agent.stdout, agent.stdin, agent.stderr)
@@ -126,6 +131,11 @@ async def _run(
                 raise LinkError("the host prints too much when logged in to")
         await process.wait_closed()
     return process.exit_status != 0, output
+
+
+def _in_sh(script: str) -> str:
+    """A lab account's own shell may be csh or fish."""
+    return f"sh -c {shlex.quote(script)}"
 
 
 def _text(output: bytes) -> str:

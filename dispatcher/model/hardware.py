@@ -89,6 +89,8 @@ class Measurement:
     hardware: Hardware
     taken_at: float
     expires_at: float | None
+    boot_digest: str | None = None
+    """A pool's boot script may install a GPU driver or an engine."""
 
     @property
     def key(self) -> tuple[str, str, str | None]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from dispatcher.model.hardware import Hardware
+from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome, Phase, Reason, WorkerMode, WorkerState
+from drivers import contract
 from drivers.contract import Endpoint, Offer, Tenure
 
 SECONDS_PER_HOUR = 3600
@@ -24,8 +26,19 @@ class Container:
     """The unfinished jobs that are bound to it."""
     state: JobState = JobState.QUEUED
     attempts: int = 0
+    retries: int = 0
+    """How many are left, for its own failures."""
+    faults: int = 0
+    asked_memory: int = 0
+    """Its shape has more once it has run out."""
     attempt: Attempt | None = None
     """The one attempt whose result is wanted."""
+    displaced: bool = False
+    """Its attempt is being preempted. It is back in the queue, to have room ready in time."""
+
+    @property
+    def in_queue(self) -> bool:
+        return self.state is JobState.QUEUED or self.displaced
 
     def rank(self) -> tuple[int, str]:
         """Priority, then age, since ids sort by time."""
@@ -53,6 +66,7 @@ class Attempt:
     outcome: Outcome | None = None
     exit_code: int | None = None
     message: str | None = None
+    logs_expired: bool = False
 
     def cost(self, now: float) -> float:
         return cost_of(self.price, self.assigned_at, self.ended_at or now)
@@ -75,6 +89,8 @@ class Worker:
     state: WorkerState = WorkerState.LAUNCHING
     mode: WorkerMode = WorkerMode.RUN
     reason: Reason | None = None
+    """For its state."""
+    mode_reason: Reason | None = None
     instance: str | None = None
     bound_at: float = 0
     """When we learned of its instance."""
@@ -83,10 +99,19 @@ class Worker:
     ready_at: float | None = None
     work_cost: float = 0
     """Of its ended attempts."""
+    boot_digest: str | None = None
+    """Of the pool's boot script when it was launched."""
+    adopted: bool = False
+    """It was launched after the backup from which the store was restored."""
 
     # The rest is not stored.
     attempts: dict[str, Attempt] = field(default_factory=dict)
+    strays: set[str] = field(default_factory=set)
+    """Attempts that it has and we do not. What they use is unknown, so it has no room meanwhile."""
     idle_since: float = 0
+    waited: float = 0
+    """How much of its time in this state counts against it."""
+    measure_at: float = float("inf")
     launched_for: Shape | None = None
     """Until its first attempt."""
 
@@ -118,6 +143,17 @@ class PendingLaunch:
     offer: Offer
     count: int
     boot_script: str | None
+    disk: int = 0
+    orphan_timeout: OrphanTimeout = field(default_factory=OrphanTimeout)
+
+    def tags(self, store_id: str) -> dict[str, str]:
+        """All that the core needs to know of an instance that it has never heard of."""
+        return {
+            contract.STORE_TAG: store_id,
+            contract.LAUNCH_TAG: self.token,
+            contract.TYPE_TAG: self.offer.instance_type.name,
+            contract.MARKET_TAG: "spot" if self.offer.spot else "on-demand",
+        }
 
 
 def cost_of(price: float, start: float, end: float) -> float:

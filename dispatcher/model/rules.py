@@ -1,5 +1,6 @@
 """The operator's settings, in the form that the planner and the core work from."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -7,12 +8,22 @@ from drivers.contract import InstanceType
 
 
 @dataclass(frozen=True, slots=True)
+class OrphanTimeout:
+    """When a cloud worker with no dispatcher and nothing running powers itself off."""
+
+    idle: float = 900
+    with_results: float = 86400
+
+
+@dataclass(frozen=True, slots=True)
 class PoolRules:
     name: str
     driver: str = ""
     instance_types: tuple[InstanceType, ...] = ()
+    include: tuple[str, ...] = ()
     location: str = ""
     """Where its instances are: the driver's name, and the driver's own location."""
+    cloud: bool = False
     listing_delay: float = 0
     min_workers: int = 0
     max_workers: int = 64
@@ -20,13 +31,32 @@ class PoolRules:
     allow_processes: bool = False
     boot_script: str | None = None
     boot_timeout: float = 600
+    orphan_timeout: OrphanTimeout = OrphanTimeout()
     labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def boot_digest(self) -> str | None:
+        return self.boot_script and hashlib.sha256(self.boot_script.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    jobs: float = 90 * 86400
+    logs: float = 30 * 86400
+    log_size: int = 100 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
 class Rules:
     pools: Mapping[str, PoolRules]
+    retention: Retention = Retention()
     max_price_factor: float = 1.5
+    max_hourly_cost: float | None = None
     idle_timeout: float = 60
+    """About one boot: waiting longer than that costs more than booting again."""
     default_max_runtime: float | None = None
     unplaceable_timeout: float = 3600
+    unreachable_timeout: float = 600
+    max_fault_retries: int = 5
+    max_memory_growth: float = 4
+    max_failed_boots: int = 3

@@ -1,6 +1,7 @@
 """A container's shape: all that decides where it can run. Equal shapes are planned together."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,9 @@ class Shape:
     has_image: bool = True
     pools: tuple[str, ...] = ()
     labels: tuple[tuple[str, str], ...] = ()
+    spot: Literal["never", "prefer", "only"] = "never"
+    avoid: str | None = None
+    """The worker that failed its last attempt."""
 
     @property
     def gpu_count(self) -> int:

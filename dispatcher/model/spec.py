@@ -1,7 +1,7 @@
 """The job spec: what a user asks for."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -109,7 +109,9 @@ class JobSpec(Section):
     workdir: Workdir | None = None
     resources: Resources = Resources()
     requires: Requires = Requires()
+    spot: Annotated[Literal["never", "prefer", "only"], fields.Lowercase] = "never"
     priority: Priority = 100
+    retries: Annotated[fields.Whole, Field(ge=0, le=100)] = 0
     max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
     stop_grace: fields.Duration = 10
     labels: fields.Labels = Field(default_factory=dict)
@@ -138,6 +140,7 @@ class JobSpec(Section):
             has_image=self.image is not None,
             pools=tuple(sorted(self.requires.pools)),
             labels=tuple(sorted(self.requires.labels.items())),
+            spot=self.spot,
         )
 
     def stored(self) -> str:

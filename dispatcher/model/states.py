@@ -32,8 +32,15 @@ class Outcome(enum.StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     TIMED_OUT = "timed_out"
     CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
     LOST = "lost"
+    GPU_FAULT = "gpu_fault"
     SETUP_FAILED = "setup_failed"
+
+    @property
+    def fault(self) -> bool:
+        """It is the infrastructure's failure, not the job's."""
+        return self in (Outcome.PREEMPTED, Outcome.LOST, Outcome.GPU_FAULT)
 
 
 class WorkerState(enum.StrEnum):
@@ -56,7 +63,9 @@ class WorkerState(enum.StrEnum):
 class WorkerMode(enum.StrEnum):
     RUN = "run"
     DRAIN = "drain"
-    """Takes no more work, and is terminated once it is empty."""
+    """Takes no more work. Unless it is our own machine, it is terminated once it is empty."""
+    HOLD = "hold"
+    """Takes no more work, and is terminated only on an operator's word."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,7 +61,7 @@ def parse_duration(text: str) -> float:
 def format_size(size: int) -> str:
     """Exact where a round unit allows, else fine enough to tell two close sizes apart."""
     for unit, name in ((GiB, "GiB"), (10**9, "GB"), (MiB, "MiB"), (10**6, "MB")):
-        if size % unit == 0:
+        if size % unit == 0 and size < 2**16 * unit:
             return f"{size // unit:,} {name}"
     if size >= 64 * GiB:
         return f"{size / GiB:,.1f} GiB"

@@ -9,7 +9,7 @@ from dispatcher.model.hardware import Gpu, Hardware
 from dispatcher.model.rules import PoolRules
 from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.units import count, format_size, whole_cpus
-from drivers.contract import Tenure
+from drivers.contract import Offer, Tenure
 
 DEFAULT_ARCH = "amd64"
 
@@ -31,12 +31,17 @@ class Misfit:
         return f"{machine} {self.has}; the job needs {self.needs}"
 
 
-def fits(shape: Shape, hardware: Hardware, pool: PoolRules, tenure: Tenure) -> bool:
-    return next(misfits(shape, hardware, pool, tenure), None) is None
+def fits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> bool:
+    return next(misfits(shape, hardware, pool, offer), None) is None
 
 
-def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, tenure: Tenure) -> Iterator[Misfit]:
+def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> Iterator[Misfit]:
+    tenure = offer.tenure
     yield from _pool_misfits(shape, pool)
+    if offer.spot and shape.spot == "never":
+        yield Misfit("spot", "is a spot offer", "spot: prefer or only")
+    if not offer.spot and shape.spot == "only" and tenure is not Tenure.OWNED:
+        yield Misfit("spot", "is on demand", "spot")
     if tenure is Tenure.OWNED and not hardware.measured:
         return  # It has no listing, so nothing is known yet.
     yield from _machine_misfits(shape, hardware, tenure)

@@ -1,11 +1,17 @@
 """The free room on a worker, real or still to come, while one plan is being made."""
 
+from dataclasses import replace
+
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Worker
 from dispatcher.model.rules import PoolRules
 from dispatcher.model.shape import Shape
 from dispatcher.planner.fit import fits, suits
+from dispatcher.planner.menu import Choice
 from drivers.contract import Offer
+
+SMALLEST_DISK = 20 * 2**30
+"""Leaves room for jobs with small requests to join, for about a fifth of a cent an hour."""
 
 
 class Room:
@@ -28,7 +34,7 @@ class Room:
 
     def could_run(self, shape: Shape) -> bool:
         """If it were empty."""
-        return fits(shape, self.hardware, self.pool, self.offer.tenure)
+        return fits(shape, self.hardware, self.pool, self.offer)
 
     def take(self, shape: Shape) -> tuple[str, ...] | None:
         """Sets room aside and returns its GPUs' UUIDs, or returns None if there is no room."""
@@ -36,6 +42,7 @@ class Room:
             shape.millicpus > self.millicpus
             or shape.memory > self.memory
             or shape.disk > max(self.disk, 0)
+            or (self.worker is not None and self.worker.id == shape.avoid)
             or not self.could_run(shape)
         ):
             return None
@@ -57,6 +64,26 @@ class Room:
     def rank(self) -> tuple[bool, float, int]:
         """Without GPUs, then cheap, then full, so that dear and empty workers can be let go."""
         return bool(self.hardware.gpus), self.offer.price, self.millicpus
+
+
+def new_room(choice: Choice, offer: Offer, shape: Shape | None) -> Room:
+    """Where the disk is ours to choose, it is sized for as many such containers as would fit."""
+    hardware = choice.hardware
+    if offer.max_disk:
+        wanted = shape.disk * copies(shape, hardware) if shape else 0
+        free = offer.boot.scratch_size if offer.boot else 0
+        hardware = replace(hardware, disk=min(offer.max_disk, max(SMALLEST_DISK, free, wanted)))
+    return Room(choice.pool, offer, hardware)
+
+
+def copies(shape: Shape, hardware: Hardware) -> int:
+    """How many fit on an empty machine, by CPUs, memory and GPUs."""
+    pairs = [
+        (hardware.millicpus, shape.millicpus),
+        (hardware.usable_memory, shape.memory),
+        (len(hardware.gpus), shape.gpu_count),
+    ]
+    return max(1, min(has // needs for has, needs in pairs if needs))
 
 
 class Rooms:

@@ -1,21 +1,20 @@
 """All that the planner looks at. It changes none of it."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from dispatcher.model.records import Worker
-from dispatcher.model.rules import Rules
+from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.states import Reason
 from dispatcher.model.units import count
-from dispatcher.planner.blocks import Blocks
+from dispatcher.planner import limits
+from dispatcher.planner.limits import Load, Refusals
 from dispatcher.planner.menu import Choice, Menu
 from dispatcher.planner.queue import Queue
 from drivers.contract import Offer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Situation:
     now: float
     rules: Rules
@@ -23,25 +22,61 @@ class Situation:
     queue: Queue
     workers: Collection[Worker]
     """Those not yet confirmed gone."""
-    blocks: Blocks
+    refusals: Refusals
     closed: Mapping[str, Reason]
     """The pools that may launch nothing."""
+    paused: Mapping[str, Reason]
+    """The pools that may start nothing either."""
+    unknown_offers: Reason | None
+    """Some pool has yet to say what it offers, so it might run anything."""
 
-    @cached_property
-    def headcount(self) -> Counter[str]:
-        return Counter(worker.pool for worker in self.workers)
-
-    def offer(self, choice: Choice, planned: int = 0) -> Offer | Reason:
-        """The offer to launch, beyond `planned` others in its pool, or what is in the way."""
+    def offer(self, choice: Choice, load: Load) -> Offer | Reason:
+        """The offer to launch on top of this load, or what is in the way."""
         pool = choice.pool
-        if pool.name in self.closed:
-            return self.closed[pool.name]
-        if (workers := self.headcount[pool.name] + planned) >= pool.max_workers:
-            message = f"pool {pool.name} has {count(workers, 'worker')}"
-            return Reason("max_workers", f"{message}, and max_workers is {pool.max_workers}")
+        if closed := self.paused.get(pool.name) or self.closed.get(pool.name):
+            return closed
         reasons = []
         for offer in choice.offers:
-            if not (reason := self.blocks.against(pool.name, offer, self.now)):
+            if not (reason := self._block(pool, offer, load) or self._limit(pool, offer, load)):
                 return offer
             reasons.append(reason)
-        return reasons[0]
+        # Where each zone fails in its own way, none hides another.
+        causes = dict.fromkeys(r.message for r in reasons if r.code == reasons[0].code)
+        return Reason(reasons[0].code, ". ".join(list(causes)[:3]))
+
+    def _block(self, pool: PoolRules, offer: Offer, load: Load) -> Reason | None:
+        image = limits.image_scope(pool.name, offer)
+        for scope in (
+            image,
+            limits.market_scope(pool.name, offer),
+            limits.offer_scope(pool.name, offer),
+        ):
+            if block := self.refusals.block(scope, self.now):
+                return block.explained(self.now)
+        failures = self.refusals.failed_boots.get(image, 0)
+        if failures and load.in_flight(image) >= max(1, self.rules.max_failed_boots - failures):
+            message = f"{offer.instance_type.name} has failed {count(failures, 'boot')} in a row"
+            return Reason("boot_failures", f"{message}, so more wait until one succeeds")
+        return None
+
+    def _limit(self, pool: PoolRules, offer: Offer, load: Load) -> Reason | None:
+        """These are what a lighter load would get past."""
+        name = offer.instance_type.name
+        if (workers := load.workers(pool.name)) >= pool.max_workers:
+            message = f"pool {pool.name} has {count(workers, 'worker')}"
+            return Reason("max_workers", f"{message}, and max_workers is {pool.max_workers}")
+        most = self.rules.max_hourly_cost
+        if most is not None and offer.price and load.price + offer.price > most + 1e-9:
+            return Reason(
+                "max_hourly_cost",
+                f"the workers cost ${load.price:.2f}/h, {name} would add ${offer.price:g}/h, "
+                f"and max_hourly_cost is ${most:g}",
+            )
+        quota = limits.quota_scope(pool.name, offer)
+        block = self.refusals.block(quota, self.now)
+        if block and load.cpus(quota) + offer.instance_type.cpus >= block.cpus:
+            return block.explained(self.now)
+        batch, until = self.refusals.batch_limits.get(quota, (0, 0))
+        if until > self.now and load.in_flight(quota) >= batch:
+            return Reason("launching", f"{name} is near its quota, and is launched a few at a time")
+        return None

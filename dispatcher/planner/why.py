@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from dispatcher.model.records import Container, Worker
 from dispatcher.model.shape import Shape
-from dispatcher.model.states import Reason, WorkerState
+from dispatcher.model.states import Reason, WorkerMode, WorkerState
 from dispatcher.model.units import count, format_duration, format_size, whole_cpus
 from dispatcher.planner.fit import misfits
+from dispatcher.planner.limits import Load
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.plan import Plan
 from dispatcher.planner.room import Room
@@ -23,6 +24,7 @@ class Explainer:
     def __init__(self, situation: Situation, plan: Plan) -> None:
         self._situation = situation
         self._plan = plan
+        self._load = Load(situation.workers)
         self._of_shape: dict[Shape, Reason] = {}
 
     def why(self, container: Container) -> Reason:
@@ -54,7 +56,9 @@ class Explainer:
         since = worker.launched_at if worker.state.starting else worker.since
         age = format_duration(self._situation.now - since)
         message = f"{_label(worker)} has been {worker.state} for {age}"
-        if worker.reason:
+        if worker.strays:
+            message = f"{_label(worker)} is stopping work that is no longer wanted"
+        elif worker.reason:
             message += f" ({worker.reason.message})"
         return Reason("booting" if worker.state.starting else "worker_unreachable", message)
 
@@ -66,6 +70,8 @@ class Explainer:
     def _work_out(self, shape: Shape) -> Reason:
         situation = self._situation
         eligible = situation.menu.eligible(shape)
+        if not eligible and (unknown := situation.unknown_offers):
+            return unknown
         if not eligible:
             timeout = format_duration(situation.rules.unplaceable_timeout)
             fate = f"The job fails if this lasts for {timeout} (unplaceable_timeout)."
@@ -78,12 +84,20 @@ class Explainer:
         return Reason(obstacles[0].code, _sentences(causes))
 
     def _obstacle(self, choice: Choice, shape: Shape) -> Reason:
+        if paused := self._situation.paused.get(choice.pool.name):
+            return paused
         for worker in self._situation.workers if choice.tenure is Tenure.OWNED else ():
-            if (worker.pool, worker.type_name) == (choice.pool.name, choice.name):
-                if worker.state is not WorkerState.READY:
-                    return Reason("worker_unreachable", self._awaiting(worker).message)
-                return _no_room(Room(choice.pool, worker.offer, worker.hardware, worker), shape)
-        offer = self._situation.offer(choice)
+            if (worker.pool, worker.type_name) != (choice.pool.name, choice.name):
+                continue
+            if worker.mode is not WorkerMode.RUN:
+                resume = f"`dispatcher workers resume {worker.id}` ends that"
+                return Reason("no_room", f"{_label(worker)} is in {worker.mode} mode; {resume}")
+            if worker.state is not WorkerState.READY or worker.strays:
+                return Reason("worker_unreachable", self._awaiting(worker).message)
+            if worker.id == shape.avoid:
+                return Reason("no_room", f"{_label(worker)} failed its last attempt")
+            return _no_room(Room(choice.pool, worker.offer, worker.hardware, worker), shape)
+        offer = self._situation.offer(choice, self._load)
         if isinstance(offer, Reason):
             return offer
         return Reason("booting", f"{choice.label} is about to be launched")
@@ -91,11 +105,15 @@ class Explainer:
     def _unfit_workers(self, shape: Shape) -> Iterator[str]:
         """Workers of a type that should fit, whose own measurement says otherwise."""
         situation = self._situation
-        eligible = {(choice.pool.name, choice.name) for choice in situation.menu.eligible(shape)}
+        eligible = {
+            (choice.pool.name, choice.name, choice.spot)
+            for choice in situation.menu.eligible(shape)
+        }
         for worker in situation.workers:
-            if worker.ready_at is not None and (worker.pool, worker.type_name) in eligible:
+            kind = worker.pool, worker.type_name, worker.offer.spot
+            if worker.ready_at is not None and kind in eligible:
                 pool = situation.rules.pools[worker.pool]
-                found = misfits(shape, worker.hardware, pool, worker.offer.tenure)
+                found = misfits(shape, worker.hardware, pool, worker.offer)
                 if misfit := next(found, None):
                     yield misfit.sentence(f"{_label(worker)}, as measured,")
 

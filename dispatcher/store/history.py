@@ -146,3 +146,7 @@ class History:
         with self._reading() as db:
             found = db.execute(query.where(workers.c.id == id) if id else query).mappings()
             return [rows.WORKERS.load(row) for row in found][::-1]
+
+    def console(self, worker: str) -> str | None:
+        with self._reading() as db:
+            return db.execute(select(workers.c.console).where(workers.c.id == worker)).scalar()

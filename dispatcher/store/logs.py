@@ -1,66 +1,64 @@
 """Where attempts' output is kept, so that it outlives the worker."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Protocol
 
-STREAMS = ("stdout", "stderr")
+from dispatcher.agent.logfile import LogFile
+from dispatcher.agent.protocol import STREAMS
 
 
 class LogStorage(Protocol):
-    """Its methods may block."""
+    """Offsets count every byte that was written, kept or not. Its methods may block."""
 
     def size(self, attempt: str, stream: str) -> int: ...
 
-    def read(self, attempt: str, stream: str, offset: int, limit: int) -> bytes: ...
+    def read(self, attempt: str, stream: str, offset: int, limit: int) -> tuple[int, bytes]:
+        """The first bytes that are kept at or after `offset`, and where they start."""
 
-    def write(self, attempt: str, stream: str, offset: int, data: bytes) -> None:
-        """Writing the same bytes again is harmless."""
+    def write(self, attempt: str, stream: str, offset: int, data: bytes, cap: int) -> None:
+        """Writing the same bytes again is harmless. Past `cap`, the head and the tail are kept."""
 
     def seal(self, attempt: str) -> None:
         """Makes the logs durable. After this the worker may delete its copy."""
 
     def last_output_at(self, attempt: str) -> float | None: ...
 
+    def remove(self, attempt: str) -> None: ...
+
 
 class LogFiles:
-    """One file per attempt and stream, made when the first byte comes."""
+    """Files for each attempt and stream, made when the first byte comes."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
-    def _path(self, attempt: str, stream: str) -> Path:
+    def _folder(self, attempt: str) -> Path:
         # The start of an id is its time, so this makes a folder about every ten hours.
-        return self._directory / attempt[2:6] / f"{attempt}.{stream}"
+        return self._directory / attempt[2:6]
 
-    def _stat(self, attempt: str, stream: str) -> os.stat_result | None:
-        try:
-            return self._path(attempt, stream).stat()
-        except FileNotFoundError:
-            return None
+    def _log(self, attempt: str, stream: str) -> LogFile:
+        return LogFile(self._folder(attempt) / f"{attempt}.{stream}")
+
+    def _files(self, attempt: str) -> list[Path]:
+        return [path for stream in STREAMS for _, path in self._log(attempt, stream).pieces()]
 
     def size(self, attempt: str, stream: str) -> int:
-        stat = self._stat(attempt, stream)
-        return stat.st_size if stat else 0
+        return self._log(attempt, stream).size()
 
-    def read(self, attempt: str, stream: str, offset: int, limit: int) -> bytes:
-        if offset >= self.size(attempt, stream):
-            return b""
-        with self._path(attempt, stream).open("rb") as file:
-            file.seek(offset)
-            return file.read(limit)
+    def read(self, attempt: str, stream: str, offset: int, limit: int) -> tuple[int, bytes]:
+        log = self._log(attempt, stream)
+        return log.read(offset, limit) if offset < log.size() else (offset, b"")
 
-    def write(self, attempt: str, stream: str, offset: int, data: bytes) -> None:
-        path = self._path(attempt, stream)
+    def write(self, attempt: str, stream: str, offset: int, data: bytes, cap: int) -> None:
         self._directory.mkdir(mode=0o700, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.seek(offset)
-            file.write(data)
+        self._folder(attempt).mkdir(exist_ok=True)
+        self._log(attempt, stream).write(offset, data, cap)
 
     def seal(self, attempt: str) -> None:
-        files = [self._path(attempt, stream) for stream in STREAMS if self.size(attempt, stream)]
-        for path in [*files, files[0].parent, self._directory] if files else ():
+        files = [path for path in self._files(attempt) if path.exists()]
+        for path in {*files, *(file.parent for file in files), self._directory} if files else ():
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -68,5 +66,14 @@ class LogFiles:
                 os.close(descriptor)
 
     def last_output_at(self, attempt: str) -> float | None:
-        stats = (self._stat(attempt, stream) for stream in STREAMS)
-        return max((stat.st_mtime for stat in stats if stat), default=None)
+        times = []
+        for path in self._files(attempt):
+            with contextlib.suppress(FileNotFoundError):
+                times.append(path.stat().st_mtime)
+        return max(times, default=None)
+
+    def remove(self, attempt: str) -> None:
+        for stream in STREAMS:
+            self._log(attempt, stream).remove()
+        with contextlib.suppress(OSError):  # It goes with the last of its logs.
+            self._folder(attempt).rmdir()

@@ -10,9 +10,10 @@ from pydantic import TypeAdapter
 from sqlalchemy import Table
 
 from dispatcher.model.hardware import Hardware, Measurement
-from dispatcher.model.records import Attempt, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, Container, PendingLaunch, Worker
+from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
-from dispatcher.model.states import Outcome, Phase, Reason, WorkerMode, WorkerState
+from dispatcher.model.states import JobState, Outcome, Phase, Reason, WorkerMode, WorkerState
 from dispatcher.store import schema
 from drivers.contract import Endpoint, InstanceType, Offer
 
@@ -50,8 +51,9 @@ class Rows(Generic[T]):
     def dump(self, record: T) -> dict[str, Any]:
         return _convert({name: getattr(record, name) for name in self._names}, self._dumps)
 
-    def load(self, row: Mapping[Any, Any]) -> T:
-        record: T = self._kind(**_convert({name: row[name] for name in self._names}, self._loads))
+    def load(self, row: Mapping[Any, Any], **others: Any) -> T:
+        values = _convert({name: row[name] for name in self._names}, self._loads)
+        record: T = self._kind(**values, **others)
         return record
 
 
@@ -62,6 +64,7 @@ def _convert(values: dict[str, Any], by: Mapping[str, Callable[[Any], Any]]) -> 
     return values
 
 
+CONTAINERS = Rows[Container](Container, schema.containers, shape=SHAPE, state=JobState)
 ATTEMPTS = Rows[Attempt](
     Attempt,
     schema.attempts,
@@ -76,11 +79,14 @@ WORKERS = Rows[Worker](
     offer=_OFFER,
     hardware=_HARDWARE,
     reason=REASON,
+    mode_reason=REASON,
     endpoint=Json(Endpoint),
     state=WorkerState,
     mode=WorkerMode,
 )
-LAUNCHES = Rows[PendingLaunch](PendingLaunch, schema.launches, offer=_OFFER)
+LAUNCHES = Rows[PendingLaunch](
+    PendingLaunch, schema.launches, offer=_OFFER, orphan_timeout=Json(OrphanTimeout)
+)
 MEASUREMENTS = Rows[Measurement](
     Measurement, schema.measurements, instance_type=Json(InstanceType), hardware=_HARDWARE
 )

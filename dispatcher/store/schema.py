@@ -5,6 +5,7 @@ Times are seconds since the epoch. Columns that hold structured values hold JSON
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     Double,
     Index,
@@ -26,6 +27,9 @@ identity = Table(
     Column("last_id", BigInteger, nullable=False),
     Column("ssh_key", Text, nullable=False),
     Column("secret", Text, nullable=False),
+    # The ids that were given out between the last backup and its restore.
+    Column("missed_from", BigInteger),
+    Column("missed_until", BigInteger),
 )
 
 submissions = Table(
@@ -56,6 +60,7 @@ jobs = Table(
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_submission", "submission", "id"),
     Index("jobs_by_app", "app", "id"),
+    Index("jobs_by_end", "ended_at"),
 )
 
 # Apart from `jobs`, so that a change of state does not rewrite a large spec.
@@ -85,6 +90,9 @@ containers = Table(
     Column("state", Text, nullable=False),
     Column("queued_at", Double, nullable=False),
     Column("attempts", Integer, nullable=False),
+    Column("retries", Integer, nullable=False),
+    Column("faults", Integer, nullable=False),
+    Column("asked_memory", BigInteger, nullable=False),
 )
 
 attempts = Table(
@@ -106,6 +114,8 @@ attempts = Table(
     Column("outcome", Text),
     Column("exit_code", Integer),
     Column("message", Text),
+    Column("logs_expired", Boolean, nullable=False),
+    Index("attempts_by_end", "logs_expired", "ended_at"),
     Index("attempts_by_container", "container", "number", unique=True),
     Index("attempts_by_phase", "phase"),
 )
@@ -122,6 +132,10 @@ workers = Table(
     Column("state", Text, nullable=False),
     Column("mode", Text, nullable=False),
     Column("reason", Text),
+    Column("mode_reason", Text),
+    Column("boot_digest", Text),
+    Column("adopted", Boolean, nullable=False),
+    Column("console", Text),
     Column("instance", Text),
     Column("endpoint", Text),
     Column("host_key", Text),
@@ -143,6 +157,8 @@ launches = Table(
     Column("offer", Text, nullable=False),
     Column("count", Integer, nullable=False),
     Column("boot_script", Text),
+    Column("disk", BigInteger, nullable=False),
+    Column("orphan_timeout", Text, nullable=False),
 )
 
 measurements = Table(
@@ -154,4 +170,16 @@ measurements = Table(
     Column("hardware", Text, nullable=False),
     Column("taken_at", Double, nullable=False),
     Column("expires_at", Double),
+    Column("boot_digest", Text),
+)
+
+paused_pools = Table("paused_pools", metadata, Column("pool", Text, primary_key=True))
+
+# On workers whose rows have been deleted.
+spent = Table(
+    "spent",
+    metadata,
+    Column("pool", Text, primary_key=True),
+    Column("use", Text, primary_key=True),
+    Column("dollars", Double, nullable=False),
 )

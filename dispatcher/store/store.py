@@ -1,12 +1,25 @@
 """Commits the core's changes, and loads what is unfinished. Its methods block."""
 
 import secrets
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import asyncssh
-from sqlalchemy import Connection, Engine, Table, bindparam, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Table,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 from sqlalchemy.dialects.sqlite import insert as insert_or_update
 
 from dispatcher.core.changes import Changes, JobStatus, Stored, Submission
@@ -30,16 +43,23 @@ class Store:
     def __init__(self, engine: Engine) -> None:
         """Takes the lead, which shuts out any earlier leader."""
         self._engine = engine
+        self._writer = threading.Lock()
         table = schema.identity
-        with translating_errors(), engine.begin() as db:
+        with self.writing() as db:
             if not db.execute(update(table).values(epoch=table.c.epoch + 1)).rowcount:
                 db.execute(insert(table).values(_new_identity()))
             row = db.execute(select(table)).one()
         self.identity = Identity(row.store_id, row.epoch, row.ssh_key, row.secret)
 
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """One transaction. SQLite has one writer at a time, and here they queue up."""
+        with self._writer, translating_errors(), self._engine.begin() as db:
+            yield db
+
     def commit(self, changes: Changes, last_id: int) -> None:
         """All or nothing."""
-        with translating_errors(), self._engine.begin() as db:
+        with self.writing() as db:
             fence = update(schema.identity).where(schema.identity.c.epoch == self.identity.epoch)
             if not db.execute(fence.values(last_id=last_id)).rowcount:
                 raise StoreError("another dispatcher has taken over the store")
@@ -49,14 +69,7 @@ class Store:
                 db.execute(by_id, [_status_row(*each) for each in changes.jobs.items()])
             _upsert(db, schema.containers, map(_container_row, changes.containers.values()))
             _upsert(db, schema.attempts, map(rows.ATTEMPTS.dump, changes.attempts.values()))
-            _upsert(db, schema.workers, map(_worker_row, changes.workers.values()))
-            launches = changes.launches
-            _insert(db, schema.launches, map(rows.LAUNCHES.dump, filter(None, launches.values())))
-            if answered := [token for token, launch in launches.items() if launch is None]:
-                db.execute(delete(schema.launches).where(schema.launches.c.token.in_(answered)))
-            if changes.measurements is not None:
-                db.execute(delete(schema.measurements))
-                _insert(db, schema.measurements, map(rows.MEASUREMENTS.dump, changes.measurements))
+            _commit_fleet(db, changes)
 
     def load(self) -> Stored:
         attempts, workers = schema.attempts, schema.workers
@@ -67,15 +80,18 @@ class Store:
             def load(kind: rows.Rows[Any], query: Any) -> list[Any]:
                 return [kind.load(row) for row in db.execute(query).mappings()]
 
+            identity = db.execute(select(schema.identity)).one()
             return Stored(
                 store_id=self.identity.store_id,
-                last_id=db.execute(select(schema.identity.c.last_id)).scalar_one(),
+                last_id=identity.last_id,
                 containers=_unfinished_containers(db),
                 attempts=load(rows.ATTEMPTS, select(attempts).where(unended)),
                 workers=load(rows.WORKERS, select(workers).where(present).order_by(workers.c.id)),
                 launches=load(rows.LAUNCHES, select(schema.launches)),
                 measurements=load(rows.MEASUREMENTS, select(schema.measurements)),
-                spent=_spent(db),
+                spent=spent_on(db, workers.c.state == WorkerState.GONE),
+                paused=frozenset(db.execute(select(schema.paused_pools)).scalars()),
+                missed=range(identity.missed_from or 0, identity.missed_until or 0),
             )
 
 
@@ -87,6 +103,22 @@ def _new_identity() -> dict[str, Any]:
         "ssh_key": asyncssh.generate_private_key("ssh-ed25519").export_private_key().decode(),
         "secret": secrets.token_hex(32),
     }
+
+
+def _commit_fleet(db: Connection, changes: Changes) -> None:
+    workers, launches = schema.workers, changes.launches
+    _upsert(db, workers, map(_worker_row, changes.workers.values()))
+    for worker, console in changes.consoles.items():
+        db.execute(update(workers).where(workers.c.id == worker).values(console=console))
+    _insert(db, schema.launches, map(rows.LAUNCHES.dump, filter(None, launches.values())))
+    if answered := [token for token, launch in launches.items() if launch is None]:
+        db.execute(delete(schema.launches).where(schema.launches.c.token.in_(answered)))
+    if changes.measurements is not None:
+        db.execute(delete(schema.measurements))
+        _insert(db, schema.measurements, map(rows.MEASUREMENTS.dump, changes.measurements))
+    if changes.paused is not None:
+        db.execute(delete(schema.paused_pools))
+        _insert(db, schema.paused_pools, ({"pool": pool} for pool in changes.paused))
 
 
 def _insert(db: Connection, table: Table, new: Iterable[dict[str, Any]]) -> None:
@@ -149,15 +181,7 @@ def _status_row(job: str, status: JobStatus) -> dict[str, Any]:
 
 
 def _container_row(container: Container) -> dict[str, Any]:
-    return {
-        "id": container.id,
-        "origin": container.jobs[0],
-        "shape": rows.SHAPE.dump(container.shape),
-        "priority": container.priority,
-        "state": container.state,
-        "queued_at": container.queued_at,
-        "attempts": container.attempts,
-    }
+    return {**rows.CONTAINERS.dump(container), "origin": container.jobs[0]}
 
 
 def _worker_row(worker: Worker) -> dict[str, Any]:
@@ -175,25 +199,19 @@ def _unfinished_containers(db: Connection) -> list[Container]:
         .order_by(table.c.id)
     )
     found: dict[str, Container] = {}
-    for row in db.execute(query):
-        if row.id not in found:
-            shape, state = rows.SHAPE.load(row.shape), JobState(row.state)
-            found[row.id] = Container(
-                row.id, shape, row.priority, row.queued_at, (), state, row.attempts
-            )
-        found[row.id].jobs += (row.job,)
+    for row in db.execute(query).mappings():
+        if row["id"] not in found:
+            found[row["id"]] = rows.CONTAINERS.load(row, jobs=())
+        found[row["id"]].jobs += (row["job"],)
     return list(found.values())
 
 
-def _spent(db: Connection) -> dict[tuple[str, str], float]:
+def spent_on(db: Connection, chosen: ColumnElement[bool]) -> dict[tuple[str, str], float]:
+    """By pool and use: on these workers, and on those whose rows have been deleted."""
     workers, uses = schema.workers, ("boot", "work", "idle")
-    query = (
-        select(workers.c.pool, *(func.sum(workers.c[f"{use}_cost"]) for use in uses))
-        .where(workers.c.state == WorkerState.GONE)
-        .group_by(workers.c.pool)
-    )
-    return {
-        (pool, use): cost
-        for pool, *costs in db.execute(query)
-        for use, cost in zip(uses, costs, strict=True)
-    }
+    sums = select(workers.c.pool, *(func.sum(workers.c[f"{use}_cost"]) for use in uses))
+    totals = {(pool, use): cost for pool, use, cost in db.execute(select(schema.spent))}
+    for pool, *costs in db.execute(sums.where(chosen).group_by(workers.c.pool)):
+        for use, cost in zip(uses, costs, strict=True):
+            totals[pool, use] = totals.get((pool, use), 0) + cost
+    return totals

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.loop import Loop
-from dispatcher.web import jobs, logs, workers
+from dispatcher.web import jobs, logs, pools, workers
 from dispatcher.web.gauges import Gauges
 from dispatcher.web.problems import Problem, as_problems
 from dispatcher.web.requests import LOOP
@@ -26,7 +26,7 @@ def make_app(loop: Loop, token: str) -> web.Application:
     )
     app[LOOP] = loop
     loop.telemetry.registry.register(Gauges(loop))
-    app.add_routes([*open_routes, *jobs.routes, *logs.routes, *workers.routes])
+    app.add_routes([*open_routes, *jobs.routes, *logs.routes, *workers.routes, *pools.routes])
     app.router.add_post("/api/v1/jobs", Submissions(loop).post)
     return app
 
@@ -59,7 +59,7 @@ async def health(request: web.Request) -> web.Response:
 @open_routes.get("/readyz")
 async def readiness(request: web.Request) -> web.StreamResponse:
     """Whether jobs would be accepted."""
-    if error := request.app[LOOP].store_error:
+    if error := request.app[LOOP].storage_error:
         raise Problem(503, "store_failing", error)
     return await health(request)
 

@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dispatcher.core.attempts import wanted_by
 from dispatcher.core.state import State
 from dispatcher.loop import Loop
 from dispatcher.model.states import JobState, WorkerState
@@ -23,8 +24,8 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         now, core = time.time(), self._loop.core
         state = core.state
-        queued = state.queue.held + sum(map(len, state.queue.by_shape.values()))
-        containers = {JobState.QUEUED: queued, JobState.RUNNING: len(state.containers) - queued}
+        running = sum(bool(wanted_by(state, attempt)) for attempt in state.attempts.values())
+        containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
         waiting = core.explainer(now).tally()
         strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
         yield _gauge("containers", "Unfinished containers.", "state", containers)
@@ -35,6 +36,15 @@ class Gauges(Collector):
         yield _gauge("gpus", "Measured GPUs.", "pool model state", _gpus(state))
         yield _gauge("hourly_cost_dollars", "The price of all workers.", "pool", _prices(state))
         yield _gauge("foreign_instances", "Instances of another store.", "pool", strangers)
+        yield _gauge(
+            "breakers_open", "Types paused for failed boots.", "pool", _breakers(state, now)
+        )
+        paused = {name: name in state.paused for name in state.pools}
+        yield _gauge("pool_paused", "1 if an operator has paused it.", "pool", paused)
+        suspect = {name: pool.network_suspect for name, pool in state.pools.items()}
+        yield _gauge("network_suspect", "1 if most busy workers are silent.", "pool", suspect)
+        failing = {(): bool(self._loop.storage_error)}
+        yield _gauge("store_failing", "1 while new work is refused.", "", failing)
         costs = CounterMetricFamily(
             "dispatcher_cost_dollars",
             "Spent on workers since the store began.",
@@ -53,6 +63,15 @@ def _gauge(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Me
     for key, value in values.items():
         gauge.add_metric(key if isinstance(key, tuple) else [key], value)
     return gauge
+
+
+def _breakers(state: State, now: float) -> dict[str, int]:
+    return {
+        pool: sum(
+            block.reason.code == "boot_failures" for block in state.refusals.in_force(pool, now)
+        )
+        for pool in state.pools
+    }
 
 
 def _workers(state: State) -> Counter[tuple[str, str, str]]:

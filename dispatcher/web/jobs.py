@@ -58,6 +58,8 @@ async def cancel_jobs(request: web.Request) -> web.Response:
     loop, selection = request.app[LOOP], read_query(request, SelectionQuery).selection()
     if selection == Selection():
         raise Invalid("select the jobs by id, submission, label, app or state")
+    if empty := [key for key, value in request.query.items() if not value]:
+        raise Invalid(f"{empty[0]} is empty, which would cancel more than is meant; fill it in")
     ids = await asyncio.to_thread(loop.history.unfinished, selection)
     return web.json_response({"cancelled": await loop.ask(Cancelled(ids))})
 

@@ -35,6 +35,8 @@ async def get_logs(request: web.Request) -> web.StreamResponse:
     attempt = await _choose_attempt(request, query)
     if attempt is None:
         return web.Response(headers=headers)
+    if attempt.logs_expired:
+        raise Problem(410, "expired", "these logs have been deleted, as retention.logs asks")
     offset = query.offset
     if query.tail is not None:
         tail = await asyncio.to_thread(_tail_start, loop.logs, attempt.id, query.stream, query.tail)
@@ -47,14 +49,26 @@ async def get_logs(request: web.Request) -> web.StreamResponse:
         while True:
             # Logs are stored before the end is committed, so ask in this order.
             last_round = not query.follow or await _has_ended(request, attempt)
-            read = loop.logs.read
-            while data := await asyncio.to_thread(read, attempt.id, query.stream, offset, _CHUNK):
-                await response.write(data)
-                offset += len(data)
+            offset = await _copy(loop.logs, attempt.id, query.stream, offset, response)
             if last_round:
                 return response
             await news.wait()
             news.clear()
+
+
+async def _copy(
+    logs: LogStorage, attempt: str, stream: str, offset: int, response: web.StreamResponse
+) -> int:
+    """All that is there now. Returns the next offset."""
+    while True:
+        start, data = await asyncio.to_thread(logs.read, attempt, stream, offset, _CHUNK)
+        if not data:
+            return offset
+        if start > offset:
+            note = f"\n[dispatcher: {start - offset:,} bytes left out, past retention.log_size]\n"
+            await response.write(note.encode())
+        await response.write(data)
+        offset = start + len(data)
 
 
 async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | None:
@@ -88,9 +102,22 @@ def _tail_start(logs: LogStorage, attempt: str, stream: str, lines: int) -> int:
         return end
     end -= 1  # A final newline ends the last line; it does not begin another.
     while end > 0:
-        start = max(0, end - _CHUNK)
-        chunk = logs.read(attempt, stream, start, end - start)
+        start, chunk = _read_back(logs, attempt, stream, end)
+        if not chunk:
+            return end  # The rest of the tail was left out.
         if (found := chunk.count(b"\n")) >= lines:
             return start + len(chunk.rsplit(b"\n", lines)[0]) + 1
         lines, end = lines - found, start
     return 0
+
+
+def _read_back(logs: LogStorage, attempt: str, stream: str, end: int) -> tuple[int, bytes]:
+    """Up to a chunk of the unbroken run of bytes that ends at `end`, and where that starts."""
+    offset, run = max(0, end - _CHUNK), b""
+    while offset < end:
+        start, data = logs.read(attempt, stream, offset, end - offset)
+        if start >= end or not data:
+            return end, b""
+        data = data[: end - start]
+        offset, run = start + len(data), (run if start == offset else b"") + data
+    return end - len(run), run

@@ -12,6 +12,7 @@ from dispatcher.core.events import NewJob, Submitted
 from dispatcher.core.jobs import Impossible
 from dispatcher.documents.jobs import about_job, read_jobs
 from dispatcher.loop import Loop
+from dispatcher.store.database import StoreError
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import read_body
 
@@ -64,6 +65,8 @@ class Submissions:
             async with self._parsing:
                 jobs = await asyncio.to_thread(_new_jobs, body, json_only)
         await self._loop.acquainted()
+        if trouble := self._loop.storage_error:
+            raise StoreError(trouble)
         try:
             accepted = await self._loop.ask(Submitted(ADMIN, jobs, key, digest))
         except Impossible as error:

@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from typing import cast
 
 from aiohttp import web
 
+from dispatcher.core.events import WorkerAction, WorkerCommand
 from dispatcher.model.fields import Section
+from dispatcher.model.records import Worker
 from dispatcher.model.units import quote
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import LOOP, read_query
@@ -33,8 +36,21 @@ async def list_workers(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/workers/{id}")
 async def get_worker(request: web.Request) -> web.Response:
+    worker = await _read_worker(request)
+    console = await asyncio.to_thread(request.app[LOOP].history.console, worker.id)
+    return web.json_response({**worker_view(worker, time.time()), "console": console})
+
+
+@routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate}")
+async def command_worker(request: web.Request) -> web.StreamResponse:
+    worker, action = await _read_worker(request), request.match_info["action"]
+    await request.app[LOOP].ask(WorkerCommand(worker.id, cast(WorkerAction, action)))
+    return await get_worker(request)
+
+
+async def _read_worker(request: web.Request) -> Worker:
     loop, id = request.app[LOOP], request.match_info["id"]
     stored = await asyncio.to_thread(loop.history.workers, limit=1, id=id)
     if not stored:
         raise Problem(404, "not_found", f"there is no worker {quote(id)}")
-    return web.json_response(worker_view(loop.core.state.workers.get(id, stored[0]), time.time()))
+    return loop.core.state.workers.get(id, stored[0])

@@ -4,7 +4,6 @@ from dispatcher.core import effects, events
 from dispatcher.core.jobs import Impossible
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome
-from drivers.contract import InstanceState
 from tests.support.world import cloud_pool
 
 
@@ -22,7 +21,11 @@ def job(world):
 
 def orders(world):
     """Those given since this was last asked."""
-    given = [type(effect).__name__ for effect in world.seen(effects.AgentOrder)]
+    given = [
+        type(effect).__name__
+        for effect in world.seen(effects.AgentOrder)
+        if hasattr(effect, "attempt")
+    ]
     world.effects.clear()
     return given
 
@@ -67,8 +70,8 @@ def test_after_a_restart_a_running_attempt_is_followed_and_not_started_again(wor
     world.start(job)
     orders(world)
     world.restart()
-    world.connect(world.workers()[0], attempts=[world.attempt(job).id, "a-stray"])
-    assert orders(world) == ["ForgetAttempt", "FollowAttempt"]
+    world.connect(world.workers()[0], attempts=[world.attempt(job).id])
+    assert orders(world) == ["FollowAttempt"]
     world.end(job)
     assert (world.job(job).state, len(world.job(job).attempts)) == ("succeeded", 1)
 
@@ -86,22 +89,6 @@ def test_a_cancel_that_never_arrived_is_sent_again(world, job):
     world.restart()
     world.connect(world.workers()[0], attempts=[world.attempt(job).id])
     assert orders(world) == ["FollowAttempt", "StopAttempt"]
-
-
-def test_an_attempt_that_its_worker_no_longer_has_is_lost_and_runs_again(world, job):
-    world.start(job)
-    world.restart()
-    world.connect(world.workers()[0])
-    assert [attempt.outcome for attempt in world.job(job).attempts] == ["lost", None]
-
-
-def test_a_job_that_keeps_losing_its_worker_fails_in_the_end(world, job):
-    for _ in range(4):
-        world.set_instance(world.workers()[0].instance, state=InstanceState.TERMINATED)
-        world.advance(20)
-        world.boot()
-    assert [attempt.outcome for attempt in world.job(job).attempts] == ["lost"] * 4
-    assert world.job(job).reason.message.startswith("All 4 attempts were lost")
 
 
 def test_job_costs_with_boot_and_idle_add_up_to_the_bill(world):

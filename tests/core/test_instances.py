@@ -32,7 +32,7 @@ def test_when_all_within_the_price_factor_is_out_of_stock_the_job_waits_and_says
     world.launch_errors.extend([NoCapacity("none left")] * 3)
     job = world.submit()
     assert world.why(job).code == "no_capacity"
-    assert world.why(job).message.startswith("a1 is out of stock: none left; next try in 3m.")
+    assert world.why(job).message.startswith("a1 is not to be had: none left; next try in 3m.")
     world.advance(180)
     assert world.launched() == ["a1", "a2", "b1", "a1"]
 
@@ -104,7 +104,8 @@ def test_an_image_that_never_answers_gets_three_boots_and_then_a_stated_pause(ma
     job = world.submit()
     world.advance(400)
     assert (world.launched(), world.running_instances()) == (["t"] * 3, [])
-    assert world.why(job).message.startswith("t failed 3 boots in a row (the last: no contact")
+    assert world.why(job).message.startswith("t failed 3 boots in a row (the last, w-")
+    assert [notice["seconds"] for notice in world.notices("launches paused")] == [300]
 
 
 def test_a_silent_worker_is_waited_for_and_in_the_end_given_up(world):

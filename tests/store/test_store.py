@@ -58,7 +58,7 @@ def test_a_commit_that_fails_part_way_stores_nothing(make_world):
 def test_writing_a_part_of_a_log_again_changes_nothing(tmp_path):
     logs = LogFiles(tmp_path / "logs")
     for offset, data in [(0, b"one "), (4, b"two"), (0, b"one ")]:
-        logs.write("a-123456", "stdout", offset, data)
+        logs.write("a-123456", "stdout", offset, data, cap=1024)
     logs.seal("a-123456")
-    assert logs.read("a-123456", "stdout", 0, 100) == b"one two"
-    assert logs.read("a-123456", "stderr", 0, 100) == b""
+    assert logs.read("a-123456", "stdout", 0, 100) == (0, b"one two")
+    assert logs.read("a-123456", "stderr", 0, 100) == (0, b"")

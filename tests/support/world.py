@@ -5,6 +5,7 @@ import json
 from collections import Counter, deque
 from dataclasses import replace
 
+import asyncssh
 import pytest
 
 from dispatcher.config import load_config
@@ -14,10 +15,12 @@ from dispatcher.model.hardware import Hardware
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome, WorkerState
 from dispatcher.planner.fit import fits
+from dispatcher.planner.menu import listed_offers
+from dispatcher.store.backup import back_up, restore
 from dispatcher.store.database import open_database
 from dispatcher.store.history import History
 from dispatcher.store.store import Store
-from drivers.contract import LAUNCH_TAG, STORE_TAG, Instance, InstanceState, Offer, SshEndpoint
+from drivers.contract import Instance, InstanceState, ProcessEndpoint, SshEndpoint
 
 
 def cloud_pool(types, **settings):
@@ -29,6 +32,14 @@ def cloud_pool(types, **settings):
     }
 
 
+def static_pool(directory, *addresses):
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    key.write_private_key(directory / "key")
+    public = key.export_public_key().decode()
+    hosts = [{"address": address, "user": "lab", "host_key": public} for address in addresses]
+    return {"driver": "static", "options": {"hosts": hosts, "ssh_key_file": str(directory / "key")}}
+
+
 def read_config(directory, pools, **scheduling):
     path = directory / "config.json"
     path.write_text(json.dumps({"cluster": "lab", "scheduling": scheduling, "pools": pools}))
@@ -36,27 +47,49 @@ def read_config(directory, pools, **scheduling):
 
 
 class World:
-    def __init__(self, directory, engine, pools, scheduling):
+    def __init__(self, directory, pools, scheduling):
         self.now = 1_800_000_000.0
-        self.history = History(engine)
         self.instances = {}
         """By id: its pool and itself."""
         self.effects = []
         self.image = "ami-1"
+        self.extras = {}
+        """For each cloud offer."""
         self.launch_errors = deque()
+        self.refuse = lambda launch: None
         self.listing_error = None
+        self.lists_are_answered = True
         self.unlisted = set()
         self.terminations_work = True
         self.launches_are_answered = True
-        self._directory, self._engine = directory, engine
-        self.config = read_config(directory, pools, **scheduling)
+        self._directory, self._scheduling = directory, scheduling
+        self._open_files = contextlib.ExitStack()
+        self._open()
+        self.restart(pools)
+
+    def _open(self):
+        self._engine = self._open_files.enter_context(open_database(self._directory / "state"))
+        self.history = History(self._engine)
+
+    def close(self):
+        self._open_files.close()
+
+    def back_up(self):
+        back_up(self._directory / "state", self._directory / "backup")
+
+    def restore(self):
+        self.close()
+        restore(self._directory / "backup", self._directory / "state", self.now)
+        self._open()
         self.restart()
 
     @property
     def state(self):
         return self.core.state
 
-    def restart(self):
+    def restart(self, pools=None):
+        if pools:
+            self.config = read_config(self._directory, pools, **self._scheduling)
         self.store = Store(self._engine)
         self.core = Core(self.store.load(), self.config.rules, self.now)
         self.send(events.Tick())
@@ -87,17 +120,19 @@ class World:
         match effect:
             case effects.ListOffers(pool):
                 return events.OffersListed(pool, effect.asked_at, self._offers(pool))
-            case effects.ListInstances(pool):
+            case effects.ListInstances(pool) if self.lists_are_answered:
                 listed = [
                     instance
                     for home, instance in self.instances.values()
                     if home == pool and instance.id not in self.unlisted
                 ]
                 return events.InstancesListed(pool, effect.asked_at, self.listing_error or listed)
+            case effects.LaunchInstances(launch) if refusal := self.refuse(launch):
+                return events.Launched(launch.token, refusal)
             case effects.LaunchInstances(launch) if self.launch_errors:
                 return events.Launched(launch.token, self.launch_errors.popleft())
             case effects.LaunchInstances(launch):
-                tags = {STORE_TAG: self.state.store_id, LAUNCH_TAG: launch.token}
+                tags = launch.tags(self.state.store_id)
                 made = [
                     self.add(launch.pool, f"{launch.token}/{n}", tags) for n in range(launch.count)
                 ]
@@ -108,22 +143,18 @@ class World:
         return None
 
     def _offers(self, pool):
+        types = self.config.rules.pools[pool].instance_types
         if not (driver := self.config.drivers[pool]).cloud:
-            return driver.offers()
+            return driver.offers(types)
         return [
-            Offer(
-                instance_type=listed,
-                price=listed.price,
-                image=self.image,
-                quota_group=listed.name[0],
-            )
-            for listed in self.config.rules.pools[pool].instance_types
+            replace(offer, image=self.image, quota_group=offer.instance_type.name[0], **self.extras)
+            for offer in listed_offers(types)
         ]
 
     def add(self, pool, id, tags):
-        instance = Instance(
-            id=id, state=InstanceState.RUNNING, tags=tags, endpoint=SshEndpoint(id, 22)
-        )
+        here = self.config.rules.pools[pool].driver == "local"
+        endpoint = ProcessEndpoint(id) if here else SshEndpoint(id, 22)
+        instance = Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)
         return self.instances.setdefault(id, (pool, instance))[1]
 
     def set_instance(self, id, **changes):
@@ -138,9 +169,11 @@ class World:
             self.now += min(step, seconds - elapsed)
             self.send(events.Tick())
 
-    def submit(self, count=1, priority=100, **resources):
+    def submit(self, count=1, priority=100, spot="never", retries=0, **resources):
         """One id, or a list of them."""
-        spec = JobSpec.model_validate({"image": "x", "priority": priority, "resources": resources})
+        spec = JobSpec(
+            image="x", priority=priority, spot=spot, retries=retries, resources=resources
+        )
         jobs = self.send(events.Submitted("admin", [events.NewJob.of(spec)] * count)).jobs
         return jobs if count > 1 else jobs[0]
 
@@ -166,7 +199,8 @@ class World:
         return replace(healthy, **readings)
 
     def connect(self, worker, attempts=(), **readings):
-        self.send(events.LinkUp(worker.id, self.measurement(worker, **readings), attempts))
+        claims = attempts if isinstance(attempts, dict) else dict.fromkeys(attempts)
+        self.send(events.LinkUp(worker.id, self.measurement(worker, **readings), claims))
 
     def boot(self, **readings):
         booting = self.workers(WorkerState.BOOTING)
@@ -188,6 +222,12 @@ class World:
         attempt = self.attempt(job)
         self.send(events.AttemptEnded(attempt.worker, attempt.id, outcome, exit_code, None, ago))
 
+    def command(self, worker, action):
+        self.send(events.WorkerCommand(worker.id, action))
+
+    def outcomes(self, job):
+        return [attempt.outcome for attempt in self.job(job).attempts]
+
     def why(self, job):
         return self.core.explainer(self.now).why(self.state.container_of[job])
 
@@ -204,17 +244,15 @@ class World:
             pool = state.rules.pools[worker.pool]
             for attempt in attempts:
                 assert hardware.measured
-                assert fits(attempt.shape, hardware, pool, worker.offer.tenure)
+                assert fits(attempt.shape, hardware, pool, worker.offer)
         assert set(Counter(a.container for a in state.attempts.values()).values()) <= {1}
         explainer = self.core.explainer(self.now)
-        queued = [each for each in state.containers.values() if each.state == "queued"]
+        queued = [each for each in state.containers.values() if each.in_queue]
         assert Counter(explainer.why(each).code for each in queued) == +explainer.tally()
 
 
-@contextlib.contextmanager
 def open_world(directory, pools, **scheduling):
-    with open_database(directory / "state") as engine:
-        yield World(directory, engine, pools, scheduling)
+    return contextlib.closing(World(directory, pools, scheduling))
 
 
 @pytest.fixture

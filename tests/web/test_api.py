@@ -76,7 +76,7 @@ def test_a_job_from_submission_to_its_record(daemon):
         (b"\xff\xfe\xfd", 400, "UTF-8"),
         ([HELD, {"comand": ["x"]}], 422, "job 2 of 2: comand: unknown key; did you mean command?"),
         ([HELD, {**HELD, "resources": {"cpus": 5}}], 422, "four (pool here"),
-        ({**HELD, "retries": 1}, 422, "retries: unknown key"),
+        ({**HELD, "replicas": 1}, 422, "replicas: unknown key"),
         (b"[" * 10_000, 413, "nested more than 32 deep"),
     ],
     ids=lambda value: str(value)[:20],

@@ -3,7 +3,7 @@
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, Integer, Text, UniqueConstraint
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, UniqueConstraint
 
 revision = "1"
 down_revision = None
@@ -27,6 +27,7 @@ def upgrade() -> None:
         _key("store_id"),
         *_required(BigInteger, "epoch last_id"),
         *_required(Text, "ssh_key secret"),
+        *_optional(BigInteger, "missed_from missed_until"),
     )
     _create_queue()
     _create_fleet()
@@ -53,6 +54,7 @@ def _create_queue() -> None:
     op.create_index("jobs_by_state", "jobs", ["state", "id"])
     op.create_index("jobs_by_submission", "jobs", ["submission", "id"])
     op.create_index("jobs_by_app", "jobs", ["app", "id"])
+    op.create_index("jobs_by_end", "jobs", ["ended_at"])
     op.create_table("specs", _key("job"), *_required(Text, "spec"))
     op.create_table("labels", _key("job"), _key("key"), *_required(Text, "value"))
     op.create_index("labels_by_value", "labels", ["key", "value", "job"])
@@ -60,7 +62,8 @@ def _create_queue() -> None:
         "containers",
         _key("id"),
         *_required(Text, "origin shape state"),
-        *_required(Integer, "priority attempts"),
+        *_required(Integer, "priority attempts retries faults"),
+        *_required(BigInteger, "asked_memory"),
         *_required(Double, "queued_at"),
     )
     op.create_table(
@@ -69,12 +72,14 @@ def _create_queue() -> None:
         *_required(Text, "container worker instance_type variant shape gpus phase"),
         *_required(Integer, "number"),
         *_required(Double, "price assigned_at"),
+        *_required(Boolean, "logs_expired"),
         *_optional(Double, "started_at ended_at"),
         *_optional(Text, "outcome message"),
         *_optional(Integer, "exit_code"),
     )
     op.create_index("attempts_by_container", "attempts", ["container", "number"], unique=True)
     op.create_index("attempts_by_phase", "attempts", ["phase"])
+    op.create_index("attempts_by_end", "attempts", ["logs_expired", "ended_at"])
 
 
 def _create_fleet() -> None:
@@ -83,14 +88,16 @@ def _create_fleet() -> None:
         _key("id"),
         *_required(Text, "pool location offer launch hardware state mode"),
         *_required(Double, "launched_at bound_at since boot_cost work_cost idle_cost"),
-        *_optional(Text, "reason instance endpoint host_key"),
+        *_required(Boolean, "adopted"),
+        *_optional(Text, "reason mode_reason boot_digest console instance endpoint host_key"),
         *_optional(Double, "ready_at"),
     )
     op.create_index("workers_by_state", "workers", ["state"])
     op.create_table(
         "launches",
         _key("token"),
-        *_required(Text, "pool offer"),
+        *_required(Text, "pool offer orphan_timeout"),
+        *_required(BigInteger, "disk"),
         *_required(Integer, "count"),
         *_optional(Text, "boot_script"),
     )
@@ -98,6 +105,8 @@ def _create_fleet() -> None:
         "measurements",
         *_required(Text, "pool instance_type hardware"),
         *_required(Double, "taken_at"),
-        *_optional(Text, "image"),
+        *_optional(Text, "image boot_digest"),
         *_optional(Double, "expires_at"),
     )
+    op.create_table("paused_pools", _key("pool"))
+    op.create_table("spent", _key("pool"), _key("use"), *_required(Double, "dollars"))

@@ -1,0 +1,132 @@
+"""`catalog` and `destroy`, which call a cloud without a daemon."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dispatcher.cli.offline import ConfigFile, read_config
+from dispatcher.cli.output import NO, AsJson, fail, print_json, print_table, say
+from dispatcher.model.units import count, quote
+
+if TYPE_CHECKING:
+    from dispatcher.config import Config
+    from dispatcher.fleet.teardown import Leftover
+
+PoolOption = Annotated[
+    str | None, typer.Option("--pool", metavar="NAME", help="[default: the only cloud pool]")
+]
+
+
+def choose_pool(config: "Config", name: str | None) -> str:
+    pools = config.rules.pools
+    if name is None:
+        candidates = [pool.name for pool in pools.values() if pool.cloud] or list(pools)
+        if len(candidates) > 1:
+            fail(f"choose a pool with --pool: {', '.join(candidates)}")
+        return candidates[0]
+    if name not in pools:
+        fail(f"there is no pool {quote(name)}; use one of {', '.join(pools)}")
+    return name
+
+
+@contextlib.contextmanager
+def asking_the_cloud() -> Iterator[None]:
+    from drivers.contract import DriverError
+
+    try:
+        yield
+    except DriverError as error:
+        fail(error, NO)
+
+
+def catalog(
+    config: ConfigFile,
+    pool: PoolOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="[default: stdout]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a pool's instance types and prices from its cloud, as CSV."""
+    from dispatcher.documents.catalog import catalog_rows, included, write_catalog
+    from dispatcher.fleet.pacing import patiently
+    from dispatcher.statedir import write_file
+    from drivers.contract import HasCatalog
+
+    loaded = read_config(config, catalogs=False)
+    name = choose_pool(loaded, pool)
+    driver, rules = loaded.drivers[name], loaded.rules.pools[name]
+    if not isinstance(driver, HasCatalog):
+        fail(f"pool {name}: the {rules.driver} driver has no catalog")
+    with asking_the_cloud():
+        types = included(patiently(driver.catalog), rules.include)
+    if not types:
+        fail(f"pool {name}: its cloud has no type that matches include", NO)
+    if output:
+        write_file(output, write_catalog(types).encode(), 0o666)
+        say(f"wrote {count(len(types), 'instance type')} to {output}")
+    if as_json:
+        print_json({"items": catalog_rows(types)})
+    elif not output:
+        print(write_catalog(types), end="")
+
+
+def destroy(
+    config: ConfigFile,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List, and on confirmation remove, all that the cluster made in the cloud."""
+    from dispatcher.fleet import teardown
+
+    loaded = read_config(config, catalogs=False)
+    with asking_the_cloud():
+        found = teardown.find(loaded)
+    if as_json:
+        print_json({"items": [each.view() for each in found]})
+    elif found:
+        _print(found)
+    if not found:
+        say(f"cluster {loaded.cluster} has nothing in the cloud")
+        return
+    _refuse_beside_a_daemon(config)
+    if not yes and not _confirmed(loaded.cluster, len(found)):
+        fail("nothing was removed; answer yes, or pass --yes", NO)
+    began = time.monotonic()
+    with asking_the_cloud():
+        left = teardown.remove(loaded, lambda left: say(f"waiting for {count(left, 'resource')}"))
+    if left:
+        lines = (f"{each.resource.id} is still there: {each.trouble}" for each in left)
+        fail("\n".join(lines), NO)
+    say(f"all is gone, after {time.monotonic() - began:.0f}s")
+
+
+def _print(found: list["Leftover"]) -> None:
+    views = [each.view() for each in found]
+    print_table(list(views[0]), (list(view.values()) for view in views))
+
+
+def _refuse_beside_a_daemon(config: Path) -> None:
+    from dispatcher.cli.backup import find_state_dir
+    from dispatcher.store.database import InUse, locked
+
+    try:
+        if ((state_dir := find_state_dir(config)) / "lock").exists():
+            with locked(state_dir):
+                pass
+    except InUse as error:
+        fail(f"a {error.by}, and would launch more; stop it first")
+    except OSError:
+        pass  # Another user's daemon is beyond our sight, like one on another host.
+
+
+def _confirmed(cluster: str, resources: int) -> bool:
+    sys.stdout.flush()
+    question = f"Remove {count(resources, 'resource')} of cluster {cluster}, and any jobs on them?"
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

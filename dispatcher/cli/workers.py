@@ -1,0 +1,123 @@
+"""The commands that show workers, and drain, hold, resume and terminate them."""
+
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli import output
+from dispatcher.cli.output import AsJson, dollars, plain, print_json, print_table
+from dispatcher.client import Client, WorkerAction
+from dispatcher.model.units import format_size
+
+WorkerId = Annotated[str, typer.Argument(metavar="ID", help="A worker's id.")]
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def workers(
+    context: typer.Context,
+    all: Annotated[bool, typer.Option("--all", help="Also those that are gone.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List workers."""
+    if context.invoked_subcommand:
+        return
+    found = Client().workers(all=all)
+    if as_json:
+        print_json({"items": found})
+    else:
+        _print_table(found)
+
+
+def _print_table(found: list[dict[str, Any]]) -> None:
+    header = "id", "pool", "type", "state", "mode", "running", "gpus", "price", "cost", "address"
+    print_table((*header, "reason"), map(_worker_row, found))
+
+
+def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
+    healthy, total = sum(gpu["healthy"] for gpu in worker["gpus"]), len(worker["gpus"])
+    return (
+        *(worker[key] for key in ("id", "pool", "instance_type", "state", "mode", "running")),
+        f"{healthy}/{total}" if healthy < total else total or None,
+        f"${worker['price']:g}/h{' spot' if worker['spot'] else ''}",
+        dollars(worker["cost"]),
+        worker["address"],
+        _message(worker["reason"] or worker["mode_reason"]) or worker["gpu_fault"],
+    )
+
+
+@app.command("show")
+def show(id: WorkerId, as_json: AsJson = False) -> None:
+    """Show one worker, its GPUs, and the console output of a failed boot."""
+    worker = Client().worker(id)
+    if as_json:
+        print_json(worker)
+        return
+    gpus, console = worker.pop("gpus"), worker.pop("console")
+    worker.update(
+        reason=_message(worker["reason"]),
+        mode_reason=_message(worker["mode_reason"]),
+        spot="yes" if worker["spot"] else None,
+        price=f"${worker['price']:g}/h",
+        cost=dollars(worker["cost"]),
+        memory=format_size(worker["memory"]),
+        disk=worker["disk"] and format_size(worker["disk"]),
+        engines=", ".join(worker["engines"] or ()),
+    )
+    output.print_fields({key.replace("_", " "): value for key, value in worker.items()})
+    print_gpus(gpus)
+    if console:
+        print("\nconsole:", *(plain(line) for line in console.splitlines() if line), sep="\n  ")
+
+
+@app.command()
+def drain(id: WorkerId, as_json: AsJson = False) -> None:
+    """Give it no more work, and terminate it once it is empty, unless it is the lab's own."""
+    _command(id, "drain", as_json)
+
+
+@app.command()
+def hold(id: WorkerId, as_json: AsJson = False) -> None:
+    """Give it no more work, and keep it running, and billed, until told otherwise."""
+    _command(id, "hold", as_json)
+
+
+@app.command()
+def resume(id: WorkerId, as_json: AsJson = False) -> None:
+    """End a drain or a hold."""
+    _command(id, "resume", as_json)
+
+
+@app.command()
+def terminate(id: WorkerId, as_json: AsJson = False) -> None:
+    """Terminate it now. Its jobs run again elsewhere."""
+    _command(id, "terminate", as_json)
+
+
+def _command(id: str, action: WorkerAction, as_json: bool) -> None:
+    worker = Client().command_worker(id, action)
+    if as_json:
+        print_json(worker)
+    else:
+        _print_table([worker])
+
+
+def _message(reason: dict[str, str] | None) -> str | None:
+    return reason["message"] if reason else None
+
+
+def print_gpus(gpus: list[dict[str, Any]]) -> None:
+    if gpus:
+        print()
+        rows = (
+            (
+                g["uuid"],
+                g["model"],
+                g["memory"] and format_size(g["memory"]),
+                g["capability"],
+                g["fault"],
+            )
+            for g in gpus
+        )
+        print_table(("gpu", "model", "memory", "capability", "fault"), rows)

@@ -1,0 +1,131 @@
+"""The config's keys, each with its type and default."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from dispatcher.model import fields
+from dispatcher.model.fields import Section
+from dispatcher.model.rules import OrphanTimeout, PoolRules, Retention, Rules
+from dispatcher.model.units import quote
+from drivers.contract import GpuListing, InstanceType
+
+MAX_BOOT_SCRIPT = 8192
+"""EC2 takes 16 KB of user data, and the dispatcher's own part needs the rest."""
+
+_RULES, _POOL = Rules({}), PoolRules("")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def _address(value: object) -> Address:
+    host, colon, port = str(value).strip().rpartition(":")
+    if not colon or not port.isdecimal() or len(port) > 5 or int(port) > 65535 or "/" in host:
+        raise ValueError(f"{quote(value)} is not an address; write one such as 127.0.0.1:9006")
+    return Address(host.strip("[]") or "0.0.0.0", int(port))
+
+
+def _idle_timeout(value: object) -> object:
+    return _RULES.idle_timeout if str(value).strip().lower() == "auto" else value
+
+
+def _fits_user_data(script: str) -> str:
+    if len(script.encode()) > MAX_BOOT_SCRIPT:
+        raise ValueError(f"is over {MAX_BOOT_SCRIPT:,} bytes; have it download the rest")
+    return script
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{quote(text)} names a user who has no home; write it in full") from None
+
+
+_Path = Annotated[Path, fields.scalar(_path)]
+_Period = Annotated[fields.Duration, Field(gt=0)]
+_Price = Annotated[fields.Number, Field(ge=0)]
+
+
+class GpuSection(Section):
+    count: Annotated[fields.Whole, Field(ge=0, le=1024)] = 1
+    memory: fields.Size | None = None
+    model: fields.ShortText | None = None
+    stack: fields.Stack = "cuda"
+    cuda: fields.Version | None = None
+    driver_version: fields.Version | None = None
+    capability: fields.Version | None = None
+
+
+class InstanceTypeSection(Section):
+    cpus: Annotated[fields.Number, Field(gt=0, le=100_000)]
+    memory: Annotated[fields.Size, Field(gt=0)]
+    price: _Price | None = None
+    spot_price: _Price | None = None
+    disk: fields.Size | None = None
+    arch: fields.Arch = "amd64"
+    image: fields.ShortText | None = None
+    gpu: GpuSection | None = None
+
+    def listing(self, name: str) -> InstanceType:
+        gpu = None
+        if self.gpu and self.gpu.count and self.gpu.model_fields_set:
+            gpu = GpuListing(**{key: value for key, value in self.gpu if key != "stack"})
+        return InstanceType(**{**dict(self), "name": name, "price": self.price or 0, "gpu": gpu})
+
+
+class OrphanTimeoutSection(Section):
+    idle: _Period | None = None
+    with_results: _Period = OrphanTimeout().with_results
+
+    def after(self, boot_timeout: float) -> OrphanTimeout:
+        """The timer runs from the start of the boot, so by default it outlasts a slow one."""
+        idle = self.idle or max(OrphanTimeout().idle, 1.5 * boot_timeout)
+        return OrphanTimeout(idle, self.with_results)
+
+
+class PoolSection(Section):
+    driver: Annotated[str, fields.Lowercase]
+    options: dict[str, Any] = Field(default_factory=dict)
+    min_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.min_workers
+    max_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.max_workers
+    engine: Annotated[Literal["auto", "docker", "podman", "apptainer"], fields.Lowercase] = "auto"
+    allow_processes: bool = False
+    boot_script: Annotated[str, fields.scalar(_fits_user_data)] | None = None
+    boot_timeout: _Period = _POOL.boot_timeout
+    orphan_timeout: OrphanTimeoutSection = OrphanTimeoutSection()
+    labels: fields.Labels = Field(default_factory=dict)
+    instance_types: dict[fields.Name, InstanceTypeSection] = Field(default_factory=dict)
+    catalog: _Path | None = None
+    include: Annotated[tuple[fields.ShortText, ...], fields.OneOrMore] = ()
+
+
+class SchedulingSection(Section):
+    max_price_factor: Annotated[fields.Number, Field(ge=1)] = _RULES.max_price_factor
+    max_hourly_cost: _Price | None = None
+    idle_timeout: Annotated[fields.Duration, BeforeValidator(_idle_timeout)] = _RULES.idle_timeout
+    default_max_runtime: _Period | None = None
+    unplaceable_timeout: fields.Duration = _RULES.unplaceable_timeout
+    unreachable_timeout: _Period = _RULES.unreachable_timeout
+    max_fault_retries: Annotated[fields.Whole, Field(ge=0, le=1000)] = _RULES.max_fault_retries
+    max_memory_growth: Annotated[fields.Number, Field(ge=1, le=1000)] = _RULES.max_memory_growth
+    max_failed_boots: Annotated[fields.Whole, Field(ge=1, le=1000)] = _RULES.max_failed_boots
+
+
+class RetentionSection(Section):
+    jobs: _Period = Retention().jobs
+    logs: _Period = Retention().logs
+    log_size: Annotated[fields.Size, Field(ge=1024)] = Retention().log_size
+
+
+class ConfigFile(Section):
+    cluster: fields.Name | None = None
+    listen: Annotated[Address, PlainValidator(_address)] = Address("127.0.0.1", 9006)
+    state_dir: _Path | None = None
+    scheduling: SchedulingSection = SchedulingSection()
+    retention: RetentionSection = RetentionSection()
+    pools: dict[fields.Name, PoolSection] = Field(default_factory=dict)

@@ -1,0 +1,194 @@
+"""Reads the config file, builds its drivers, and checks the keys that must go together."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from dispatcher.config.keys import Address, ConfigFile, PoolSection
+from dispatcher.documents.catalog import included, read_catalog
+from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable, parse
+from dispatcher.documents.validate import Invalid, mistake, suggest, validate
+from dispatcher.model import fields
+from dispatcher.model.rules import PoolRules, Retention, Rules
+from dispatcher.model.units import format_size, quote
+from dispatcher.statedir import default_state_dir
+from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext
+
+_THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=True)}
+_RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout")
+
+
+class ConfigError(Exception):
+    """One line per mistake, each naming the file, the place and the fix."""
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    cluster: str
+    listen: Address
+    state_dir: Path
+    rules: Rules
+    drivers: Mapping[str, Driver]
+
+
+def load_config(
+    path: Path | None, *, state_dir: Path | None = None, catalogs: bool = True
+) -> Config:
+    """With no file, or no `pools` in it, this machine is the only worker.
+
+    Without `catalogs`, the catalog files that it names need not exist.
+    """
+    with _naming(path):
+        return _Loader(path, state_dir, catalogs).config()
+
+
+def state_dir_in(path: Path) -> Path | None:
+    """If the file names one. Its pools need not work here."""
+    with _naming(path):
+        named = validate(ConfigFile, _document(path)).state_dir
+    return named and (path.parent / named).absolute()
+
+
+@contextmanager
+def _naming(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except (Unreadable, Invalid) as error:
+        lines = str(error).splitlines()
+        raise ConfigError("\n".join(f"{path}: {line}" for line in lines)) from None
+
+
+def _bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise TooLarge(f"it is over the limit of {format_size(MAX_BYTES)}")
+    return content
+
+
+def _document(path: Path) -> Any:
+    documents = parse(_bytes(path))
+    if len(documents) > 1:
+        raise Invalid("the file holds several documents; remove the --- between them")
+    return documents[0] if documents else {}
+
+
+class _Loader:
+    def __init__(self, path: Path | None, state_dir: Path | None, catalogs: bool) -> None:
+        self._catalogs = catalogs
+        self._document = _document(path) if path else {}
+        self._file = file = validate(ConfigFile, self._document)
+        self._base = path.parent.absolute() if path else Path.cwd()
+        named = file.state_dir and self._base / file.state_dir
+        self._state_dir = (state_dir or named or default_state_dir()).absolute()
+        self._cluster = file.cluster or "local"
+
+    def config(self) -> Config:
+        file, pools, drivers = self._file, {}, {}
+        mistakes: list[str] = []
+        keys = self._document if isinstance(self._document, dict) else ()
+        if not file.pools and "pools" in map(fields.canonical_key, keys):
+            raise self._mistake(["pools"], "is empty; add one, or remove it to use this machine")
+        for name, pool in (file.pools or _THIS_MACHINE_ONLY).items():
+            try:
+                pools[name], drivers[name] = self._pool(name, pool)
+            except Invalid as error:
+                mistakes += error.mistakes
+        whole = [
+            n for n, pool in pools.items() if pool.driver == "local" and not pool.instance_types
+        ]
+        for name in whole[1:]:
+            problem = f"pool {whole[0]} is this machine already; remove one of them"
+            mistakes += self._mistake(["pools", name], problem).mistakes
+        if mistakes:
+            raise Invalid(*dict.fromkeys(mistakes))
+        rules = Rules(pools, Retention(**dict(file.retention)), **dict(file.scheduling))
+        return Config(self._cluster, file.listen, self._state_dir, rules, drivers)
+
+    def _mistake(self, path: list[str], message: str) -> Invalid:
+        return Invalid(mistake(self._document, path, message))
+
+    def _pool(self, name: str, pool: PoolSection) -> tuple[PoolRules, Driver]:
+        at = ["pools", name]
+        named = {key: section.listing(key) for key, section in pool.instance_types.items()}
+        types = tuple(({each.name: each for each in self._catalog(at, pool)} | named).values())
+        kind = self._driver_class(at, pool)
+        context = PoolContext(
+            cluster=self._cluster,
+            pool=name,
+            directory=self._state_dir / "pools" / name,
+            instance_types=tuple(named.values()) if kind.cloud else types,
+            config_directory=self._base,
+        )
+        given = fields.tidy_keys(pool.options, kind.Options.model_fields)
+        options = validate(kind.Options, given, root=self._document, at=[*at, "options"])
+        try:
+            driver = kind(options, context)
+        except BadConfiguration as error:
+            raise self._mistake(at, str(error)) from None
+        if misuses := list(_misuses(self._file, at, pool, driver)):
+            raise Invalid(*(mistake(self._document, *each) for each in misuses))
+        rules = PoolRules(
+            name=name,
+            instance_types=types,
+            location=f"{pool.driver} {driver.location}",
+            cloud=driver.cloud,
+            listing_delay=driver.listing_delay,
+            orphan_timeout=pool.orphan_timeout.after(pool.boot_timeout),
+            **{key: value for key, value in pool if key not in _RESOLVED},
+        )
+        return rules, driver
+
+    def _catalog(self, at: list[str], pool: PoolSection) -> list[InstanceType]:
+        if not (pool.catalog and self._catalogs):
+            return []
+        try:
+            types = read_catalog(_bytes(self._base / pool.catalog))
+        except (OSError, Unreadable, Invalid) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            raise self._mistake([*at, "catalog"], f"{pool.catalog}: {why}") from None
+        for pattern in pool.include:
+            if not included(types, [pattern]):
+                problem = f"{quote(pattern)} matches no type in {pool.catalog}; try one like g5.*"
+                raise self._mistake([*at, "include"], problem)
+        return included(types, pool.include)
+
+    def _driver_class(self, at: list[str], pool: PoolSection) -> type[Driver]:
+        installed = entry_points(group="dispatcher.drivers")
+        if pool.driver not in installed.names:
+            advice = suggest(pool.driver, sorted(installed.names))
+            problem = f"no driver named {quote(pool.driver)} is installed; {advice}"
+            raise self._mistake([*at, "driver"], problem)
+        try:
+            kind: type[Driver] = installed[pool.driver].load()
+        except ImportError as error:
+            problem = f"the driver does not load ({error}); reinstall its package"
+            raise self._mistake([*at, "driver"], problem) from None
+        return kind
+
+
+def _misuses(
+    file: ConfigFile, at: list[str], pool: PoolSection, driver: Driver
+) -> Iterator[tuple[list[str], str]]:
+    """Keys that are each valid, but do not go together."""
+    fetches = isinstance(driver, HasCatalog) and not pool.instance_types
+    if pool.min_workers > pool.max_workers:
+        yield [*at, "min_workers"], f"is above max_workers ({pool.max_workers}); lower it"
+    if driver.cloud and not file.cluster:
+        yield ["cluster"], "is required with a cloud pool, to tag its instances; add cluster: NAME"
+    if driver.cloud and not (pool.instance_types or pool.catalog or fetches):
+        yield [*at, "instance_types"], "is required; list each type with its cpus, memory and price"
+    if pool.include and not (pool.catalog or fetches):
+        yield [*at, "include"], "picks from a catalog, and this pool has none; remove it"
+    if not driver.cloud and pool.boot_script:
+        yield [*at, "boot_script"], f"the {pool.driver} driver runs no boot script; remove it"
+    for key, instance_type in pool.instance_types.items():
+        if driver.cloud and instance_type.price is None:
+            yield [*at, "instance_types", key, "price"], "is required; add it, in dollars an hour"
+        if not driver.cloud and instance_type.image:
+            problem = f"the {pool.driver} driver boots no image; remove it"
+            yield [*at, "instance_types", key, "image"], problem

@@ -1,0 +1,40 @@
+"""What operators tell workers and pools to do. All of it is stored."""
+
+from dispatcher.core import pools, workers
+from dispatcher.core.events import PoolCommand, WorkerCommand
+from dispatcher.core.jobs import Refused
+from dispatcher.core.state import State
+from dispatcher.model.states import Reason, WorkerMode
+
+
+def command_worker(state: State, command: WorkerCommand) -> None:
+    worker = state.workers.get(command.worker)
+    if worker is None or worker.state.leaving:
+        if command.action == "terminate":
+            return
+        raise Refused(f"worker {command.worker} is terminated, and that is never taken back")
+    if command.action == "terminate" and worker.instance:
+        workers.terminate(state, worker, Reason("operator", "an operator terminated it"))
+        return
+    if worker.mode_reason and worker.mode_reason.code == "preempted":
+        raise Refused(f"worker {worker.id} is being taken back by the cloud")
+    if command.action != "resume":
+        # One that is to be terminated and has no instance yet goes as soon as it has one.
+        mode = WorkerMode.HOLD if command.action == "hold" else WorkerMode.DRAIN
+        workers.set_mode(state, worker, mode, Reason("operator", "an operator asked for it"))
+    elif why := pools.outdated(state, worker):
+        raise Refused(f"worker {worker.id} cannot take work again: {why}; drain it instead")
+    else:
+        workers.set_mode(state, worker, WorkerMode.RUN, None)
+
+
+def command_pools(state: State, command: PoolCommand) -> None:
+    for name in command.pools:
+        if command.action == "reset":
+            state.refusals.forget(name)
+        elif command.action == "pause":
+            state.paused.add(name)
+        else:
+            state.paused.discard(name)
+        state.notice("pool commanded", pool=name, action=command.action)
+    state.changes.paused = frozenset(state.paused)

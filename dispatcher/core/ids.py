@@ -1,0 +1,21 @@
+"""An id is a letter for its kind and a count of microseconds, so ids sort by time."""
+
+_ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
+_SHIFTS = range(50, -1, -5)
+
+
+def next_number(last: int, now: float) -> int:
+    """Rises even if the clock steps back."""
+    return max(last + 1, int(now * 1e6))
+
+
+def spell(kind: str, number: int) -> str:
+    return f"{kind}-" + "".join(_ALPHABET[number >> shift & 31] for shift in _SHIFTS)
+
+
+def number_of(id: str) -> int:
+    """Negative for what is not an id."""
+    digits = [_ALPHABET.find(digit) for digit in id.rpartition("-")[2]]
+    if len(digits) != len(_SHIFTS) or -1 in digits:
+        return -1
+    return sum(digit << shift for digit, shift in zip(digits, _SHIFTS, strict=True))

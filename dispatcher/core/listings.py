@@ -1,0 +1,102 @@
+"""Acts on a driver's list of instances. Only such a list can confirm that one is gone."""
+
+from collections.abc import Sequence
+
+from dispatcher.core import breaker, launches, workers
+from dispatcher.core.state import State
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.records import Worker
+from dispatcher.model.states import Reason, WorkerMode, WorkerState
+from drivers import contract
+from drivers.contract import Instance, InstanceState, Tenure
+
+_STAYING = (InstanceState.RUNNING, InstanceState.STOPPED)
+
+
+def take(state: State, pool: str, instances: Sequence[Instance], asked_at: float) -> None:
+    unclaimed = {instance.id: instance for instance in instances}
+    for worker in [w for w in state.workers.values() if w.pool == pool and w.instance]:
+        instance = unclaimed.pop(worker.instance or "", None)
+        _follow(state, worker, instance, asked_at)
+        if instance and instance.state in _STAYING and worker.state.leaving:
+            state.doomed[pool].append(instance.id)
+    _sort_unclaimed(state, pool, [each for each in unclaimed.values() if each.state in _STAYING])
+
+
+def _follow(state: State, worker: Worker, instance: Instance | None, asked_at: float) -> None:
+    delay = state.rules.pools[worker.pool].listing_delay
+    if instance is None and asked_at <= worker.bound_at + delay:
+        return  # Too new to be listed for certain.
+    if instance is None and _evidently_there(worker):
+        return
+    if instance and instance.state is InstanceState.RUNNING:
+        if instance.endpoint and instance.endpoint != worker.endpoint:
+            worker.endpoint = instance.endpoint
+            state.changes.workers[worker.id] = worker
+            workers.connect(state, worker)
+        return
+    if not worker.state.leaving:
+        reason = Reason("disappeared", "its instance was stopped or terminated from outside")
+        if worker.offer.spot:
+            reason = Reason("preempted", "the cloud took it back")
+            workers.avoid_offer(state, worker)
+        elif worker.state is WorkerState.BOOTING:
+            breaker.boot_failed(state, worker, reason)
+        workers.leave(state, worker, reason)
+    if instance is None or instance.state is InstanceState.TERMINATED:
+        workers.forget(state, worker, worker.reason)
+
+
+def _evidently_there(worker: Worker) -> bool:
+    """A list that lacks it is then more likely wrong, and that must cost no job."""
+    if worker.state.leaving or not isinstance(worker.endpoint, contract.SshEndpoint):
+        return False
+    return worker.owned or worker.state is WorkerState.READY
+
+
+def _sort_unclaimed(state: State, name: str, instances: Sequence[Instance]) -> None:
+    """Each is another store's, from a launch in flight, unknown through a restore, or an orphan."""
+    pool = state.pools[name]
+    strangers, orphans = set(), set()
+    for instance in instances:
+        token = instance.tags.get(contract.LAUNCH_TAG, "")
+        if instance.tags.get(contract.STORE_TAG) != state.store_id:
+            strangers.add(instance.id)
+        elif token in state.launches:
+            if not launches.bind(state, state.launches[token], instance):
+                orphans.add(instance.id)
+        elif not (state.missed_by_backup(token) and _adopt(state, name, instance, token)):
+            orphans.add(instance.id)
+    if new := sorted(strangers - pool.strangers):
+        state.notice("instances of another store left alone", "warning", pool=name, instances=new)
+    if new := sorted(orphans - pool.orphans):
+        state.notice("terminating orphaned instances", "warning", pool=name, instances=new)
+    pool.strangers, pool.orphans = frozenset(strangers), frozenset(orphans)
+    state.doomed[name] += sorted(orphans)
+
+
+def _adopt(state: State, pool: str, instance: Instance, token: str) -> bool:
+    """Whether it is dealt with. We cannot know its image or boot script, so it only drains."""
+    if (offers := state.pools[pool].offers) is None:
+        return True  # Until a later listing.
+    tagged = instance.tags.get(contract.TYPE_TAG), instance.tags.get(contract.MARKET_TAG) == "spot"
+    offer = next((o for o in offers if (o.instance_type.name, o.spot) == tagged), None)
+    if offer is None or offer.tenure is Tenure.OWNED or instance.state is InstanceState.STOPPED:
+        return False
+    worker = Worker(
+        id=state.new_id("w"),
+        pool=pool,
+        location=state.rules.pools[pool].location,
+        offer=offer,
+        launch=token,
+        hardware=Hardware.listed(offer.instance_type),
+        launched_at=state.now,
+        since=state.now,
+        mode=WorkerMode.DRAIN,
+        mode_reason=Reason("adopted", "it was adopted after a restore"),
+        adopted=True,
+    )
+    state.workers[worker.id] = worker
+    state.notice("instance adopted", "warning", worker=worker.id, instance=instance.id)
+    launches.attach(state, worker, instance)
+    return True

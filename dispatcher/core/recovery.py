@@ -1,0 +1,68 @@
+"""Brings what is out there into line with the store, after a silence, a restart or a restore."""
+
+from collections.abc import Mapping
+
+from dispatcher.core import attempts
+from dispatcher.core.effects import FollowAttempt, ForgetAttempt, StopAttempt
+from dispatcher.core.events import Claim
+from dispatcher.core.state import State
+from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.states import JobState, Outcome, Phase
+from dispatcher.planner.fit import fits
+from dispatcher.planner.room import Room
+
+
+def reconcile(state: State, worker: Worker, present: Mapping[str, Claim | None]) -> None:
+    """On each connection: lost work is sent again, and unwanted work is stopped."""
+    unknown = sorted(present.keys() - worker.attempts.keys())
+    for attempt in list(worker.attempts.values()):
+        _reconcile_known(state, worker, attempt, attempt.id in present)
+    worker.strays = set()
+    for id in unknown:
+        claim = present[id] if state.missed_by_backup(id) else None
+        if claim and _adopt(state, worker, id, claim):
+            state.effects.append(FollowAttempt(worker.id, id))
+            continue
+        worker.strays.add(id)
+        state.effects.append(FollowAttempt(worker.id, id, logs=False))
+        # A job that the restored store never heard of may finish, on a worker that is ours
+        # only to drain. Anything else is, or will be, run by another attempt.
+        if not (claim and worker.adopted and state.missed_by_backup(claim.container)):
+            state.effects.append(StopAttempt(worker.id, id))
+
+
+def _reconcile_known(state: State, worker: Worker, attempt: Attempt, present: bool) -> None:
+    wanted = attempts.wanted_by(state, attempt)
+    if present:
+        state.effects.append(FollowAttempt(worker.id, attempt.id))
+        if not wanted:
+            state.effects.append(StopAttempt(worker.id, attempt.id))
+    elif wanted and attempt.phase is Phase.PREPARE and _still_fits(state, worker, attempt):
+        attempts.send(state, worker, attempt)
+    else:
+        if wanted:
+            attempts.end(state, attempt, Outcome.LOST, f"Worker {worker.id} no longer has it.")
+        else:
+            attempts.end(state, attempt, Outcome.CANCELLED, "It was cancelled.")
+        state.effects.append(ForgetAttempt(worker.id, attempt.id))  # Its start may be on its way.
+
+
+def _still_fits(state: State, worker: Worker, attempt: Attempt) -> bool:
+    healthy = {gpu.uuid for gpu in worker.hardware.healthy_gpus}
+    pool = state.rules.pools[worker.pool]
+    return healthy.issuperset(attempt.gpus) and fits(
+        attempt.shape, worker.hardware, pool, worker.offer
+    )
+
+
+def _adopt(state: State, worker: Worker, id: str, claim: Claim) -> bool:
+    """An attempt that began after the backup becomes its container's, if that still waits."""
+    container = state.containers.get(claim.container)
+    if container is None or container.state is not JobState.QUEUED:
+        return False
+    room = Room(state.rules.pools[worker.pool], worker.offer, worker.hardware, worker)
+    room.gpus = [gpu for gpu in room.gpus if gpu.uuid in claim.gpus]
+    if (gpus := room.take(container.shape)) is None:
+        return False
+    attempts.record(state, id, container, worker, gpus)
+    return True

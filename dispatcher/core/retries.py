@@ -1,0 +1,49 @@
+"""What the end of an attempt means for its container: success, another try, or failure."""
+
+from dataclasses import replace
+
+from dispatcher.core import jobs
+from dispatcher.core.state import State
+from dispatcher.model.records import Attempt, Container
+from dispatcher.model.states import JobState, Outcome, Reason
+from dispatcher.planner.fit import fits
+
+
+def conclude(state: State, container: Container, attempt: Attempt, outcome: Outcome) -> None:
+    shape = container.shape
+    message = attempt.message or f"It exited with code {attempt.exit_code}."
+    if outcome is Outcome.SUCCEEDED:
+        jobs.finish(state, container, JobState.SUCCEEDED, None, attempt.exit_code)
+    elif outcome.fault and may_survive_a_fault(state, container):
+        container.faults += 1
+        jobs.requeue(state, container, replace(shape, avoid=attempt.worker))
+    elif not outcome.fault and container.retries:
+        container.retries -= 1
+        starved = outcome is Outcome.OUT_OF_MEMORY
+        memory = _more_memory(state, container) if starved else shape.memory
+        jobs.requeue(state, container, replace(shape, memory=memory))
+    else:
+        if outcome.fault:
+            allowed = state.rules.max_fault_retries
+            message += f" That is more faults than max_fault_retries ({allowed}) allows."
+        jobs.finish(state, container, JobState.FAILED, Reason(outcome, message), attempt.exit_code)
+
+
+def may_survive_a_fault(state: State, container: Container) -> bool:
+    """The allowance is bounded, since the job itself may be what kills its workers."""
+    return container.faults < state.rules.max_fault_retries
+
+
+def _more_memory(state: State, container: Container) -> int:
+    """Twice as much, within `max_memory_growth` and what the largest type has."""
+    shape = container.shape
+    largest = max(
+        (
+            choice.hardware.usable_memory
+            for choice in state.menu.choices
+            if fits(shape, choice.hardware, choice.pool, choice.offers[0])
+        ),
+        default=0,
+    )
+    bound = int(container.asked_memory * state.rules.max_memory_growth)
+    return max(shape.memory, min(2 * shape.memory, bound, largest))

@@ -1,0 +1,134 @@
+"""A catalog: instance types and their prices, as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from pydantic import Field
+
+from dispatcher.documents.tables import Row, read_table
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model import fields
+from dispatcher.model.fields import Section
+from dispatcher.model.units import MiB
+from drivers.contract import GpuListing, InstanceType
+
+GB = 10**9
+
+_Amount = Annotated[fields.Number, Field(ge=0, le=10**9)]
+_Positive = Annotated[_Amount, Field(gt=0)]
+
+
+class _Line(Section):
+    """The columns, in the order in which they are written."""
+
+    name: fields.Name
+    arch: fields.Arch = "amd64"
+    cpus: _Positive
+    memory_mib: _Positive
+    local_disk_gb: _Amount = 0
+    gpus: Annotated[fields.Whole, Field(ge=0, le=1024)] = 0
+    gpu_stack: Annotated[str, fields.Lowercase] = "cuda"
+    gpu_model: fields.ShortText | None = None
+    gpu_memory_mib: _Amount = 0
+    gpu_capability: fields.Version | None = None
+    price: _Amount
+    spot_price: _Amount | None = None
+
+    def listing(self) -> InstanceType:
+        gpu = GpuListing(
+            count=self.gpus,
+            model=self.gpu_model,
+            memory=round(self.gpu_memory_mib * MiB) or None,
+            capability=self.gpu_capability and _with_minor(self.gpu_capability),
+        )
+        return InstanceType(
+            name=self.name,
+            arch=self.arch,
+            cpus=self.cpus,
+            memory=round(self.memory_mib * MiB),
+            local_disk=round(self.local_disk_gb * GB),
+            gpu=gpu if self.gpus else None,
+            price=self.price,
+            spot_price=self.spot_price,
+        )
+
+
+COLUMNS = tuple(_Line.model_fields)
+_REQUIRED = [name for name, field in _Line.model_fields.items() if field.is_required()]
+_TEXT = ("name", "arch", "gpu_stack", "gpu_model")
+
+
+def _with_minor(capability: str) -> str:
+    """A spreadsheet saves 9.0 as 9."""
+    return capability if "." in capability else f"{capability}.0"
+
+
+def read_catalog(data: bytes) -> list[InstanceType]:
+    """Types whose GPUs are not NVIDIA's are left out."""
+    found: dict[str, InstanceType] = {}
+    numeric = [name for name in COLUMNS if name not in _TEXT]
+    for row in read_table(data, _REQUIRED, COLUMNS, numeric):
+        if row.cells.get("gpu_stack", "").lower() == "rocm":
+            continue
+        listed = _checked(row).listing()
+        if found.setdefault(listed.name, listed) != listed:
+            raise Invalid(f"line {row.line}: {listed.name} is there twice, differently; keep one")
+    if not found:
+        raise Invalid("it lists no instance type")
+    return list(found.values())
+
+
+def _checked(row: Row) -> _Line:
+    try:
+        line = validate(_Line, {name: row.cells[name] for name in COLUMNS if name in row.cells})
+    except Invalid as error:
+        raise Invalid(f"line {row.line}: {error.mistakes[0]}") from None
+    if line.gpus and line.gpu_stack != "cuda":
+        raise Invalid(f"line {row.line}: gpu_stack: use cuda or rocm")
+    return line
+
+
+def catalog_rows(types: Iterable[InstanceType]) -> list[dict[str, object]]:
+    return [_row(listed) for listed in sorted(types, key=lambda listed: listed.name)]
+
+
+def write_catalog(types: Iterable[InstanceType]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(catalog_rows(types))
+    return text.getvalue()
+
+
+def _row(listed: InstanceType) -> dict[str, object]:
+    gpu = listed.gpu or GpuListing(count=0)
+    return {
+        "name": listed.name,
+        "arch": listed.arch,
+        "cpus": _short(listed.cpus),
+        "memory_mib": _short(listed.memory / MiB),
+        "local_disk_gb": _short(listed.local_disk / GB),
+        "gpus": gpu.count,
+        "gpu_stack": "cuda" if gpu.count else None,
+        "gpu_model": gpu.model,
+        "gpu_memory_mib": _short((gpu.memory or 0) / MiB),
+        "gpu_capability": gpu.capability,
+        "price": listed.price,
+        "spot_price": listed.spot_price,
+    }
+
+
+def _short(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def included(types: Iterable[InstanceType], patterns: Sequence[str]) -> list[InstanceType]:
+    """All, if there are no patterns."""
+    return [
+        listed
+        for listed in types
+        if not patterns or any(fnmatchcase(listed.name.lower(), p.lower()) for p in patterns)
+    ]

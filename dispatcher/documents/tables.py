@@ -1,0 +1,111 @@
+"""Reads CSV as spreadsheets save it: any usual separator, title and empty rows, decimal commas."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from dispatcher.documents.parse import Unreadable
+from dispatcher.documents.validate import Invalid, suggest
+from dispatcher.model.fields import canonical_key
+from dispatcher.model.units import quote
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50
+
+_PLAIN = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = {
+    ".": re.compile(r"-?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
+    ",": re.compile(r"-?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
+}
+"""By decimal mark."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: dict[str, str]
+    """Those that are not empty. A number has a decimal point and no grouping."""
+
+
+def read_table(
+    data: bytes, required: Collection[str], optional: Collection[str], numeric: Collection[str]
+) -> list[Row]:
+    """Other columns are ignored, unless one looks like a misspelling."""
+    try:
+        text = data.decode("utf-8-sig")
+        rows = list(_rows(text, _separator(text, required), required, optional))
+    except UnicodeDecodeError:
+        raise Unreadable("it is not UTF-8 text; save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise Unreadable(f"it is not CSV: {error}") from None
+    numbers = [(row, name) for row in rows for name in numeric if name in row.cells]
+    for row, name in numbers:
+        row.cells[name] = re.sub(r"[\s$']", "", row.cells[name])
+    mark = _decimal_mark([row.cells[name] for row, name in numbers])
+    for row, name in numbers:
+        row.cells[name] = _number(row.cells[name], mark, f"line {row.line}: {name}")
+    return rows
+
+
+def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            yield reader.line_num, [cell.strip() for cell in cells]
+
+
+def _separator(text: str, required: Collection[str]) -> str:
+    """The one by which some early row names the most of the required columns."""
+    candidates = (
+        (separator, set(map(canonical_key, cells)))
+        for separator in _SEPARATORS
+        for _, cells in islice(_lines(text, separator), _HEADER_WITHIN)
+    )
+    separator, header = max(
+        candidates, key=lambda each: len(each[1].intersection(required)), default=(",", set())
+    )
+    if missing := [name for name in required if name not in header]:
+        raise Invalid(f"no header row has the column {missing[0]}; it needs {', '.join(required)}")
+    return separator
+
+
+def _rows(
+    text: str, separator: str, required: Collection[str], optional: Collection[str]
+) -> Iterator[Row]:
+    lines = _lines(text, separator)
+    headers = ((line, [canonical_key(cell) for cell in cells]) for line, cells in lines)
+    line, header = next(each for each in headers if set(each[1]).issuperset(required))
+    absent = [name for name in optional if name not in header]
+    for name in filter(None, header):
+        if header.count(name) > 1:
+            raise Invalid(f"line {line}: the column {name} is there twice; keep one")
+        advice = suggest(name, absent, cutoff=0.85)
+        if name not in (*required, *optional) and advice.startswith("did you mean"):
+            raise Invalid(f"line {line}: the column {quote(name)} is not known; {advice}")
+    for line, cells in lines:
+        if any(cells[len(header) :]):
+            raise Invalid(f"line {line}: it has more cells than the header; check its separators")
+        yield Row(line, {name: cell for name, cell in zip(header, cells, strict=False) if cell})
+
+
+def _decimal_mark(numbers: Collection[str]) -> str | None:
+    """As shown by the first number that can be read only one way."""
+    for number in numbers:
+        marks = [mark for mark, pattern in _GROUPED.items() if pattern.fullmatch(number)]
+        if len(marks) == 1:
+            return marks[0]
+    return None
+
+
+def _number(text: str, mark: str | None, place: str) -> str:
+    if mark is None and "," in text and _AMBIGUOUS.fullmatch(text):
+        raise Invalid(f"{place}: the comma in {text} may mark decimals or thousands; use a point")
+    mark = mark or "."
+    plain = text.replace("," if mark == "." else ".", "").replace(",", ".")
+    if not (_GROUPED[mark].fullmatch(text) and _PLAIN.fullmatch(plain)):
+        raise Invalid(f"{place}: {quote(text)} is not a number; write one such as 2 or 0{mark}5")
+    return plain

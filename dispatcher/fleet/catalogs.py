@@ -1,0 +1,62 @@
+"""A cloud pool that lists no instance types fetches its own, and keeps them in a file."""
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import structlog
+
+from dispatcher.config import Config
+from dispatcher.documents.catalog import included, read_catalog, write_catalog
+from dispatcher.documents.parse import Unreadable
+from dispatcher.documents.validate import Invalid
+from dispatcher.statedir import write_file
+from drivers.contract import BadConfiguration, DriverError, HasCatalog, InstanceType
+
+log = structlog.get_logger()
+
+FRESH_FOR = 24 * 3600.0
+"""List prices change a few times a year. Spot prices come with each listing of offers."""
+
+
+def types_of(config: Config, name: str, *, keep: bool = True) -> Sequence[InstanceType]:
+    """Blocks, and may call the cloud. An old copy serves while that fails.
+
+    Only the daemon may `keep` a copy, since the state directory is its own.
+    """
+    pool, driver = config.rules.pools[name], config.drivers[name]
+    if pool.instance_types or not isinstance(driver, HasCatalog):
+        return pool.instance_types
+    path = _path(config, name)
+    types = _read(path)
+    if not types or time.time() > path.stat().st_mtime + FRESH_FOR:
+        try:
+            types = driver.catalog()
+            if keep:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_file(path, write_catalog(types).encode())
+        except (DriverError, OSError) as error:
+            if not types:
+                raise
+            log.warning("catalog not renewed", pool=name, error=str(error))
+    if not (chosen := included(types, pool.include)):
+        raise BadConfiguration(f"include matches none of its {len(types):,} instance types")
+    return chosen
+
+
+def cached_types(config: Config, name: str) -> Sequence[InstanceType]:
+    pool = config.rules.pools[name]
+    return pool.instance_types or included(_read(_path(config, name)), pool.include)
+
+
+def _path(config: Config, name: str) -> Path:
+    place = hashlib.sha256(config.rules.pools[name].location.encode()).hexdigest()[:8]
+    return config.state_dir / "pools" / name / f"catalog-{place}.csv"
+
+
+def _read(path: Path) -> Sequence[InstanceType]:
+    with contextlib.suppress(OSError, Unreadable, Invalid):
+        return read_catalog(path.read_bytes())
+    return ()

@@ -1,0 +1,49 @@
+"""Stores the logs that arrive from workers. While the disk refuses them, they wait there."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from dispatcher.model.rules import Retention
+from dispatcher.store.logs import LogStorage
+
+log = structlog.get_logger()
+
+RETRY_WAIT = 2.0
+
+
+class LogIntake:
+    def __init__(self, logs: LogStorage, grew: Callable[[str], None]) -> None:
+        self.cap = Retention().log_size
+        self.size = logs.size
+        self._logs = logs
+        self._grew = grew
+        self._failures: dict[str, str] = {}
+
+    @property
+    def error(self) -> str | None:
+        return next(iter(self._failures.values()), None)
+
+    async def write(self, attempt: str, stream: str, offset: int, data: bytes) -> None:
+        await self._insist(
+            attempt, lambda: self._logs.write(attempt, stream, offset, data, self.cap)
+        )
+        self._grew(attempt)
+
+    async def seal(self, attempt: str) -> None:
+        await self._insist(attempt, lambda: self._logs.seal(attempt))
+
+    async def _insist(self, attempt: str, write: Callable[[], None]) -> None:
+        """Breaking the link instead would blame the worker, and in the end give it up."""
+        try:
+            while True:
+                try:
+                    return await asyncio.to_thread(write)
+                except OSError as error:
+                    if not self._failures:
+                        log.error("logs cannot be stored; refusing work", error=str(error))
+                    self._failures[attempt] = f"logs cannot be stored: {error.strerror}"
+                await asyncio.sleep(RETRY_WAIT)
+        finally:
+            self._failures.pop(attempt, None)

@@ -1,0 +1,81 @@
+"""Finds and removes all that a cluster made in its clouds, by their tags alone."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dispatcher.config import Config
+from dispatcher.fleet.pacing import patiently
+from drivers.contract import (
+    BadConfiguration,
+    Driver,
+    HasResources,
+    InstanceState,
+    Resource,
+    RetryLater,
+)
+
+TIME_LIMIT = 900.0
+"""A large GPU instance takes minutes to terminate, and holds on to its network meanwhile."""
+LONGEST_WAIT = 10.0
+
+
+@dataclass(slots=True)
+class Leftover:
+    location: str
+    resource: Resource
+    remover: HasResources
+    trouble: str = "the cloud has not finished removing it"
+
+    def view(self) -> dict[str, str]:
+        resource = self.resource
+        shown = {"kind": resource.kind, "id": resource.id, "description": resource.description}
+        return {**shown, "location": self.location}
+
+
+@dataclass(frozen=True, slots=True)
+class _InstancesOnly:
+    """Stands in for a driver that makes nothing else."""
+
+    driver: Driver
+
+    def resources(self) -> Sequence[Resource]:
+        left = (i for i in self.driver.instances() if i.state is not InstanceState.TERMINATED)
+        return [Resource("instance", instance.id, instance.state) for instance in left]
+
+    def remove(self, resource: Resource) -> None:
+        self.driver.terminate([resource.id])
+
+
+def find(config: Config) -> list[Leftover]:
+    found: dict[tuple[str, str], Leftover] = {}
+    for name, driver in config.drivers.items():
+        location = config.rules.pools[name].location
+        remover = driver if isinstance(driver, HasResources) else _InstancesOnly(driver)
+        for resource in patiently(remover.resources) if driver.cloud else ():
+            found.setdefault((location, resource.id), Leftover(location, resource, remover))
+    return list(found.values())
+
+
+def remove(config: Config, on_wait: Callable[[int], None]) -> list[Leftover]:
+    """Goes on until the cloud lists nothing. Returns what is left when that is hopeless."""
+    began, told = time.monotonic(), 0
+    while left := find(config):
+        refused = sum(not _ask(leftover) for leftover in left)
+        waited = time.monotonic() - began
+        if refused == len(left) or waited > TIME_LIMIT:
+            break
+        if waited > LONGEST_WAIT and told != len(left):
+            on_wait(told := len(left))
+        time.sleep(min(LONGEST_WAIT, 0.2 + waited / 4))
+    return left
+
+
+def _ask(leftover: Leftover) -> bool:
+    """Whether it may yet go."""
+    try:
+        leftover.remover.remove(leftover.resource)
+    except (RetryLater, BadConfiguration) as error:
+        leftover.trouble = str(error)
+        return isinstance(error, RetryLater)
+    return True

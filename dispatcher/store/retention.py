@@ -1,0 +1,61 @@
+"""Deletes what has outlived its retention period, in batches that let commits go between."""
+
+from sqlalchemy import Connection, delete, exists, insert, select, update
+
+from dispatcher.model.rules import Retention
+from dispatcher.model.states import Phase, WorkerState
+from dispatcher.store import schema
+from dispatcher.store.logs import LogStorage
+from dispatcher.store.schema import attempts, containers, jobs, labels, specs, submissions, workers
+from dispatcher.store.store import Store, spent_on
+
+BATCH = 500
+
+
+def sweep(store: Store, logs: LogStorage, retention: Retention, now: float) -> int:
+    """Returns how many things it deleted. Call it until that is none."""
+    due = (
+        select(attempts.c.id)
+        .where(attempts.c.logs_expired.is_(False))
+        .where(attempts.c.ended_at < now - min(retention.logs, retention.jobs))
+    )
+    with store.writing() as db:
+        expired = db.execute(due.limit(BATCH)).scalars().all()
+    for attempt in expired:  # Before any write, which a full disk would refuse.
+        logs.remove(attempt)
+    with store.writing() as db:
+        db.execute(update(attempts).where(attempts.c.id.in_(expired)).values(logs_expired=True))
+        cutoff = now - retention.jobs
+        return len(expired) or _delete_jobs(db, cutoff) or _delete_workers(db, cutoff)
+
+
+def _delete_jobs(db: Connection, cutoff: float) -> int:
+    # A cancelled job ends before its attempt does.
+    in_use = exists().where(
+        attempts.c.container == jobs.c.container,
+        (attempts.c.phase != Phase.ENDED) | attempts.c.logs_expired.is_(False),
+    )
+    due = select(jobs.c.id, jobs.c.container, jobs.c.submission)
+    found = db.execute(due.where(jobs.c.ended_at < cutoff, ~in_use).limit(BATCH)).all()
+    if not found:
+        return 0
+    ids, their_containers, their_submissions = zip(*found, strict=True)
+    for column in (jobs.c.id, specs.c.job, labels.c.job):
+        db.execute(delete(column.table).where(column.in_(ids)))
+    for column in (containers.c.id, attempts.c.container):
+        db.execute(delete(column.table).where(column.in_(their_containers)))
+    emptied = ~exists().where(jobs.c.submission == submissions.c.id)
+    db.execute(delete(submissions).where(submissions.c.id.in_(set(their_submissions)), emptied))
+    return len(found)
+
+
+def _delete_workers(db: Connection, cutoff: float) -> int:
+    """What they cost stays, since the metric of the bill must never fall."""
+    due = select(workers.c.id).where(workers.c.state == WorkerState.GONE, workers.c.since < cutoff)
+    if found := db.execute(due.limit(BATCH)).scalars().all():
+        totals = spent_on(db, workers.c.id.in_(found))
+        db.execute(delete(schema.spent))
+        rows = [{"pool": pool, "use": use, "dollars": cost} for (pool, use), cost in totals.items()]
+        db.execute(insert(schema.spent), rows)
+        db.execute(delete(workers).where(workers.c.id.in_(found)))
+    return len(found)

@@ -1,0 +1,60 @@
+"""The routes about pools."""
+
+import time
+from typing import Any, cast
+
+from aiohttp import web
+
+from dispatcher.core.events import PoolAction, PoolCommand
+from dispatcher.core.state import State
+from dispatcher.documents.validate import suggest
+from dispatcher.model.units import format_time, quote
+from dispatcher.web.problems import Problem
+from dispatcher.web.requests import LOOP
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/v1/pools")
+async def list_pools(request: web.Request) -> web.Response:
+    state = request.app[LOOP].core.state
+    return web.json_response({"items": [_view(state, name) for name in state.pools]})
+
+
+@routes.post("/api/v1/pools/{action:pause|resume|reset}")
+@routes.post("/api/v1/pools/{name}/{action:pause|resume|reset}")
+async def command_pools(request: web.Request) -> web.Response:
+    loop, name = request.app[LOOP], request.match_info.get("name")
+    names = list(loop.core.state.pools)
+    if name and name not in names:
+        raise Problem(404, "not_found", f"there is no pool {quote(name)}; {suggest(name, names)}")
+    names = [name] if name else names
+    await loop.ask(PoolCommand(names, cast(PoolAction, request.match_info["action"])))
+    state = loop.core.state
+    return web.json_response({"items": [_view(state, n) for n in names if n in state.pools]})
+
+
+def _view(state: State, name: str) -> dict[str, Any]:
+    pool, rules, now = state.pools[name], state.rules.pools[name], time.time()
+    workers = [worker for worker in state.workers.values() if worker.pool == name]
+    closed = state.closed(name)
+    return {
+        "name": name,
+        "driver": rules.driver,
+        "paused": name in state.paused,
+        "reason": closed and {"code": closed.code, "message": closed.message},
+        "network_suspect": pool.network_suspect,
+        "workers": len(workers),
+        "min_workers": rules.min_workers,
+        "max_workers": rules.max_workers,
+        "hourly_cost": sum(worker.offer.price for worker in workers),
+        "foreign_instances": sorted(pool.strangers),
+        "blocks": [
+            {
+                "code": block.reason.code,
+                "message": block.reason.message,
+                "until": format_time(block.until),
+            }
+            for block in state.refusals.in_force(name, now)
+        ],
+    }

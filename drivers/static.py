@@ -1,0 +1,131 @@
+"""The lab's own machines, reached over SSH with host keys that the operator gives."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+import asyncssh
+from pydantic import AfterValidator, Field
+
+from drivers.contract import (
+    TYPE_TAG,
+    BadConfiguration,
+    DriverOptions,
+    Instance,
+    InstanceState,
+    InstanceType,
+    Launch,
+    Offer,
+    PoolContext,
+    SshEndpoint,
+    Tenure,
+)
+from drivers.records import Records
+
+
+def _host_key(text: str) -> str:
+    """From a .pub file, or a line of known_hosts or ssh-keyscan."""
+    found = re.search(r"(ssh|ecdsa)-\S+\s+AAAA\S+", text)
+    try:
+        key = asyncssh.import_public_key(found[0] if found else "")
+    except ValueError:
+        raise ValueError(
+            "is not a public key; paste the host's /etc/ssh/ssh_host_ed25519_key.pub"
+        ) from None
+    return key.export_public_key().decode().strip()
+
+
+def _word(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_:][A-Za-z0-9_.:@%-]{0,252}", text):
+        raise ValueError(f"{text[:60]!r} is not valid here; use letters, digits, dots and dashes")
+    return text
+
+
+Word = Annotated[str, AfterValidator(_word)]
+
+
+class Host(DriverOptions):
+    address: Word
+    port: Annotated[int, Field(ge=1, le=65535)] = 22
+    user: Word
+    host_key: Annotated[str, AfterValidator(_host_key)]
+    price: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    directory: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.address if self.port == 22 else f"{self.address}:{self.port}"
+
+
+class StaticOptions(DriverOptions):
+    hosts: tuple[Host, ...]
+    ssh_key_file: str
+
+
+class StaticDriver:
+    """Each host is an instance type of its own. To launch or terminate one only keeps a record."""
+
+    Options: ClassVar[type[DriverOptions]] = StaticOptions
+    cloud: ClassVar[bool] = False
+    listing_delay: ClassVar[float] = 0
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {}
+
+    location = "on the lab's machines"
+
+    def __init__(self, options: StaticOptions, context: PoolContext) -> None:
+        if context.instance_types:
+            raise BadConfiguration("static hosts are measured; remove the pool's instance types")
+        self._hosts = {host.name: host for host in options.hosts}
+        if twice := Counter(host.name for host in options.hosts) - Counter(list(self._hosts)):
+            raise BadConfiguration(f"host {min(twice)} is listed twice; keep one")
+        self._key_file = _checked_key(context.config_directory, options.ssh_key_file)
+        self._records = Records(context.directory)
+
+    def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
+        return [
+            Offer(
+                instance_type=InstanceType(name=name, cpus=0, memory=0, price=host.price),
+                price=host.price,
+                tenure=Tenure.OWNED,
+            )
+            for name, host in self._hosts.items()
+        ]
+
+    def launch(self, launch: Launch) -> Sequence[Instance]:
+        return [self._instance(id, launch.tags) for id in self._records.add(launch)]
+
+    def instances(self) -> Sequence[Instance]:
+        return [self._instance(id, tags) for id, tags in self._records.tags().items()]
+
+    def tag(self, instance: str, tags: Mapping[str, str]) -> None:
+        self._records.tag(instance, tags)
+
+    def terminate(self, instances: Sequence[str]) -> None:
+        for id in instances:
+            self._records.remove(id)
+
+    def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
+        """A host that has left the config has no endpoint, so its worker drains at the old one."""
+        endpoint = None
+        if host := self._hosts.get(tags[TYPE_TAG]):
+            # Lab machines often share their home directories.
+            directory = f"{host.directory or '.dispatcher-agent'}/{host.name.replace(':', '_')}"
+            endpoint = SshEndpoint(
+                host.address, host.port, host.user, host.host_key, self._key_file, directory
+            )
+        return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)
+
+
+def _checked_key(base: Path, name: str) -> str:
+    try:
+        path = base / Path(name).expanduser()
+        asyncssh.read_private_key(path)
+    except OSError as error:
+        raise BadConfiguration(f"ssh_key_file {name}: {error.strerror}") from None
+    except (ValueError, RuntimeError):
+        raise BadConfiguration(
+            f"ssh_key_file {name} is not a private key without a passphrase"
+        ) from None
+    return str(path)
