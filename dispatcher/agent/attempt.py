@@ -29,6 +29,7 @@ class Attempt:
     def start(cls, folder: Folder, order: Order, engine: Engine | None) -> Attempt:
         folder.path.mkdir()
         folder.write("order.json", order)
+        folder.reserve("result.json")
         attempt = cls(folder)
         # Opened before the fork, so that a stop that comes at once is not missed.
         control = folder.open_fifo("control", os.O_RDWR)

@@ -1,4 +1,4 @@
-"""Docker and Podman, through their command lines.
+"""What all engines have in common, and Docker and Podman through their command lines.
 
 A job's text appears only after `=` in an option, or after `--`. It never meets a shell, and never
 enters the environment of the engine's own process.
@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from .protocol import Order, Step
@@ -25,11 +27,23 @@ class EngineError(Exception):
     pass
 
 
+class SetupFailed(Exception):
+    """The step's program never ran."""
+
+
+def memory_limit(order: Order) -> int:
+    return max(order["memory"], _SMALLEST_MEMORY_LIMIT)
+
+
+def cpu_limit(order: Order) -> float:
+    return max(min(order["cpus"], len(os.sched_getaffinity(0))), _SMALLEST_CPU_LIMIT)
+
+
 def last_words(output: bytes) -> str:
     """An engine ends its output with what went wrong."""
     lines = [line.strip() for line in output.decode(errors="replace").splitlines()]
     lines = [line for line in lines if line and not line.startswith(("See '", "Run '"))]
-    return lines[-1][:1000] if lines else "it gave no reason"
+    return lines[-1].removeprefix("FATAL:").strip()[:1000] if lines else "it gave no reason"
 
 
 @dataclass(frozen=True)
@@ -45,17 +59,15 @@ class Engine(ABC):
     def detect(cls) -> Engine:
         """Raises `EngineError` if it is installed but does not work."""
 
-    @abstractmethod
-    def _own_options(self, step: Step, order: Order) -> list[str]: ...
-
     def describe(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
-    def run(cls, *arguments: str) -> str:
+    def run(cls, *arguments: str, env: dict[str, str] | None = None) -> str:
         try:
             done = subprocess.run(
                 [cls.name, *arguments],
+                env=env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=COMMAND_LIMIT,
@@ -67,36 +79,46 @@ class Engine(ABC):
             raise EngineError(last_words(done.stderr))
         return done.stdout.decode(errors="replace")
 
+
+class OciEngine(Engine):
+    """One that keeps containers by name, and takes Docker's commands."""
+
+    @abstractmethod
+    def _own_options(self, step: Step, order: Order) -> list[str]: ...
+
+    @abstractmethod
+    def exec_failure(self, program: str, code: int, output: str) -> str | None:
+        """Why `program` could not be run, if the container's init said that and nothing else."""
+
     @classmethod
     def inspect(cls, container: str) -> dict[str, Any]:
         details: dict[str, Any] = json.loads(cls.run("container", "inspect", container))[0]
         return details
 
     def create_command(
-        self, container: str, step: Step, order: Order, mounts: Sequence[tuple[str, str]]
+        self, container: str, step: Step, order: Order, mounts: Mapping[str, Path]
     ) -> list[str]:
         """This also pulls the image, if the worker lacks it."""
         assert step["image"]
-        memory = max(order["memory"], _SMALLEST_MEMORY_LIMIT)
+        memory = memory_limit(order)
         # With --init the job is not process 1, which would ignore TERM. /dev/shm counts as
         # memory, so it needs no lower limit of its own.
         options = [f"--name={container}", "--init", "--log-driver=none", f"--shm-size={memory}"]
         if self.limits_memory:
             options += [f"--memory={memory}", f"--memory-swap={memory}"]
         if self.limits_cpus and order["cpus"]:
-            cpus = min(order["cpus"], len(os.sched_getaffinity(0)))
-            options.append(f"--cpus={max(cpus, _SMALLEST_CPU_LIMIT)}")
+            options.append(f"--cpus={cpu_limit(order)}")
         if step["argv"] and not step["keep_entrypoint"]:
             options.append("--entrypoint=")
         if step["workdir"]:
             options.append(f"--workdir={step['workdir']}")
-        options += [f"--volume={source}:{target}:z" for source, target in mounts]
+        options += [f"--volume={source}:{target}:z" for target, source in mounts.items()]
         options += [f"--env={name}={value}" for name, value in step["env"].items()]
         options += self._own_options(step, order)
         return [self.name, "create", *options, "--", step["image"], *step["argv"]]
 
 
-class Docker(Engine):
+class Docker(OciEngine):
     name = "docker"
 
     @classmethod
@@ -118,8 +140,13 @@ class Docker(Engine):
             *([f'--gpus="device={gpus}"'] if gpus else []),
         ]
 
+    def exec_failure(self, program: str, code: int, output: str) -> str | None:
+        pattern = rf"\[FATAL tini \(\d+\)\] exec {re.escape(program)} failed: (.*)\n"
+        said = re.fullmatch(pattern, output)
+        return said[1] if said and code in (1, 126, 127) else None
 
-class Podman(Engine):
+
+class Podman(OciEngine):
     name = "podman"
 
     @classmethod
@@ -132,11 +159,14 @@ class Podman(Engine):
         # Podman 4 accepts --gpus and ignores it. A CDI device is attached or the start fails.
         options = [f"--device=nvidia.com/gpu={uuid}" for uuid in order["gpus"]]
         options += ["--env=NVIDIA_VISIBLE_DEVICES=void", "--http-proxy=false"]
-        if step["workdir"] not in (None, "/", *order["mounts"]):
+        workdir = Path(step["workdir"] or "/")
+        if workdir != Path("/") and not any(map(workdir.is_relative_to, order["mounts"])):
             # Unlike Docker, it does not make a missing workdir. A volume starts as a copy of one.
             options.append(f"--volume={step['workdir']}")
         return options
 
-
-ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman}
-"""In order of preference."""
+    def exec_failure(self, program: str, code: int, output: str) -> str | None:
+        # The init and its child share stderr, and the init may add a line of its own.
+        ours = r"ERROR \(catatonit:\d+\): "
+        said = re.fullmatch(rf"{ours}failed to exec pid1: (.*)\n(?:{ours}.*\n)?", output)
+        return said[1] if said and code == 1 else None

@@ -5,8 +5,8 @@ control         a FIFO: a byte written here asks the supervisor to stop the atte
 pulse           a FIFO that the supervisor holds open, and writes to when there is news
 claimed         exists from before anything runs
 started         when the first step began
-process.json    the running plain process, in case the supervisor dies
-stdout, stderr  the logs
+process.json    the supervisor's running child, in case the supervisor dies
+stdout, stderr  the logs, each a `LogFile`
 result.json     written last
 scratch/        the job's own files
 """
@@ -21,13 +21,14 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from .logfile import LogFile
+_RESERVE = 4096
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.attempt = path.name
+        self.home = path.parent.parent
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -39,20 +40,22 @@ class Folder:
         except (FileNotFoundError, ValueError):
             return None
 
-    def tail(self, name: str) -> bytes:
-        log = LogFile(self.path / name)
-        return log.read(max(0, log.size() - 4096), 4096)[1]
-
-    def write(self, name: str, value: Any) -> None:
+    def write(self, name: str, value: Any, durable: bool = False) -> None:
         draft = self.path / f"{name}.new"
-        draft.write_text(json.dumps(value))
+        # Emptying it first would give up the space that `reserve` took.
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+            file.write(json.dumps(value))
+            file.truncate()
+        if durable:
+            sync(draft)
         draft.replace(self.path / name)
+        if durable:
+            sync(self.path)
 
-    def mark(self, name: str, present: bool = True) -> None:
-        if present:
-            (self.path / name).touch()
-        else:
-            (self.path / name).unlink(missing_ok=True)
+    def reserve(self, name: str) -> None:
+        """Lets the next `write` succeed on a disk that has filled meanwhile."""
+        with contextlib.suppress(OSError):
+            (self.path / f"{name}.new").write_bytes(b" " * _RESERVE)
 
     def open_fifo(self, name: str, mode: int) -> int:
         with contextlib.suppress(FileExistsError):
@@ -66,6 +69,17 @@ class Folder:
                 os.write(control, b".")
             finally:
                 os.close(control)
+
+
+def sync(*paths: Path) -> None:
+    """Makes those that exist outlast a power failure, where the file system can."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def remove_tree(path: Path) -> None:

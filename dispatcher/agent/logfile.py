@@ -64,6 +64,9 @@ class LogFile:
 
     def _new_piece(self, start: int) -> Path:
         self._tail.mkdir(exist_ok=True)
+        for _, last in self.pieces()[1:][-1:]:
+            if not last.stat().st_size:  # A full disk left it, and it must not push data out.
+                last.unlink()
         (path := self._tail / str(start)).touch(0o600)
         for _, old in self.pieces()[1:-_TAIL_PIECES]:
             old.unlink()

@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from . import gpus
-from .engines import ENGINES, Engine, EngineError
+from .apptainer import Apptainer
+from .engines import Docker, Engine, EngineError, Podman
+
+ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman, "apptainer": Apptainer}
+"""In order of preference."""
 
 
-def measure(directory: Path, engine_wait: float = 0) -> dict[str, Any]:
+def measure(directory: Path, engine_wait: float = 0, busy: bool = False) -> dict[str, Any]:
     """`engine_wait` is for a machine that has just booted, whose engine may still be starting."""
     deadline = time.monotonic() + engine_wait
     engines, faults = _find_engines()
@@ -28,7 +32,7 @@ def measure(directory: Path, engine_wait: float = 0) -> dict[str, Any]:
         "arch": {"x86_64": "amd64", "aarch64": "arm64"}.get(arch, arch),
         "engines": {engine.name: engine.describe() for engine in engines},
         "engine_faults": faults,
-        **gpus.verify(),
+        **gpus.verify(busy=busy),
     }
 
 

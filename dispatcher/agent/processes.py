@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LIBC = ctypes.CDLL(None)
@@ -70,10 +70,18 @@ def read_reply(reply: int) -> Any:
     return outcome["value"]
 
 
+def readable(descriptors: Iterable[int], wait: float) -> list[int]:
+    """Like `select`, which cannot take a descriptor over 1023."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(wait * 1000)]
+
+
 def call_in_child(work: Callable[[], Any], limit: float) -> Any:
     """For code that may crash or hang, as a GPU driver may."""
     pid, reply = fork_call(work)
-    if not select.select([reply], [], [], limit)[0]:
+    if not readable([reply], limit):
         # Not waited for: a process that is stuck in the kernel outlasts even SIGKILL.
         os.kill(pid, signal.SIGKILL)
         os.close(reply)
@@ -111,14 +119,36 @@ def descendants(ancestor: int) -> list[int]:
     return found
 
 
-def send(pids: Iterable[int], number: int) -> bool:
-    """Whether we were allowed to signal any of them."""
-    reached = False
+def name(pid: int) -> str | None:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return None
+
+
+class Delivery(NamedTuple):
+    reached: int
+    refused: int
+
+
+def send(pids: Iterable[int], number: int) -> Delivery:
+    reached = refused = 0
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        try:
             os.kill(pid, number)
-            reached = True
-    return reached
+            reached += 1
+        except PermissionError:
+            refused += 1
+        except ProcessLookupError:
+            pass
+    return Delivery(reached, refused)
+
+
+def reap_all_but(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid == child:
+                return
+            os.waitpid(ended.si_pid, 0)
 
 
 def has_children() -> bool:

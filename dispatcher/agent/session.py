@@ -14,14 +14,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import machine, processes, protocol
+from . import guard, machine, processes, protocol
 from .attempt import Attempt
-from .engines import ENGINES, Engine
+from .engines import Engine
 from .folder import Folder, remove_tree
+from .machine import ENGINES
 from .protocol import encode
 
 _INPUT, _OUTPUT = 0, 1
 _TAKEOVER_LIMIT = 10.0
+_NOTICE_INTERVAL_MS = 500
 
 
 class Refused(Exception):
@@ -69,8 +71,9 @@ def _take_over(home: Path, epoch: int) -> None:
             raise Refused(f"an earlier agent (process {pid}) does not end")
         time.sleep(0.02)
     check_epoch()
-    records.write("epoch", epoch)
-    records.write("agent", [os.getpid(), processes.birth(os.getpid())])
+    for name, value in ("agent", [os.getpid(), processes.birth(os.getpid())]), ("epoch", epoch):
+        records.write(name, value, durable=name == "epoch")
+        records.reserve(name)  # A full disk must not lock out the dispatcher, which can free it.
 
 
 class Session:
@@ -83,12 +86,14 @@ class Session:
         self._measuring: int | None = None
         self._engine_waits: list[float] = []
         """One for each measurement that is asked for and has not begun."""
+        self._told_notice = False
         self._received = bytearray()
         self._unsent = bytearray()
 
     def run(self) -> None:
         os.set_blocking(_OUTPUT, False)
         while True:
+            self._pass_on_notice()
             self._gather_news()
             self._begin_measurement()
             pulses = {a.pulse: a for a in self._attempts.values() if a.pulse is not None}
@@ -97,7 +102,7 @@ class Session:
                 poller.register(descriptor, select.POLLIN)
             if self._unsent:
                 poller.register(_OUTPUT, select.POLLOUT)
-            ready = {descriptor for descriptor, _ in poller.poll()}
+            ready = {descriptor for descriptor, _ in poller.poll(_NOTICE_INTERVAL_MS)}
             for descriptor in ready & pulses.keys():
                 pulses[descriptor].take_pulse()
                 self._with_news[pulses[descriptor].folder.attempt] = pulses[descriptor]
@@ -108,6 +113,11 @@ class Session:
                     del self._unsent[: os.write(_OUTPUT, self._unsent)]
             if _INPUT in ready and not self._receive():
                 return
+
+    def _pass_on_notice(self) -> None:
+        if self._home and not self._told_notice and guard.has_notice(self._home):
+            self._told_notice = True
+            self._unsent += encode("notice")
 
     def _gather_news(self) -> None:
         """Takes turns among attempts, and reads logs no faster than the link carries them."""
@@ -123,6 +133,8 @@ class Session:
         *lines, self._received = (self._received + data).split(b"\n")
         for line in lines:
             self._obey(json.loads(line))
+        if data and self._home:
+            guard.note_contact(self._home)
         return bool(data)
 
     def _obey(self, message: dict[str, Any]) -> None:
@@ -134,7 +146,7 @@ class Session:
         elif op == "measure":
             self._engine_waits.append(message["engine_wait"])
         elif op == "hold":
-            Folder(self._home).mark("held", message["held"])
+            guard.hold(self._home, message["held"])
         elif op == "start" and not attempt:
             self._start(self._home / "attempts" / _plain(message["attempt"]), message["order"])
         elif op == "follow" and attempt:
@@ -166,7 +178,8 @@ class Session:
     def _begin_measurement(self) -> None:
         if self._home and self._engine_waits and not self._measuring:
             home, wait = self._home, self._engine_waits.pop(0)
-            self._measuring = processes.fork_call(lambda: machine.measure(home, wait))[1]
+            busy = any(attempt.pulse is not None for attempt in self._attempts.values())
+            self._measuring = processes.fork_call(lambda: machine.measure(home, wait, busy))[1]
 
     def _report_measurement(self) -> None:
         assert self._measuring

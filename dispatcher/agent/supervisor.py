@@ -1,26 +1,31 @@
 """The detached process that runs one attempt, and writes its logs and result to disk.
 
-It needs neither the agent nor the dispatcher, and enforces `max_runtime` by itself.
+It needs neither the agent nor the dispatcher, and by itself enforces `max_runtime` and heeds a
+preemption notice. It imports nothing once it runs, since an upgrade may delete its zipapp.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import select
 import signal
 import subprocess
 import time
 from collections.abc import Callable
 
-from . import processes, runners
-from .engines import ENGINES, Engine, EngineError, last_words
-from .folder import Folder, remove_tree
-from .logfile import LogFile
-from .protocol import STREAMS, Order, Result, Step
-from .runners import Runner, SetupFailed
+from . import gpus, guard, processes, runners
+from .engines import Engine, EngineError, SetupFailed, last_words
+from .folder import Folder, remove_tree, sync
+from .machine import ENGINES
+from .output import Output
+from .protocol import Order, Result, Step
+from .runners import Runner
 
 PULL_LIMIT = 3600.0
+NOTICE_GRACE = 90.0
+"""Of the two minutes that a cloud gives, the rest is for noticing and for sending the result."""
+_LOG_SIZE = 64 * 2**20
+"""For orders from a release that had no cap."""
 _KILLED = 128 + signal.SIGKILL
 _CHECK_INTERVAL = 1.0
 _STOPPING_INTERVAL = 0.05
@@ -32,7 +37,7 @@ def _result(outcome: str, message: str | None = None, exit_code: int | None = No
 
 def _conclude(folder: Folder, result: Result) -> None:
     remove_tree(folder.path / "scratch")
-    folder.write("result.json", {**result, "at": time.time()})
+    folder.write("result.json", {**result, "at": time.time()}, durable=True)
 
 
 def salvage(folder: Folder) -> None:
@@ -50,30 +55,49 @@ class Supervisor:
         self._engine = engine
         self._pulse = pulse
         self._control = control
+        self._started = False
         self._deadline = float("inf")
         self._stopped: Result | None = None
         """Why we are stopping it."""
         self._grace = order["stop_grace"]
-        self._logged = dict.fromkeys(STREAMS, 0)
+        self._notice_ends = float("inf")
+        self._output = Output(folder, order.get("log_size", _LOG_SIZE))
         self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def run(self) -> None:
-        (self._folder.path / "claimed").touch()
+        path = self._folder.path
+        guard.keep_machine_on(self._folder.home)
+        (path / "claimed").touch()
+        # Or else a power failure could leave no trace of an attempt that ran.
+        sync(path / "order.json", path, path.parent)
         try:
             result = self._run_steps()
         except SetupFailed as error:
-            result = _result("setup_failed", str(error))
+            result = self._stopped or _result("setup_failed", str(error))
         except EngineError as error:
-            result = _result("lost", f"The engine failed: {error}")
+            result = self._stopped or _result("lost", f"The engine failed: {error}")
         except Exception as error:
-            result = _result("lost", f"Its supervisor failed: {error!r}")
+            result = self._stopped or _result("lost", f"Its supervisor failed: {error!r}")
+        result = self._blame_gpus(result)
+        result["message"] = result["message"] or self._output.loss
+        self._output.sync()
         _conclude(self._folder, result)
+
+    def _blame_gpus(self, result: Result) -> Result:
+        # An engine refuses to start a container on a device that is gone.
+        if self._order["gpus"] and result["outcome"] in ("failed", "setup_failed"):
+            with contextlib.suppress(OSError):  # No memory to fork with says nothing about them.
+                if fault := gpus.fault_among(self._order["gpus"]):
+                    return _result("gpu_fault", fault, result["exit_code"])
+        return result
 
     def _run_steps(self) -> Result:
         result = _result("succeeded", exit_code=0)
         for index, step in enumerate(self._order["steps"]):
+            if stopped := self._stop_wanted():
+                return stopped
             runner = self._runner(index, step)
             try:
                 ending = self._run_step(runner)
@@ -89,22 +113,23 @@ class Supervisor:
         if not self._order["engine"]:
             raise SetupFailed("The worker has no engine to run an image.")
         self._engine = self._engine or ENGINES[self._order["engine"]].detect()
-        name = runners.container_name(self._folder, index)
-        return runners.ContainerRunner(self._folder, self._order, step, self._engine, name)
+        return runners.for_image(self._folder, self._order, index, self._engine)
 
     def _run_step(self, runner: Runner) -> Result:
         if command := runner.preparation():
             self._prepare(command)
         if stopped := self._stop_wanted():
             return stopped
-        if not self._folder.has("started"):
-            self._folder.write("started", time.time())
+        if not self._started:
+            self._started = True
+            self._note("started", time.time())
             self._deadline = time.monotonic() + (self._order["max_runtime"] or float("inf"))
             self._beat()
         oom_kills = processes.oom_kills()
+        self._output.begin_step()
         child = runner.start()
         self._watch(child, self._log, runner.signal, runner.lingers)
-        code, out_of_memory = runner.exit_status(child.returncode)
+        code, out_of_memory = runner.exit_status(child.returncode, self._output.complaint())
         if self._stopped:
             return {**self._stopped, "exit_code": code}
         # Podman does not always report it, and for a plain process nobody does.
@@ -127,7 +152,7 @@ class Supervisor:
         if child.returncode and not self._stopped:
             late = time.monotonic() > give_up
             why = f"the pull took over {PULL_LIMIT:g} s" if late else last_words(bytes(said))
-            raise SetupFailed(f"{command[0]} could not create the container: {why}")
+            raise SetupFailed(f"{self._order['engine']} could not create the container: {why}")
 
     def _watch(
         self,
@@ -140,20 +165,24 @@ class Supervisor:
         """Passes on the child's output until it ends, stopping it when that is wanted."""
         assert child.stdout and child.stderr
         pipes = {child.stdout.fileno(): "stdout", child.stderr.fileno(): "stderr"}
+        self._note("process.json", [child.pid, processes.birth(child.pid)])
         stopping = warned = False
         # When it is being stopped, all of its processes get the grace, not just the first.
         while child.poll() is None or (stopping and time.monotonic() < kill_at and lingers()):
             if not stopping and self._stop_wanted():
                 stopping, kill_at = True, time.monotonic() + self._grace
+            if stopping and self._has_notice():
+                kill_at = min(kill_at, self._notice_ends)
             if stopping and not warned:
                 warned = bool(send(signal.SIGTERM))
             if time.monotonic() >= kill_at:
                 send(signal.SIGKILL)
             wait = min(_CHECK_INTERVAL, max(0, self._deadline - time.monotonic()))
             watched = [*pipes, self._child_ended, *([] if stopping else [self._control])]
-            readable = select.select(watched, [], [], _STOPPING_INTERVAL if stopping else wait)[0]
+            readable = processes.readable(watched, _STOPPING_INTERVAL if stopping else wait)
             if self._child_ended in readable:
                 os.read(self._child_ended, 4096)
+                processes.reap_all_but(child.pid)
             for pipe in [pipe for pipe in readable if pipe in pipes]:
                 if data := os.read(pipe, 2**16):
                     sink(pipes[pipe], data)
@@ -162,25 +191,33 @@ class Supervisor:
             if not self._folder.has("claimed"):
                 kill_at = 0  # Its directory was removed: nobody wants it any more.
         # One read empties a pipe. Waiting for its end would wait for processes left behind.
-        for pipe in select.select(list(pipes), [], [], 0)[0]:
+        for pipe in processes.readable(pipes, 0):
             if data := os.read(pipe, 2**20):
                 sink(pipes[pipe], data)
 
     def _stop_wanted(self) -> Result | None:
         if self._stopped:
             return self._stopped
-        if select.select([self._control], [], [], 0)[0] or not self._folder.has("claimed"):
+        if processes.readable([self._control], 0) or not self._folder.has("claimed"):
             self._stopped = _result("cancelled", "It was cancelled.")
         elif time.monotonic() >= self._deadline:
             limit = self._order["max_runtime"]
             self._stopped = _result("timed_out", f"It ran past its max_runtime of {limit:,.10g}s.")
+        elif self._has_notice():
+            self._stopped = _result("preempted", "The cloud is taking its worker back.")
         return self._stopped
 
+    def _has_notice(self) -> bool:
+        if noticed := guard.has_notice(self._folder.home):
+            self._notice_ends = min(self._notice_ends, time.monotonic() + NOTICE_GRACE)
+        return noticed
+
+    def _note(self, name: str, value: object) -> None:
+        with contextlib.suppress(OSError):  # On a full disk the job can do without.
+            self._folder.write(name, value)
+
     def _log(self, stream: str, data: bytes) -> None:
-        LogFile(self._folder.path / stream).write(
-            self._logged[stream], data, self._order["log_size"]
-        )
-        self._logged[stream] += len(data)
+        self._output.write(stream, data)
         self._beat()
 
     def _beat(self) -> None:

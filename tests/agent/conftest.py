@@ -6,18 +6,21 @@ import sys
 
 import pytest
 
-from dispatcher.agent import protocol
+from dispatcher.agent import guard, protocol
 from dispatcher.fleet.bundle import agent_bundle
 
 
 class Agent:
     """The shipped zipapp as a process, spoken to in its own protocol."""
 
-    def __init__(self, directory, epoch):
+    def __init__(self, directory, epoch, launcher, python):
         bundle = agent_bundle()
-        (program := directory / bundle.name).write_bytes(bundle.content)
+        self.program = directory / f"{epoch}-{bundle.name}"
+        self.program.write_bytes(bundle.content)
         self.attempts = directory / "agent" / "store" / "attempts"
-        command = [sys.executable, "-I", "-S", program, directory / "agent"]
+        self.images = {}
+        """Other names for images."""
+        command = [*launcher, python, "-I", "-S", self.program, directory / "agent"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.logs = {"stdout": b"", "stderr": b""}
         self.send("hello", protocol=protocol.VERSION, store="store", epoch=epoch)
@@ -41,7 +44,14 @@ class Agent:
         limits = {"cpus": 1, "memory": 2**29, "gpus": [], "max_runtime": None, "stop_grace": 60}
         whole = {"steps": [plain | step for step in steps], "mounts": [], "engine": None}
         whole |= {"container": "c-1", "log_size": 2**26}
+        for step in whole["steps"]:
+            step["image"] = self.images.get(step["image"], step["image"])
         self.send("start", attempt=attempt, order=whole | limits | order)
+
+    def next(self, op):
+        while (message := self.receive())["op"] != op:
+            pass
+        return message
 
     def line(self):
         """Waits for a first whole line on stdout."""
@@ -50,8 +60,7 @@ class Agent:
         return self.logs["stdout"].decode().partition("\n")[0]
 
     def result(self):
-        while (message := self.receive())["op"] != "ended":
-            pass
+        message = self.next("ended")
         logs, self.logs = self.logs, dict.fromkeys(self.logs, b"")
         return message | {name: data.decode(errors="replace") for name, data in logs.items()}
 
@@ -66,8 +75,8 @@ class Agent:
 def connect(tmp_path):
     agents = []
 
-    def new_agent(epoch=1):
-        agents.append(Agent(tmp_path, epoch))
+    def new_agent(epoch=1, launcher=(), python=sys.executable):
+        agents.append(Agent(tmp_path, epoch, launcher, python))
         return agents[-1]
 
     yield new_agent
@@ -75,6 +84,13 @@ def connect(tmp_path):
         agent.process.kill()
         agent.process.communicate()
     shutil.rmtree(tmp_path / "agent", ignore_errors=True)
+
+
+@pytest.fixture
+def notice(tmp_path):
+    """Touching it announces a preemption. It is linked to as the boot script would."""
+    (tmp_path / guard.NOTICE_LINK).symlink_to(file := tmp_path / "notice")
+    return file
 
 
 @pytest.fixture

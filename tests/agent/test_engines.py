@@ -1,18 +1,23 @@
-"""Every test runs under the real Docker and the real Podman."""
+"""The real Docker, Podman and Apptainer."""
 
+import os
 import signal
 import uuid
 
 import pytest
 
 from tests.support.engines import ENTRYPOINT_IMAGE, IMAGE
-from tests.support.system import until
+from tests.support.system import need, sh, until
 
 MiB = 2**20
 IDLE = "while :; do sleep 0.05; done"
 
 
-@pytest.fixture(params=["docker", "podman"])
+def only(*engines):
+    return pytest.mark.parametrize("engine", engines, indirect=True)
+
+
+@pytest.fixture(params=["docker", "podman", "apptainer"])
 def engine(request, monkeypatch):
     chosen = request.getfixturevalue(request.param)
     for name, value in chosen.env.items():
@@ -23,7 +28,9 @@ def engine(request, monkeypatch):
 
 @pytest.fixture
 def agent(engine, connect):
-    return connect()
+    agent = connect()
+    agent.images = engine.images
+    return agent
 
 
 @pytest.fixture
@@ -56,12 +63,14 @@ def test_shared_memory_is_as_large_as_the_jobs_memory(run):
     assert (result["outcome"], result["stdout"]) == ("succeeded", "200000000\n")
 
 
+@only("docker", "podman")
 def test_cpu_and_memory_limits_reach_the_kernel(run):
     v1 = "cd /sys/fs/cgroup; cat cpu/*.cfs_quota_us cpu/*.cfs_period_us */memory.limit_in_bytes"
     result = run(shell(f"({v1}) || cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max"), cpus=0.5)
     assert result["stdout"].split() == ["50000", "100000", str(512 * MiB)]
 
 
+@only("docker", "podman")
 def test_a_job_over_its_memory_is_out_of_memory(run):
     result = run(shell("dd if=/dev/zero of=/dev/null bs=200M count=1"), memory=32 * MiB)
     assert (result["outcome"], result["exit_code"]) == ("out_of_memory", 137)
@@ -90,12 +99,35 @@ def test_steps_share_their_mounts(run):
     assert result["stdout"] == "kept\n"
 
 
+def test_a_missing_workdir_within_a_mount_is_shared_too(run):
+    steps = shell("echo kept >f", workdir="/work/sub"), shell("cat /work/sub/f")
+    assert run(*steps, mounts=["/work"])["stdout"] == "kept\n"
+
+
+@pytest.mark.parametrize("program", ["no-such-program", "/tmp"])
+def test_a_command_that_cannot_run_is_a_setup_failure(run, program):
+    result = run(shell("echo earlier; echo earlier >&2"), {"image": IMAGE, "argv": [program]})
+    assert (result["outcome"], result["exit_code"]) == ("setup_failed", None)
+    assert program in result["message"] or "is a directory" in result["message"]
+
+
+def test_a_job_that_prints_what_its_engine_would_has_failed_by_itself(run, engine):
+    text, code = {
+        "docker": ("[FATAL tini (7)] exec sh failed: No such file or directory", 127),
+        "podman": ("ERROR (catatonit:2): failed to exec pid1: No such file or directory", 1),
+        "apptainer": ("FATAL:   no such file or directory", 255),
+    }[engine.name]
+    result = run(shell(f"echo working; echo '{text}' >&2; exit {code}"))
+    assert (result["outcome"], result["exit_code"]) == ("failed", code)
+
+
 def test_a_missing_image_is_a_setup_failure_that_names_it(run):
     result = run(shell("true", "localhost:1/missing"))
     assert (result["outcome"], result["exit_code"], result["stderr"]) == ("setup_failed", None, "")
     assert "localhost:1" in result["message"]
 
 
+@only("docker", "podman")
 def test_a_container_has_its_own_gpus_and_no_others(run, attachable):
     attachable(gpus := sorted(f"GPU-{uuid.uuid4()}" for _ in range(3)))
     assert run(shell("ls /gpus", ENTRYPOINT_IMAGE), gpus=gpus[1:])["stdout"].split() == gpus[1:]
@@ -103,8 +135,10 @@ def test_a_container_has_its_own_gpus_and_no_others(run, attachable):
     assert none["stdout"] == "void\n"
 
 
-@pytest.mark.parametrize("engine", ["podman"], indirect=True)
-def test_a_gpu_that_podman_cannot_attach_stops_the_job_from_starting(run):
+@only("podman")
+def test_a_gpu_that_podman_cannot_attach_stops_the_job_from_starting(nvidia, run):
+    nvidia.install()
+    nvidia.set(0, uuid="GPU-undescribed")
     result = run(shell("echo ran"), gpus=["GPU-undescribed"])
     assert (result["outcome"], result["stdout"]) == ("setup_failed", "")
     assert "GPU-undescribed" in result["message"]
@@ -118,6 +152,36 @@ def test_a_stop_gives_every_process_in_the_container_term(agent, engine):
     result = agent.result()
     assert (result["outcome"], result["exit_code"]) == ("cancelled", 9)
     assert result["stdout"] == "ready\nchild got TERM\n"
+
+
+@only("docker")
+def test_term_reaches_a_process_that_the_agent_may_not_signal_beside_one_that_it_may(
+    engine, connect
+):
+    agent = connect(launcher=[need("setpriv"), "--bounding-set=-kill", "--inh-caps=-kill"])
+    other_user = f"nsenter -S 1 -G 1 sh -c 'echo ready; {IDLE}'"
+    script = f"(trap '' TERM; {IDLE}) & exec {other_user}"
+    agent.start(shell(script), engine=engine.name, stop_grace=20)
+    agent.line()
+    agent.send("stop", attempt="a-1")
+    assert agent.result()["exit_code"] == 128 + signal.SIGTERM
+
+
+def test_a_container_that_ends_well_on_a_notice_is_preempted(agent, engine, notice):
+    agent.start(shell(f"trap 'exit 0' TERM; echo ready; {IDLE}"), engine=engine.name)
+    agent.line()
+    notice.touch()
+    result = agent.result()
+    assert (result["outcome"], result["exit_code"]) == ("preempted", 0)
+
+
+def test_the_container_of_a_supervisor_that_died_is_removed(agent, engine):
+    agent.start(shell(f"trap '' TERM; echo ready; {IDLE}"), engine=engine.name)
+    agent.line()
+    assert engine.containers()
+    os.kill(int(sh("pgrep", "-P", str(agent.process.pid))), signal.SIGKILL)
+    assert agent.result()["outcome"] == "lost"
+    until(lambda: not engine.containers(), timeout=30)
 
 
 def test_a_container_that_ignores_term_gets_kill(agent, engine):

@@ -8,18 +8,21 @@ import sys
 import pytest
 
 from tests.support.nvidia import CRASH, HANG, FakeDriver, compile_driver
-from tests.support.system import sh
+from tests.support.system import gate, sh
 
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, MISMATCH = 3, 4, 15, 18
+CUDA_OUT_OF_MEMORY, CUDA_DEVICES_UNAVAILABLE = 2, 46
 
 
-def command(limit):
-    script = f"import json, dispatcher.agent.gpus as g; print(json.dumps(g.verify({limit})))"
+def command(limit, busy=False):
+    script = (
+        f"import json, dispatcher.agent.gpus as g; print(json.dumps(g.verify({limit}, {busy})))"
+    )
     return sys.executable, "-c", script
 
 
-def verify(limit=60):
-    return json.loads(sh(*command(limit)))
+def verify(limit=60, busy=False):
+    return json.loads(sh(*command(limit, busy)))
 
 
 def faults(found):
@@ -100,3 +103,49 @@ def test_a_system_that_is_not_ready_yet_is_waited_for(nvidia):
             answer.unlink()
             fifo.write("802")
         assert faults(json.load(check.stdout)) == [None]
+
+
+def test_cuda_that_lacks_memory_is_a_fault_only_on_a_machine_with_nothing_running(nvidia):
+    nvidia.install()
+    nvidia.fail(cuinit=CUDA_OUT_OF_MEMORY)
+    assert faults(verify(busy=True)) == [None]
+    assert faults(verify()) == ["CUDA does not start: cuInit gives error 2"]
+
+
+@pytest.mark.parametrize(
+    ("device", "errors", "words"),
+    [
+        (1, {"handle": GPU_IS_LOST}, "is gone: GPU 1: GPU is lost"),
+        (1, {"memory": GPU_IS_LOST}, "GPU 1: GPU is lost"),
+        (None, {"init": CRASH}, "is gone: NVML failed"),
+        (None, {"cuinit": 999}, "cuInit gives error 999"),
+    ],
+)
+def test_an_attempt_that_fails_on_a_broken_gpu_is_a_gpu_fault(nvidia, agent, device, errors, words):
+    uuids = nvidia.install(2)
+    nvidia.fail(device, **errors)
+    result = agent.run("exit 3", gpus=uuids[1:])
+    assert (result["outcome"], result["exit_code"]) == ("gpu_fault", 3)
+    assert words in result["message"]
+
+
+@pytest.mark.parametrize(
+    ("device", "errors"),
+    [
+        (0, {"handle": GPU_IS_LOST}),
+        (None, {"cuinit": CUDA_OUT_OF_MEMORY}),
+        (None, {"cuinit": CUDA_DEVICES_UNAVAILABLE}),
+    ],
+)
+def test_the_trouble_of_other_gpus_and_attempts_is_no_gpu_fault(nvidia, agent, device, errors):
+    uuids = nvidia.install(2)
+    nvidia.fail(device, **errors)
+    assert agent.run("exit 3", gpus=uuids[1:])["outcome"] == "failed"
+
+
+def test_an_attempt_that_succeeds_or_is_stopped_is_no_gpu_fault(nvidia, agent, tmp_path):
+    uuids = nvidia.install()
+    nvidia.fail(0, handle=GPU_IS_LOST)
+    assert agent.run("true", gpus=uuids)["outcome"] == "succeeded"
+    stopped = agent.run(gate(tmp_path / "never"), attempt="a-2", gpus=uuids, max_runtime=0.01)
+    assert stopped["outcome"] == "timed_out"

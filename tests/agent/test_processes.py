@@ -1,9 +1,10 @@
 import os
 import signal
+import sys
 
 import pytest
 
-from tests.support.system import alive, gate, until
+from tests.support.system import alive, gate, sh, until
 
 IDLE = "while :; do sleep 0.05; done"
 
@@ -46,6 +47,45 @@ def test_a_missing_program_is_a_setup_failure_that_names_it(agent):
     result = agent.run({"argv": ["no-such-program"]})
     assert (result["outcome"], result["exit_code"]) == ("setup_failed", None)
     assert "No such file or directory: 'no-such-program'" in result["message"]
+
+
+def test_a_missing_workdir_is_a_setup_failure_that_names_it_as_such(agent):
+    result = agent.run({"argv": ["true"], "workdir": "/no/such/place"})
+    assert result["outcome"] == "setup_failed"
+    assert "workdir, /no/such/place, cannot be entered" in result["message"]
+
+
+def test_orphans_that_end_are_reaped_while_the_job_runs(agent, tmp_path):
+    agent.start(f"({gate(tmp_path / 'go')} & echo $!); {gate(tmp_path / 'end')}; exit 3")
+    orphan = agent.line()
+    (tmp_path / "go").touch()
+    until(lambda: not os.path.exists(f"/proc/{orphan}"), timeout=30)
+    (tmp_path / "end").touch()
+    assert agent.result()["exit_code"] == 3
+
+
+def test_an_agent_with_over_a_thousand_open_files_runs_and_stops_attempts(connect):
+    crowd = 'ulimit -n 4096; for n in {3..1100}; do eval "exec $n</dev/null"; done; exec "$@"'
+    agent = connect(launcher=["bash", "-c", crowd, "bash"])
+    agent.start(f"echo ready; {IDLE}")
+    agent.line()
+    agent.send("stop", attempt="a-1")
+    assert agent.result()["outcome"] == "cancelled"
+
+
+def test_a_call_in_a_child_is_answered_with_over_a_thousand_open_files():
+    script = """if True:
+        import os
+        from dispatcher.agent.processes import call_in_child
+        crowd = [os.dup(1) for _ in range(1100)]
+        print(call_in_child(lambda: "answer", 30))"""
+    assert sh("prlimit", "--nofile=4096", sys.executable, "-c", script) == "answer\n"
+
+
+def test_each_request_to_measure_is_answered_even_while_one_is_under_way(agent):
+    agent.send("measure", engine_wait=0)
+    agent.send("measure", engine_wait=0)
+    assert [agent.next("measured")["machine"]["cpus"] > 0 for _ in range(2)] == [True, True]
 
 
 def test_steps_run_in_turn_until_one_fails_that_may_not(agent):

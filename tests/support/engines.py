@@ -1,17 +1,21 @@
-"""Real Docker and Podman, each with storage of its own and no network, and busybox images."""
+"""Real Docker, Podman and Apptainer, each with storage of its own, and busybox images."""
 
+import contextlib
+import gzip
+import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+import urllib.request
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
-from tests.support.system import need, sh, until
+from tests.support.system import answers, free_port, need, sh, until
 
 IMAGE = "localhost/busybox:test"
 ENTRYPOINT_IMAGE = "localhost/entrypoint:test"
@@ -23,6 +27,8 @@ class Engine:
     name: str
     env: dict
     directory: Path
+    images: dict = field(default_factory=dict)
+    """Its own names for the images above, where it has them from a registry."""
 
     def __call__(self, *arguments):
         return sh(self.name, *arguments, env={**os.environ, **self.env})
@@ -39,6 +45,18 @@ class Engine:
     def remove_containers(self):
         if containers := self.containers():
             self("rm", "--force", *containers)
+
+
+class Apptainer(Engine):
+    def containers(self):
+        """The processes that have some of `directory` mounted."""
+        found = []
+        for mounts in Path("/proc").glob("[0-9]*/mountinfo"):
+            with contextlib.suppress(OSError):
+                lines = mounts.read_text().splitlines()
+                if any(f"/{self.directory.name}/" in x and "/apptainer/" in x for x in lines):
+                    found.append(int(mounts.parent.name))
+        return found
 
 
 def _scratch():
@@ -126,6 +144,63 @@ def docker(busybox_tar):
         process.terminate()
         process.wait(60)
         _unmount_and_remove(directory)
+
+
+def _push(repository, tar, settings):
+    def digest(data):
+        return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+    def send(method, url, data, kind="application/octet-stream"):
+        request = urllib.request.Request(url, data, {"Content-Type": kind}, method=method)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return reply.headers["Location"]
+
+    def upload(data, kind):
+        place = send("POST", f"{repository}/blobs/uploads/", b"")
+        send("PUT", f"{place}&digest={digest(data)}", data)
+        return {"mediaType": f"{oci}.{kind}", "digest": digest(data), "size": len(data)}
+
+    oci, layer = "application/vnd.oci.image", tar.read_bytes()
+    arch = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+    config = {"architecture": arch, "os": "linux", "config": settings}
+    config["rootfs"] = {"type": "layers", "diff_ids": [digest(layer)]}
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": f"{oci}.manifest.v1+json",
+        "config": upload(json.dumps(config).encode(), "config.v1+json"),
+        "layers": [upload(gzip.compress(layer, 1), "layer.v1.tar+gzip")],
+    }
+    send(
+        "PUT", f"{repository}/manifests/test", json.dumps(manifest).encode(), manifest["mediaType"]
+    )
+
+
+@pytest.fixture(scope="session")
+def apptainer(busybox_tar, tmp_path_factory):
+    """It is on the PATH only of the tests that take its `env`."""
+    path = f"{os.environ['PATH']}:/opt/apptainer/bin"
+    need(shutil.which("apptainer", path=path) or "apptainer", "docker-registry", root=True)
+    directory, port = tmp_path_factory.mktemp("registry"), free_port()
+    storage = {"filesystem": {"rootdirectory": str(directory)}}
+    config = {"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}}
+    (directory / "config").write_text(json.dumps(config))
+    with (directory / "log").open("wb") as log:
+        command = ["docker-registry", "serve", directory / "config"]
+        registry = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        until(lambda: answers(port))
+        entrypoint = {"Entrypoint": ["/bin/echo", "entrypoint"], "Cmd": ["default"]}
+        entrypoint |= {"Env": ["CUDA_VISIBLE_DEVICES=0,1"], "WorkingDir": "/bin"}
+        images = {}
+        for image, settings in {IMAGE: {}, ENTRYPOINT_IMAGE: entrypoint}.items():
+            name = image.removeprefix("localhost/").removesuffix(":test")
+            _push(f"http://127.0.0.1:{port}/v2/{name}", busybox_tar, settings)
+            images[image] = f"127.0.0.1:{port}/{name}:test"
+        env = {"PATH": path, "APPTAINER_NO_HTTPS": "true", "APPTAINER_CONFIGDIR": str(directory)}
+        yield Apptainer("apptainer", env, tmp_path_factory.getbasetemp(), images)
+    finally:
+        registry.terminate()
+        registry.wait()
 
 
 @pytest.fixture

@@ -1,0 +1,116 @@
+"""Apptainer, through its command line. It has no daemon: a container is a tree of our children.
+
+By default it shares much of the host and evaluates text as a shell would. All that is turned off.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from .engines import Engine, EngineError, SetupFailed, cpu_limit, memory_limit
+from .protocol import Order
+
+_NO_PROGRAM = "/dev/null/none"
+_HOME = "/home/dispatcher"
+_OWN_VARIABLES = (
+    "PATH",
+    "HOME",
+    "LD_LIBRARY_PATH",
+    "XDG_RUNTIME_DIR",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "APPTAINER_CONFIGDIR",
+    "APPTAINER_TMPDIR",
+)
+
+# Attempts that want the same image wait for one pull, and a pull that is cut short leaves nothing.
+_PULL = """
+exec 9>"$2.lock"
+flock 9
+[ -e "$2" ] && exit
+export APPTAINER_TMPDIR="${APPTAINER_TMPDIR:-$3}"
+apptainer --quiet pull --disable-cache "$3/image.sif" "docker://$1" && mv "$3/image.sif" "$2"
+"""
+
+
+def _record(*fields: str) -> str:
+    """Some options are read as a line of CSV."""
+    return ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
+
+
+class Apptainer(Engine):
+    name = "apptainer"
+
+    @classmethod
+    def detect(cls) -> Engine:
+        version = cls.run("--version").split()[-1]
+        # Whether it may make namespaces and cgroups depends on so much that only a try can tell.
+        with tempfile.TemporaryDirectory() as directory:
+            bare = Path(directory)
+            for name in ("dev", "etc", "proc", "sys", "tmp", "var/tmp"):
+                (bare / name).mkdir(parents=True)
+            if obstacle := cls.obstacle(bare, "--no-home"):
+                raise EngineError(obstacle)
+            cpus = cls.obstacle(bare, "--no-home", "--cpus=1")
+            memory = cls.obstacle(bare, "--no-home", "--memory=256M", "--memory-swap=256M")
+        return cls(version, not cpus, not memory)
+
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        """Left to itself it takes mounts from its environment, and passes proxies on."""
+        return {name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ}
+
+    @classmethod
+    def obstacle(cls, image: Path, *options: str) -> str | None:
+        """Why such a container would not get as far as looking for its program. Nothing runs."""
+        try:
+            cls.run(*cls.exec_command(image, options, [_NO_PROGRAM])[1:], env=cls.environment())
+        except EngineError as error:
+            return None if _NO_PROGRAM in str(error) else str(error)
+        return None
+
+    @classmethod
+    def pull_command(cls, reference: str, image: Path, scratch: Path) -> list[str]:
+        return ["sh", "-c", _PULL, "sh", reference, str(image), str(scratch)]
+
+    @classmethod
+    def exec_command(cls, image: Path, options: Sequence[str], argv: Sequence[str]) -> list[str]:
+        apart = ["--containall", "--no-mount=hostfs,cwd", "--no-umask", "--writable-tmpfs"]
+        if os.geteuid() == 0:
+            apart.append("--no-privs")
+        return [cls.name, "--silent", "exec", "--no-eval", *apart, *options, str(image), *argv]
+
+    def limit_options(self, order: Order) -> list[str]:
+        options = ["--nv" if order["gpus"] else "--no-nv"]
+        if self.limits_memory:
+            options += [f"--memory={memory_limit(order)}", f"--memory-swap={memory_limit(order)}"]
+        if self.limits_cpus and order["cpus"]:
+            options.append(f"--cpus={cpu_limit(order)}")
+        return options
+
+    @staticmethod
+    def mount_option(source: Path, target: str) -> str:
+        return "--mount=" + _record("type=bind", f"source={source}", f"destination={target}")
+
+    @staticmethod
+    def home_options(empty: Path, chosen: str | None) -> list[str]:
+        """--env may not set HOME. One that the job chose is not mounted over the image's files."""
+        return ["--no-home", f"--home={empty}:{chosen}"] if chosen else [f"--home={empty}:{_HOME}"]
+
+    @staticmethod
+    def env_options(env: dict[str, str], gpus: Sequence[str]) -> list[str]:
+        # --nv brings in every device, so this is all that keeps a job to its own.
+        own_gpus = f"CUDA_VISIBLE_DEVICES={','.join(gpus)}"
+        options = []
+        for name, value in {**env, "CUDA_VISIBLE_DEVICES": ""}.items():
+            if not re.fullmatch(r"\w+", name) or name in ("UID", "GID"):
+                raise SetupFailed(f"apptainer cannot set a variable named {name}; rename it.")
+            if "\r\n" in value:
+                raise SetupFailed(f"apptainer would drop the CR of each CRLF in {name}; encode it.")
+            if name != "HOME":
+                # With a single = in it the option is not read as CSV, and loses its last quotes.
+                options.append("--env=" + _record(f"{name}={value}", own_gpus))
+        return options

@@ -1,0 +1,41 @@
+"""What the agent and a cloud worker's root guard (fleet/guard.sh) tell each other.
+
+`home` is one store's part of the agent's directory. The guard only looks at it, and never writes.
+
+home/contact   touched whenever the dispatcher is heard from
+home/held      exists while the machine must stay on
+home/attempts  locked, shared, by each supervisor
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from pathlib import Path
+
+NOTICE_LINK = ".dispatcher-notice"
+"""Beside the agent's directory. Only the boot script makes it, and it leads to root's own file."""
+
+
+def has_notice(home: Path) -> bool:
+    """Whether the cloud is taking this machine back."""
+    return os.path.exists(home.parent.parent / NOTICE_LINK)
+
+
+def note_contact(home: Path) -> None:
+    with contextlib.suppress(OSError):
+        (home / "contact").touch()
+
+
+def hold(home: Path, held: bool) -> None:
+    if held:
+        (home / "held").touch()
+    else:
+        (home / "held").unlink(missing_ok=True)
+
+
+def keep_machine_on(home: Path) -> None:
+    """For as long as this process lives. Unlike a file, a lock cannot outlast a crash."""
+    with contextlib.suppress(OSError):  # Some network file systems have no such locks.
+        fcntl.flock(os.open(home / "attempts", os.O_RDONLY), fcntl.LOCK_SH)

@@ -1,0 +1,69 @@
+import signal
+import sys
+
+from tests.support.system import alive, gate, until
+
+IDLE = "while :; do sleep 0.05; done"
+
+
+def test_a_notice_stops_an_attempt_with_no_agent_there_and_exit_0_is_no_success(connect, notice):
+    first = connect()
+    first.start(f"trap 'echo saved; exit 0' TERM; echo $$; {IDLE}", "echo next step")
+    job = int(first.line())
+    first.process.kill()
+    notice.touch()
+    until(lambda: not alive(job))
+    second = connect()
+    second.send("follow", attempt="a-1", offsets={})
+    result = second.result()
+    assert (result["outcome"], result["exit_code"]) == ("preempted", 0)
+    assert result["stdout"] == f"{job}\nsaved\n"
+
+
+def test_what_ignores_a_notice_gets_kill_after_its_own_grace(agent, notice):
+    agent.start(f"trap '' TERM; echo ready; {IDLE}", stop_grace=0.2)
+    agent.line()
+    notice.touch()
+    result = agent.result()
+    assert (result["outcome"], result["exit_code"]) == ("preempted", 128 + signal.SIGKILL)
+
+
+def test_a_grace_that_is_longer_than_the_notice_is_cut_short(connect, notice, tmp_path):
+    (hurried := tmp_path / "hurried.py").write_text("""if True:
+        import sys
+        sys.argv = sys.argv[-2:]
+        sys.path.insert(0, sys.argv[0])
+        from dispatcher_agent import __main__, supervisor
+        supervisor.NOTICE_GRACE = 0.2
+        __main__.main()""")
+    agent = connect(launcher=[sys.executable, hurried])
+    agent.start(f"trap '' TERM; echo ready; {IDLE}", stop_grace=3600)
+    agent.line()
+    notice.touch()
+    assert agent.result()["exit_code"] == 128 + signal.SIGKILL
+
+
+def test_an_attempt_that_comes_after_the_notice_does_not_run(agent, notice, tmp_path):
+    notice.touch()
+    result = agent.run(f"touch {tmp_path}/ran")
+    assert (result["outcome"], result["exit_code"]) == ("preempted", None)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_attempt_that_was_being_cancelled_stays_cancelled(agent, notice, tmp_path):
+    agent.start(f"trap 'touch {notice}; {gate(tmp_path / 'go')}; exit' TERM; echo ready; {IDLE}")
+    agent.line()
+    agent.send("stop", attempt="a-1")
+    agent.next("notice")
+    (tmp_path / "go").touch()
+    assert agent.result()["outcome"] == "cancelled"
+
+
+def test_each_connection_hears_of_the_notice_once_without_asking(connect, notice):
+    first = connect()
+    notice.touch()
+    assert first.receive() == {"op": "notice"}
+    for _ in range(2):
+        first.send("ping")
+        assert first.receive() == {"op": "pong"}
+    assert connect().receive() == {"op": "notice"}
