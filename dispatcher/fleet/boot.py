@@ -1,17 +1,29 @@
 """The boot script, and the secret in it by which a new instance proves that it is ours."""
 
 import base64
+import gzip
 import hmac
+import math
 import shlex
 from importlib import resources
 
 import asyncssh
 
+from dispatcher.agent.guard import NOTICE_LINK
 from dispatcher.model.records import PendingLaunch
+from dispatcher.model.rules import OrphanTimeout
 from dispatcher.store.store import Identity
+from drivers.contract import BootFacts
 
-BOOT_RECORD = "/var/lib/dispatcher-worker/boot"
-"""Three parts: the secret, the exit code of the pool's script, and the end of its output."""
+_STATE = "/var/lib/dispatcher-worker"
+_NOTICE = "/run/dispatcher-worker/notice"
+
+BOOT_RECORD = f"{_STATE}/boot"
+"""Three parts: the secret, then the exit code and last output of the pool's script or of the part
+of ours that failed."""
+
+AGENT_HOME = ".dispatcher-agent"
+"""In the SSH user's home."""
 
 
 def launch_secret(identity: Identity, token: str) -> str:
@@ -19,15 +31,60 @@ def launch_secret(identity: Identity, token: str) -> str:
 
 
 def boot_script(identity: Identity, launch: PendingLaunch) -> str:
+    """Our own part is compressed, to leave half of EC2's 16 KB for the pool's script."""
     facts = launch.offer.boot
     assert facts
     key = asyncssh.import_private_key(identity.ssh_key)
-    variables = {
-        "user": facts.ssh_user,
-        "public_key": key.export_public_key().decode().strip(),
-        "secret": launch_secret(identity, launch.token),
-        "boot_record": BOOT_RECORD,
-        "pool_script": base64.b64encode((launch.boot_script or "").encode()).decode(),
-    }
-    head = "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
-    return f"#!/bin/sh\n{head}{resources.files(__package__).joinpath('boot.sh').read_text()}"
+    own = _program(
+        "boot",
+        user=facts.ssh_user,
+        public_key=key.export_public_key().decode().strip(),
+        notice=_NOTICE,
+        notice_link=NOTICE_LINK,
+        guard=_guard(facts, launch.orphan_timeout),
+        firewall=_firewall(facts),
+        scratch=_scratch(facts, launch.disk),
+    )
+    head = _assignments(
+        secret=launch_secret(identity, launch.token),
+        pool_script=base64.b64encode((launch.boot_script or "").encode()).decode(),
+        packed=base64.b64encode(gzip.compress(own.encode(), mtime=0)).decode(),
+    )
+    return f'#!/bin/sh\n{head}eval "$(printf %s "$packed" | base64 -d | gzip -d)"\n'
+
+
+def _guard(facts: BootFacts, timeout: OrphanTimeout) -> str:
+    return _program(
+        "guard",
+        idle_timeout=_seconds(timeout.idle),
+        results_timeout=_seconds(timeout.with_results),
+        notice=_NOTICE,
+        notice_command=facts.notice_command or "",
+    )
+
+
+def _firewall(facts: BootFacts) -> str:
+    addresses = " ".join(facts.metadata_addresses)
+    return addresses and _program("firewall", metadata_addresses=addresses)
+
+
+def _scratch(facts: BootFacts, disk: int) -> str:
+    if not facts.scratch_devices or disk > facts.scratch_size:
+        return ""
+    return _program("scratch", user=facts.ssh_user, scratch_devices=facts.scratch_devices)
+
+
+def _program(name: str, **variables: str) -> str:
+    lines = resources.files(__package__).joinpath(f"{name}.sh").read_text().splitlines()
+    code = "".join(f"{line}\n" for line in lines if line and not line.lstrip().startswith("#"))
+    places = {"state": _STATE, "boot_record": BOOT_RECORD, "agent_home": AGENT_HOME}
+    return _assignments(**places, **variables) + code
+
+
+def _assignments(**variables: str) -> str:
+    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
+
+
+def _seconds(duration: float) -> str:
+    """The shell has only whole numbers."""
+    return str(math.ceil(min(duration, 2**31 - 1)))

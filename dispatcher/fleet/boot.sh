@@ -1,6 +1,39 @@
-# Runs once, as root, on a new cloud worker. The dispatcher puts these variables above it:
-# user, public_key, secret, boot_record, and pool_script (in base64).
+# Runs once, as root, on a new cloud worker. boot.py puts its variables above it, and above each
+# of the programs that it installs. Lines that are only a comment are left out, here and in those.
 set -eu
+
+has_systemd() {
+    [ -d /run/systemd/system ]
+}
+
+# Takes a program's name, lines for [Unit], and lines for [Service].
+enable_unit() {
+    has_systemd || return
+    printf '[Unit]\n%b\n[Service]\nExecStart=/bin/sh %s\n%b\n[Install]\nWantedBy=multi-user.target\n' \
+        "$2" "$state/$1" "$3" >"/etc/systemd/system/dispatcher-$1.service" &&
+        systemctl enable "dispatcher-$1.service"
+}
+
+# Runs a program now, and after each reboot before any job can start.
+set_up() {
+    [ "$status" = 0 ] && [ -n "$2" ] || return 0
+    printf %s "$2" >"$state/$1"
+    sh "$state/$1" >"$state/$1.log" 2>&1 || {
+        status=$? log=$state/$1.log
+        echo "So $3." >>"$log"
+        return
+    }
+    enable_unit "$1" "Before=sshd.service ssh.service docker.service containerd.service\n$4" \
+        'Type=oneshot\nRemainAfterExit=yes' || ! has_systemd
+}
+
+# First, so that the machine does not run up a bill whatever else goes wrong.
+install -d -m 755 "$state"
+printf %s "$guard" >"$state/guard"
+if ! enable_unit guard StartLimitIntervalSec=0 'Restart=always\nRestartSec=1\nOOMScoreAdjust=-1000' ||
+    ! systemctl start --no-block dispatcher-guard.service; then
+    setsid sh "$state/guard" </dev/null >"$state/guard.log" 2>&1 &
+fi
 
 id "$user" >/dev/null 2>&1 || useradd --create-home --password '*' "$user"
 home=$(getent passwd "$user" | cut -d: -f6)
@@ -10,7 +43,6 @@ chmod 700 "$home/.ssh"
 chmod 600 "$home/.ssh/authorized_keys"
 chown -R "$user:" "$home/.ssh"
 
-mkdir -p "$(dirname "$boot_record")"
 status=0
 log=$boot_record.log
 (umask 077 && : >"$log")
@@ -23,14 +55,23 @@ if [ -n "$pool_script" ]; then
     esac
 fi
 
-# After the pool's script, which may have installed the engine.
+# The rest comes after the pool's script, which may have installed an engine, iptables or mdadm,
+# reset the firewall, mounted the disks or moved the home.
+home=$(getent passwd "$user" | cut -d: -f6)
+ln -sfn "$home/$agent_home" "$state/agent"
+ln -sfn "$notice" "$home/$notice_link"
 if getent group docker >/dev/null; then
     usermod --append --groups docker "$user"
 fi
-if [ -d /run/systemd/system ]; then
+if has_systemd; then
     # The stock images are made for ECS, whose own agent must not take this machine for its own.
-    # Docker waits there for this script to end, so waiting for Docker would never end.
     systemctl mask --now --no-block ecs.service || true
+fi
+set_up firewall "$firewall" "jobs cannot be kept from the metadata service; the image needs iptables" \
+    FailureAction=poweroff
+set_up scratch "$scratch" "the instance storage cannot be used" ''
+if has_systemd; then
+    # Docker may be waiting for this script to end, so waiting for Docker would never end.
     systemctl start --no-block docker.service || true
     # Rootless Podman needs the user's systemd to outlive each SSH connection.
     loginctl enable-linger "$user" || true

@@ -1,6 +1,7 @@
 """A pretend VM, which really boots from a launch's user data. See machine.sh."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import threading
@@ -16,24 +17,35 @@ METADATA_URL = f"http://{METADATA_ADDRESSES[0]}"
 class Machine:
     """Each connection to its address is handed to a real sshd inside its namespaces."""
 
-    def __init__(self, home, address, user_data, memory_mib, docker):
+    def __init__(self, home, address, user_data, memory_mib, docker, *, disks=(), before_boot=""):
+        """`disks` are loop devices. `before_boot` is shell text that alters the stock image."""
+        self._home = home
         (home / "disk").mkdir()
+        (home / "disks").write_text("".join(f"{disk}\n" for disk in disks))
+        (home / "before-boot").write_text(before_boot)
         (home / "user-data").write_bytes(user_data)
         (home / "meminfo").write_text(f"MemTotal: {memory_mib * 1024} kB\n")
         script = Path(__file__).with_name("machine.sh")
         namespaces = ["--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child"]
-        arguments = [home, oldest_python(), docker.directory / "docker.sock"]
+        socket_path = docker.directory / "docker.sock" if docker else os.devnull
+        arguments = [home, oldest_python(), socket_path, *METADATA_ADDRESSES]
+        env = {**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
         self.console = home / "console"
         with self.console.open("wb") as console:
             self._unshare = subprocess.Popen(
-                ["unshare", *namespaces, "sh", script, *arguments], stdout=console, stderr=console
+                ["unshare", *namespaces, "sh", script, *arguments],
+                stdout=console,
+                stderr=console,
+                env=env,
             )
         until(lambda: "sshd is up" in self.console.read_text() or self._unshare.poll())
         assert self._unshare.poll() is None, self.console.read_text()
         init = sh("pgrep", "-P", str(self._unshare.pid)).strip()
         self._enter = ["nsenter", f"--target={init}", "--all", "--root", "--wd"]
+        self._recorded = Path(f"/proc/{init}/root/run/recorded")
         self._sessions = []
         self._server = socket.create_server(address)
+        self.address = self._server.getsockname()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -52,6 +64,13 @@ class Machine:
 
     def sh(self, script):
         return sh(*self._enter, "sh", "-ec", script)
+
+    def recorded(self):
+        """A line for each call of poweroff, shutdown, halt, reboot or systemctl."""
+        return self._recorded.read_text()
+
+    def announce_preemption(self):
+        (self._home / "preempted").touch()
 
     def cut_connections(self):
         for connection, _ in self._sessions:
