@@ -8,6 +8,7 @@ pytest_plugins = [
     "tests.support.cloud",
     "tests.support.daemon",
     "tests.support.engines",
+    "tests.support.lab",
     "tests.support.nvidia",
     "tests.support.world",
 ]

@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from dispatcher.config import ConfigError, load_config
 from tests.support.system import ROOT
+from tests.support.world import static_pool
 
 EC2 = """\
 cluster: lab
@@ -78,6 +81,10 @@ def test_a_relative_state_dir_is_beside_the_file(load, tmp_path):
             "driver: ec2\n    min_workers: 99",
             "min_workers: is above max_workers (64)",
         ),
+        ("cluster: lab", "state_dir: ~nobody-here/x", "state_dir: '~nobody-here/x' names a user"),
+        ("cpus: 4", "image: ubuntu, cpus: 4", "line 3: pools.gpu: "),
+        ("driver: ec2", "driver: ec2\n    include: g5.*", "include: picks from a catalog"),
+        ("driver: ec2", "driver: ec2\n    catalog: no.csv", "catalog: no.csv: No such file"),
         ("pools:", "cluster: again\npools:", "line 2: 'cluster' is already given on line 1"),
     ],
 )
@@ -89,9 +96,50 @@ def test_a_mistake_names_the_file_the_place_and_the_fix(load, tmp_path, old, new
     assert message in first
 
 
-def test_a_local_pool_refuses_a_boot_script_rather_than_ignoring_it(load):
-    with pytest.raises(ConfigError, match="the local driver runs no boot script"):
-        load("pools: {here: {driver: local, boot_script: reboot}}")
+@pytest.mark.parametrize(
+    ("pools", "message"),
+    [
+        ("", "pools: is empty"),
+        ("{a: {driver: local, boot_script: reboot}}", "the local driver runs no boot script"),
+        ("{a: {driver: local}, b: {driver: local}}", "pools.b: pool a is this machine already"),
+        (
+            "{a: {driver: local, options: {socket: /s}, instance_types: {t: {cpus: 1, memory: 1G}}}}",
+            "socket is for a pool without instance_types",
+        ),
+    ],
+)
+def test_local_pools_that_would_not_do_as_they_seem_to_are_refused(load, pools, message):
+    with pytest.raises(ConfigError, match=message):
+        load(f"pools: {pools}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("ssh-ed25519 AAAA", "SHA256:", r"hosts\[0\].host_key: is not a public key"),
+        ('"two"', '"one"', "host one is listed twice"),
+        ('/key"', '/none"', "none: No such file"),
+        ('/key"', '/lab.yaml"', "is not a private key without a passphrase"),
+    ],
+)
+def test_a_mistake_in_a_static_pool_is_named(load, tmp_path, old, new, message):
+    text = json.dumps({"pools": {"lab": static_pool(tmp_path, "one", "two")}})
+    with pytest.raises(ConfigError, match=message):
+        load(text.replace(old, new))
+
+
+def test_a_catalog_is_filtered_by_include_and_listed_types_overrule_it(load, tmp_path):
+    rows = (
+        "name,cpus,memory_mib,price\ng5.xlarge,4,16384,9\nG5.2xlarge,8,32768,2\nm5.large,2,8192,1"
+    )
+    (tmp_path / "types.csv").write_text(rows)
+    with_catalog = EC2.replace(
+        "driver: ec2", "driver: ec2\n    catalog: types.csv\n    include: %s"
+    )
+    types = load(with_catalog % "[g5.*]").rules.pools["gpu"].instance_types
+    assert {each.name: each.price for each in types} == {"g5.xlarge": 1.006, "G5.2xlarge": 2}
+    with pytest.raises(ConfigError, match="include: 'g5' matches no type"):
+        load(with_catalog % "[g5, m5.*]")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/**/config*.yaml")), ids=lambda p: p.name)

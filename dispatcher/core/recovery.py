@@ -14,16 +14,15 @@ from dispatcher.planner.room import Room
 
 def reconcile(state: State, worker: Worker, present: Mapping[str, Claim | None]) -> None:
     """On each connection: lost work is sent again, and unwanted work is stopped."""
-    unknown = sorted(present.keys() - worker.attempts.keys())
+    worker.strays = present.keys() - worker.attempts.keys()
     for attempt in list(worker.attempts.values()):
         _reconcile_known(state, worker, attempt, attempt.id in present)
-    worker.strays = set()
-    for id in unknown:
+    for id in sorted(worker.strays):
         claim = present[id] if state.missed_by_backup(id) else None
         if claim and _adopt(state, worker, id, claim):
+            worker.strays.remove(id)
             state.effects.append(FollowAttempt(worker.id, id))
             continue
-        worker.strays.add(id)
         state.effects.append(FollowAttempt(worker.id, id, logs=False))
         # A job that the restored store never heard of may finish, on a worker that is ours
         # only to drain. Anything else is, or will be, run by another attempt.
@@ -48,6 +47,8 @@ def _reconcile_known(state: State, worker: Worker, attempt: Attempt, present: bo
 
 
 def _still_fits(state: State, worker: Worker, attempt: Attempt) -> bool:
+    if worker.strays:
+        return False
     healthy = {gpu.uuid for gpu in worker.hardware.healthy_gpus}
     pool = state.rules.pools[worker.pool]
     return healthy.issuperset(attempt.gpus) and fits(

@@ -10,16 +10,13 @@ from pathlib import PurePosixPath
 
 import asyncssh
 
-from dispatcher.fleet.boot import BOOT_RECORD
+from dispatcher.fleet.boot import AGENT_HOME, BOOT_RECORD
 from dispatcher.fleet.bundle import agent_bundle
 from dispatcher.fleet.streams import LinkError, Stream
 from drivers.contract import SshEndpoint
 
 CONNECT_LIMIT = 20.0
 COMMAND_LIMIT = 60.0
-
-AGENT_HOME = ".dispatcher-agent"
-"""In the SSH user's home."""
 
 _LONGEST_REPLY = 8192
 _Process = asyncssh.SSHClientProcess[bytes]

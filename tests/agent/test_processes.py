@@ -34,7 +34,9 @@ def test_a_process_sees_its_own_environment_and_nothing_of_the_agents(connect, m
 
 def test_a_process_inherits_no_file_and_ignores_no_signal(agent):
     assert agent.run("ls /proc/$$/fd")["stdout"].split() == ["0", "1", "2"]
-    assert agent.run("grep SigIgn /proc/$$/status")["stdout"].split()[1] == "0" * 16
+    ignored = int(agent.run("grep SigIgn /proc/$$/status")["stdout"].split()[1], 16)
+    # glibc keeps two signals for itself, and its posix_spawn, as in make, leaves them ignored.
+    assert [number for number in signal.valid_signals() if ignored >> (number - 1) & 1] == []
 
 
 def test_each_attempt_starts_in_an_empty_directory_that_is_removed_after_it(agent):

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import boto3
 import pytest
 
 from tests.support.ec2_front import Ec2Front
-from tests.support.machine import Machine
+from tests.support.machine import METADATA_URL, Machine
 from tests.support.nvidia import FakeDriver
 from tests.support.system import answers, free_port, need, oldest_python, until
 
@@ -37,13 +38,36 @@ class Aws:
     def __init__(self, front):
         self.front = front
         self.url = url = front.url
+        self.ssh_port = free_port()
         self.ec2 = boto3.Session().client("ec2", REGION, endpoint_url=url)
         self.ssm = boto3.Session().client("ssm", REGION, endpoint_url=url)
 
     def loopback_subnet(self):
-        """moto invents addresses, and only those in this subnet are safe to dial."""
+        return self.subnets[0]
+
+    def config(self, types, idle_timeout="1s", options=(), **pool):
+        """Its instances get loopback addresses, at a port where only a `Cloud` listens."""
+        place = {"region": REGION, "endpoint_url": self.url, "metadata_endpoint": METADATA_URL}
+        place |= {"subnets": self.subnets[:1], "ssh_port": self.ssh_port, **dict(options)}
+        pool = {"driver": "ec2", "options": place, "instance_types": types, **pool}
+        return {
+            "cluster": "lab",
+            "scheduling": {"idle_timeout": idle_timeout},
+            "pools": {"aws": pool},
+        }
+
+    @functools.cached_property
+    def subnets(self):
+        """In two zones. moto invents addresses, and only those in these are safe to dial."""
         vpc = self.ec2.create_vpc(CidrBlock="127.10.0.0/16")["Vpc"]["VpcId"]
-        return self.ec2.create_subnet(VpcId=vpc, CidrBlock="127.10.0.0/20")["Subnet"]["SubnetId"]
+        made = (
+            self.ec2.create_subnet(VpcId=vpc, CidrBlock=block, AvailabilityZone=REGION + zone)
+            for zone, block in (("a", "127.10.0.0/20"), ("b", "127.10.16.0/20"))
+        )
+        return [each["Subnet"]["SubnetId"] for each in made]
+
+    def states(self):
+        return [each["State"]["Name"] for each in self.instances()]
 
     def instances(self):
         reservations = self.ec2.describe_instances()["Reservations"]
@@ -77,20 +101,10 @@ class Cloud:
         self.install_gpus = lambda driver, count: driver.install(count)
         self.alter_user_data = lambda user_data: user_data
         self._directory, self._docker, self._library = directory, docker, nvidia_library
-        self._subnet, self._port = aws.loopback_subnet(), free_port()
+        self.config = aws.config
         self._stopping, self._failure = threading.Event(), None
         self._thread = threading.Thread(target=self._watch)
         self._thread.start()
-
-    def config(self, types, idle_timeout="1s", **pool):
-        options = {"region": REGION, "endpoint_url": self.aws.url}
-        options |= {"subnets": [self._subnet], "ssh_port": self._port}
-        pool = {"driver": "ec2", "options": options, "instance_types": types, **pool}
-        return {
-            "cluster": "lab",
-            "scheduling": {"idle_timeout": idle_timeout},
-            "pools": {"aws": pool},
-        }
 
     def _watch(self):
         try:
@@ -116,7 +130,7 @@ class Cloud:
             self.gpus[id] = self.install_gpus(driver, facts["GpuInfo"]["Gpus"][0]["Count"])
         memory = self.memory_mib.get(kind, facts["MemoryInfo"]["SizeInMiB"] * 97 // 100)
         user_data = self.alter_user_data(base64.b64decode(self.aws.attribute(id, "userData")))
-        return Machine(home, (address, self._port), user_data, memory, self._docker)
+        return Machine(home, (address, self.aws.ssh_port), user_data, memory, self._docker)
 
     def close(self):
         self._stopping.set()

@@ -46,6 +46,8 @@ class Ec2Front:
         """The parameters of each EC2 call."""
         self.intercept = lambda call: None
         """May return a reply, such as an `error`, in place of moto's."""
+        self.alter = lambda call, body: body
+        """Changes the body of an EC2 reply."""
         self.denied = set()
         """IAM actions, such as "ec2:RunInstances" or "pricing:GetProducts"."""
         self.spot_prices = {}
@@ -86,7 +88,9 @@ class Ec2Front:
         region, service = re.search(r"/([^/]+)/([^/]+)/aws4_", headers["Authorization"]).groups()
         with self._lock:  # moto is not safe for several requests at once.
             if service == "ec2":
-                return self._answer_ec2(headers, body, region)
+                call = dict(parse_qsl(body.decode(), keep_blank_values=True))
+                status, reply = self._answer_ec2(headers, body, call, region)
+                return status, self.alter(call, reply)
             action = f"{service}:{headers.get('X-Amz-Target', '').rpartition('.')[2]}"
             if action in self.denied:
                 return _json(400, __type="AccessDeniedException", Message=_denial(action))
@@ -96,8 +100,7 @@ class Ec2Front:
                 return self._quota(json.loads(body))
             return self._forward(headers, body)
 
-    def _answer_ec2(self, headers, body, region):
-        call = dict(parse_qsl(body.decode(), keep_blank_values=True))
+    def _answer_ec2(self, headers, body, call, region):
         self.calls.append(call)
         if reply := self.intercept(call):
             return reply

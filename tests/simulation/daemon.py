@@ -1,0 +1,133 @@
+"""The shell around the real core: it commits, then acts, and may crash anywhere in between."""
+
+from dispatcher.core import effects, events
+from dispatcher.core.core import Core
+from dispatcher.core.jobs import Refused
+
+TICK = 20
+
+
+class Connection:
+    """In order each way. What is on its way when it is cut is lost."""
+
+    def __init__(self, link, machine):
+        self.worker, self.followed = link.worker, set()
+        self.established, self.open = False, True
+        self._link, self._machine, self._sim = link, machine, link.daemon.sim
+        self._clear_at = {"up": 0, "down": 0}
+
+    def _carry(self, direction, deliver, message):
+        now = self._sim.clock.now
+        at = max(self._clear_at[direction] + 1e-3, now + self._sim.random.uniform(0, 1))
+        self._clear_at[direction] = at
+        self._sim.clock.after(at - now, lambda: self.open and deliver(message))
+
+    def send(self, order):
+        if self.established:
+            self._carry("down", self._machine.obey, order)
+
+    def report(self, event):
+        self._carry("up", self._hear, event)
+
+    def _hear(self, event):
+        self.established = self.established or isinstance(event, events.LinkUp)
+        self._link.daemon.tell(event)
+
+    def cut(self):
+        if self.open:
+            self.open = False
+            self._machine.unlinked()
+            self._link.lost()
+
+
+class Link:
+    def __init__(self, daemon, target):
+        self.daemon, self.worker = daemon, target.worker
+        self.connection, self._wanted = None, True
+        self._machine = daemon.sim.cloud.machines[target.endpoint.host]
+        daemon.sim.clock.after(1, self._connect)
+
+    def _connect(self):
+        if not self._wanted:
+            return
+        if not self._machine.answers():
+            self.lost()
+        elif self._machine.script_fails:
+            self.daemon.tell(events.BootFailed(self.worker, "it failed"))
+        else:
+            self.connection = Connection(self, self._machine)
+            self._machine.greet(self.connection)
+
+    def lost(self):
+        self.connection = None
+        if self._wanted:
+            self.daemon.tell(events.LinkDown(self.worker, "no answer"))
+            self.daemon.sim.clock.after(self.daemon.sim.random.uniform(5, 25), self._connect)
+
+    def close(self):
+        self._wanted = False
+        if self.connection:
+            self.connection.cut()
+
+
+class Daemon:
+    """One life of it."""
+
+    def __init__(self, sim):
+        self.sim, self.alive = sim, True
+        self.core = Core(sim.store.load(), sim.rules, sim.clock.now)
+        self._inbox, self._links = [], {}
+        self._tick()
+
+    def _tick(self):
+        if self.alive:
+            self.tell(events.Tick())
+            self.sim.clock.after(TICK, self._tick)
+
+    def tell(self, event):
+        if self.alive and event:
+            if not self._inbox:
+                self.sim.clock.after(0.2, self._turn)
+            self._inbox.append(event)
+
+    def _turn(self):
+        sim, now = self.sim, self.sim.clock.now
+        if not self.alive:
+            return
+        batch, self._inbox = self._inbox, []
+        for event in batch:
+            try:
+                self.core.handle(event, now)
+            except Refused:
+                continue
+            if isinstance(event, events.Configured):
+                sim.rules = event.rules
+        changes, outbox = self.core.settle(now)
+        crashing = bool(changes) and sim.chance(sim.crash_rate)
+        done = sim.random.randint(-1, len(outbox)) if crashing else len(outbox)
+        if done >= 0:
+            if changes:
+                sim.store.commit(changes, self.core.state.last_id)
+            sim.promises.committed(changes, self.core)
+            for effect in outbox[:done]:
+                self._perform(effect)
+        if crashing:
+            sim.crash()
+
+    def _perform(self, effect):
+        if isinstance(effect, effects.AgentOrder):
+            link = self._links.get(effect.worker)
+            if link and link.connection:
+                link.connection.send(effect)
+        elif isinstance(effect, effects.DriverCall):
+            self.sim.cloud.call(effect, self.tell)
+        elif isinstance(effect, effects.Connect | effects.Disconnect):
+            if effect.worker in self._links:
+                self._links.pop(effect.worker).close()
+            if isinstance(effect, effects.Connect):
+                self._links[effect.worker] = Link(self, effect)
+
+    def kill(self):
+        self.alive = False
+        for link in self._links.values():
+            link.close()

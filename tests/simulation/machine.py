@@ -1,0 +1,155 @@
+"""A machine with its agent and its guard, as they really are, whatever the core believes."""
+
+from dataclasses import dataclass, replace
+
+from dispatcher.core import effects, events
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.states import Outcome
+
+
+@dataclass(eq=False)
+class Run:
+    order: effects.StartAttempt
+    outcome: Outcome | None = None
+    ended_at: float = 0
+    stopping: bool = False
+
+
+class Machine:
+    def __init__(self, sim, name, instance_type, orphan_timeout=None):
+        self.sim, self.name = sim, name
+        listed = Hardware.listed(instance_type)
+        gpus = tuple(replace(gpu, uuid=f"{name}-{gpu.uuid}") for gpu in listed.gpus)
+        self.hardware = replace(listed, gpus=gpus, disk=2**40, engines=("docker",), measured=True)
+        self.runs = {}
+        self.link = None
+        self.on = True
+        self.silent_until = 0
+        self.held = self.noticed = self.script_fails = False
+        self.troubled = False
+        """Something happened to this machine itself, which excuses the loss of its attempts."""
+        self.passed_gpus = set()
+        self.power_off = None
+        self._active_at = sim.clock.now
+        if orphan_timeout:
+            self._guard(orphan_timeout)
+
+    @property
+    def running(self):
+        return [run for run in self.runs.values() if not run.outcome]
+
+    def answers(self):
+        return self.on and self.sim.clock.now >= max(self.silent_until, self.sim.ssh_down_until)
+
+    def measure(self):
+        self.passed_gpus |= {gpu.uuid for gpu in self.hardware.healthy_gpus}
+        return self.hardware
+
+    def greet(self, link):
+        if self.link:
+            self.link.cut()
+        self.link = link
+        claims = {id: events.Claim(r.order.container, r.order.gpus) for id, r in self.runs.items()}
+        link.report(events.LinkUp(link.worker, self.measure(), claims))
+        if self.noticed:
+            link.report(events.PreemptionNotice(link.worker))
+
+    def obey(self, order):
+        link, run = self.link, self.runs.get(getattr(order, "attempt", None))
+        match order:
+            case effects.StartAttempt() if not run:
+                self._start(order)
+            case effects.FollowAttempt() if run:
+                link.followed.add(order.attempt)
+                self._report(run)
+            case effects.StopAttempt() if run:
+                self.stop(run, Outcome.CANCELLED)
+            case effects.ForgetAttempt() if run:
+                self.runs.pop(order.attempt).outcome = Outcome.CANCELLED
+            case effects.SetHold():
+                self.held = order.held
+            case effects.Measure():
+                link.report(events.Measured(link.worker, self.measure()))
+
+    def _start(self, order):
+        sim = self.sim
+        self.runs[order.attempt] = run = Run(order)
+        self.link.followed.add(order.attempt)
+        sim.promises.execution_began(self, run)
+        if self.noticed:
+            self.end(run, Outcome.PREEMPTED)
+            return
+        self._report(run)
+        seconds, outcome = sim.fate_of(order)
+        if any(gpu.fault for gpu in self.hardware.gpus if gpu.uuid in order.gpus):
+            seconds, outcome = 1, Outcome.GPU_FAULT
+        sim.clock.after(seconds, lambda: run.stopping or self.end(run, outcome))
+
+    def stop(self, run, outcome):
+        if not run.stopping:
+            run.stopping = True
+            self.sim.clock.after(self.sim.random.uniform(0, 60), self.end, run, outcome)
+
+    def end(self, run, outcome):
+        if self.on and not run.outcome:
+            run.outcome, run.ended_at = outcome, self.sim.clock.now
+            self._active_at = run.ended_at
+            self.sim.promises.execution_ended(run)
+            self._report(run)
+
+    def _report(self, run):
+        link, id = self.link, run.order.attempt
+        if link and id in link.followed:
+            link.report(events.AttemptStarted(link.worker, id))
+            if run.outcome:
+                ago = self.sim.clock.now - run.ended_at
+                link.report(events.AttemptEnded(link.worker, id, run.outcome, 0, None, ago))
+
+    def drop_link(self):
+        if self.link:
+            self.link.cut()
+
+    def unlinked(self):
+        self.link, self._active_at = None, self.sim.clock.now
+
+    def _guard(self, timeout):
+        limit = timeout.with_results if self.runs else timeout.idle
+        alone = not (self.link or self.held or self.running)
+        if alone and self.sim.clock.now > self._active_at + limit:
+            self.power_off()
+        elif self.on:
+            self.sim.clock.after(60, self._guard, timeout)
+
+    # What can befall it.
+
+    def fall_silent(self, seconds):
+        self.troubled, self.silent_until = True, self.sim.clock.now + seconds
+        self.drop_link()
+
+    def reboot(self, keeps_disk):
+        self.fall_silent(60)
+        for run in self.running:
+            self.end(run, Outcome.LOST)
+        if not keeps_disk:
+            self.sim.promises.forgotten |= set(self.runs)
+            self.runs = {}
+
+    def break_gpu(self):
+        if gpus := self.hardware.gpus:
+            self.troubled, broken = True, self.sim.random.choice(gpus)
+            gpus = tuple(replace(g, fault="lost") if g is broken else g for g in gpus)
+            self.hardware = replace(self.hardware, gpus=gpus)
+            for run in self.running:
+                if broken.uuid in run.order.gpus:
+                    self.end(run, Outcome.GPU_FAULT)
+
+    def get_notice(self):
+        self.troubled = self.noticed = True
+        for run in self.running:
+            self.stop(run, Outcome.PREEMPTED)
+        if self.link:
+            self.link.report(events.PreemptionNotice(self.link.worker))
+
+    def die(self):
+        self.on = False
+        self.drop_link()

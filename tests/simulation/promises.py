@@ -1,0 +1,137 @@
+"""Holds what the core commits against what really happened."""
+
+import copy
+from collections import Counter
+
+import pytest
+
+from dispatcher.model.records import cost_of
+from dispatcher.model.states import JobState, Outcome, WorkerState
+from dispatcher.planner.fit import suits
+from drivers import contract
+
+
+class Promises:
+    def __init__(self, sim):
+        self._sim = sim
+        self.jobs = {}
+        """The committed state of each accepted job."""
+        self.attempts = {}
+        """A copy of each, as last committed."""
+        self.forgotten = set()
+        """Attempts of which a machine has lost all trace."""
+        self.restored = False
+        self._latest = {}
+        self._shapes = {}
+        self._executed = set()
+        self._real_outcomes = {}
+        self._leaving = set()
+        self._workers = set()
+
+    def back_up(self):
+        self._backup = dict(self.jobs), dict(self.attempts), dict(self._latest), set(self._leaving)
+
+    def restore(self):
+        """What was committed since is lost by design."""
+        self.jobs, self.attempts, self._latest, self._leaving = self._backup
+        self.forgotten |= self._executed | set(self.attempts)
+        self.restored = True
+
+    def committed(self, changes, core):
+        for submission in changes.submissions:
+            self.jobs |= dict.fromkeys(submission.jobs, JobState.QUEUED)
+        for attempt in changes.attempts.values():
+            self._attempt_changed(attempt, changes)
+        for job, status in changes.jobs.items():
+            assert not self.jobs[job].final, "1: a job changed after its final state"
+            self.jobs[job] = status.state
+        for container in changes.containers.values():
+            if container.state is JobState.SUCCEEDED:
+                real = self._real_outcomes.get(self._latest[container.id])
+                assert real is Outcome.SUCCEEDED, "3: the result is not that of the wanted attempt"
+        for worker in changes.workers.values():
+            self._worker_changed(worker, core.state)
+        self._check_state(core)
+
+    def _attempt_changed(self, attempt, changes):
+        earlier = self.attempts.get(attempt.id)
+        assert not (earlier and earlier.outcome), "1: a committed result changed"
+        if not earlier:
+            if previous := self._latest.get(attempt.container):
+                outcome = changes.attempts.get(previous, self.attempts[previous]).outcome
+                assert outcome not in (None, Outcome.SUCCEEDED), "1: it runs again without cause"
+            self._latest[attempt.container] = attempt.id
+            self._shapes[attempt.id] = attempt.shape
+        self.attempts[attempt.id] = copy.copy(attempt)
+        if attempt.outcome and attempt.outcome.fault and attempt.id not in self.forgotten:
+            machine = self._sim.cloud.rentals[changes.workers[attempt.worker].instance].machine
+            assert machine.troubled, "6: an attempt was given up on a machine that was fine"
+
+    def _worker_changed(self, worker, state):
+        if worker.id not in self._workers and not worker.adopted:
+            self._workers.add(worker.id)
+            pool = state.rules.pools[worker.pool]
+            assert sum(w.pool == pool.name for w in state.workers.values()) <= pool.max_workers
+            total = sum(w.offer.price for w in state.workers.values())
+            assert not worker.offer.price or total <= (state.rules.max_hourly_cost or total) + 1e-6
+        assert worker.state.leaving or worker.id not in self._leaving, "5: a termination was undone"
+        if worker.state.leaving:
+            self._leaving.add(worker.id)
+        if worker.state is WorkerState.GONE and worker.instance:
+            rental = self._sim.cloud.rentals[worker.instance]
+            assert rental.ended, "5: an instance is recorded as gone, and is not"
+            self._check_bill(worker, rental)
+
+    def _check_bill(self, worker, rental):
+        costs = worker.costs(worker.since)
+        bill = cost_of(worker.offer.price, worker.launched_at, worker.since)
+        jobs = sum(a.cost(worker.since) for a in self.attempts.values() if a.worker == worker.id)
+        assert jobs + costs["boot"] + costs["idle"] == pytest.approx(bill, abs=1e-9), "8"
+        if not worker.adopted:
+            assert bill >= cost_of(worker.offer.price, rental.born, rental.ended) - 1e-9, "8"
+
+    def _check_state(self, core):
+        state = core.state
+        for worker in state.workers.values():
+            if worker.attempts:
+                self._check_room(
+                    worker.hardware, [(a.shape, a.gpus) for a in worker.attempts.values()]
+                )
+        tries = Counter(attempt.container for attempt in state.attempts.values())
+        assert max(tries.values(), default=1) == 1, "3: a container has two attempts"
+        open_jobs = {job for job, job_state in self.jobs.items() if not job_state.final}
+        assert open_jobs == state.container_of.keys(), "1: the core and the store disagree"
+        explainer = core.explainer(state.now)
+        for container in state.containers.values():
+            if container.state is JobState.QUEUED:
+                assert explainer.why(container).message.strip("."), "7: it waits without a reason"
+
+    @staticmethod
+    def _check_room(hardware, uses):
+        assert sum(shape.millicpus for shape, _ in uses) <= hardware.millicpus, "2: CPUs"
+        assert sum(shape.memory for shape, _ in uses) <= hardware.usable_memory, "2: memory"
+        uuids = [uuid for _, gpus in uses for uuid in gpus]
+        assert len(set(uuids)) == len(uuids) == sum(s.gpu_count for s, _ in uses), "2: GPUs"
+
+    def execution_began(self, machine, run):
+        id, shape = run.order.attempt, self._shapes[run.order.attempt]
+        assert id not in self._executed - self.forgotten, "1: an attempt was started twice"
+        self._executed.add(id)
+        uses = [(self._shapes[r.order.attempt], r.order.gpus) for r in machine.running]
+        self._check_room(machine.hardware, uses)
+        devices = {gpu.uuid: gpu for gpu in machine.hardware.gpus}
+        for uuid in run.order.gpus:
+            assert uuid in machine.passed_gpus, "4: the device was never measured as healthy"
+            gpu = devices[uuid]
+            assert gpu.fault or suits(shape.gpu, gpu, machine.hardware), "4: it is the wrong device"
+
+    def execution_ended(self, run):
+        self._real_outcomes[run.order.attempt] = run.outcome
+
+    def termination_asked(self, rental):
+        assert rental.tags.get(contract.STORE_TAG) == self._sim.store_id, "5: it is not ours"
+        wanted = [run for run in rental.machine.running if run.order.attempt in self.attempts]
+        unended = [run for run in wanted if not self.attempts[run.order.attempt].outcome]
+        # A lab machine outlives its instance, and a call may outlive the store that made it.
+        if rental.pool != "lab" and not self.restored:
+            assert not (unended and rental.machine.on), "5: an instance in use was terminated"

@@ -1,0 +1,276 @@
+"""One seed: half an hour of work and faults, and then calm until all is done and gone.
+
+python -m tests.simulation.simulation FIRST COUNT
+"""
+
+import random
+import sys
+import traceback
+from dataclasses import replace
+
+from dispatcher.core import events
+from dispatcher.model.rules import OrphanTimeout, PoolRules, Rules
+from dispatcher.model.shape import GpuNeed, Shape
+from dispatcher.model.states import Outcome
+from dispatcher.model.units import GiB
+from drivers import contract
+from drivers.contract import GpuListing, InstanceType, Offer
+from tests.simulation.clock import Clock
+from tests.simulation.cloud import LISTING_DELAY, Cloud
+from tests.simulation.daemon import Daemon
+from tests.simulation.promises import Promises
+from tests.simulation.store import MemoryStore
+
+STORM, CALM = 1800, 6 * 3600
+ORPHAN_TIMEOUT = OrphanTimeout(idle=900, with_results=2700)
+
+
+def _type(name, cpus, price, gpus=0, gpu_gib=0):
+    gpu = GpuListing(count=gpus, memory=gpu_gib * GiB) if gpus else None
+    sizes = {"cpus": cpus, "memory": 4 * cpus * GiB}
+    return InstanceType(name=name, **sizes, price=price, spot_price=price / 3, gpu=gpu)
+
+
+TYPES = (
+    _type("small", 2, 0.1),
+    _type("twin", 2, 0.12),
+    _type("large", 8, 0.4),
+    _type("gpu", 4, 1, gpus=1, gpu_gib=24),
+    _type("gpus", 16, 4, gpus=4, gpu_gib=80),
+)
+HOSTS = (_type("desk", 2, 0), _type("rack", 8, 0, gpus=2, gpu_gib=24))
+GPU_NEEDS = (None, None, None, GpuNeed(1), GpuNeed(2), GpuNeed(1, memory=40 * GiB))
+
+
+class Simulation:
+    def __init__(self, seed, store=None):
+        self.random = rng = random.Random(seed)
+        self.clock = Clock()
+        self.store = store or MemoryStore()
+        self.store_id = self.store.load().store_id
+        self.faultiness = rng.choice([0.3, 1, 2])
+        self.crash_rate = rng.choice([0, 0.02, 0.1])
+        self.ssh_down_until = 0
+        self.promises = Promises(self)
+        self.cloud = Cloud(self, HOSTS[: rng.choice([0, 0, 1, 2])])
+        self.rules = self._first_rules = self._make_rules()
+        for tags in ({contract.STORE_TAG: "another"}, {}):
+            self.cloud.rent("cloud", Offer(instance_type=TYPES[0], price=1), tags)
+        self.daemon = Daemon(self)
+        self._backed_up = self._restored = False
+
+    def _make_rules(self):
+        rng = self.random
+        cloud = PoolRules(
+            "cloud",
+            instance_types=TYPES,
+            cloud=True,
+            listing_delay=LISTING_DELAY,
+            max_workers=rng.choice([1, 3, 20]),
+            boot_timeout=300,
+            orphan_timeout=ORPHAN_TIMEOUT,
+        )
+        lab = {"lab": PoolRules("lab", orphan_timeout=ORPHAN_TIMEOUT)} if self.cloud.hosts else {}
+        cap = rng.choice([None, None, 5])
+        return Rules({"cloud": cloud, **lab}, max_hourly_cost=cap, unplaceable_timeout=600)
+
+    def chance(self, probability):
+        return self.random.random() < probability * self.faultiness
+
+    def fate_of(self, order):
+        outcomes = [Outcome.SUCCEEDED, Outcome.FAILED, Outcome.OUT_OF_MEMORY]
+        return self.random.uniform(0, 600), self.random.choices(outcomes, [8, 1, 1])[0]
+
+    def run(self):
+        rng = self.random
+        for _ in range(rng.randint(2, 6)):
+            self.clock.after(rng.uniform(0, STORM * 0.8), self._submit)
+        # Each seed has only some kinds of fault, so that one kind does not always hide another.
+        faults = [getattr(self, name) for name in dir(self) if name.startswith("_fault_")]
+        faults = rng.sample(faults, rng.randint(1, len(faults)))
+        for _ in range(rng.randint(3, 25)):
+            self.clock.after(rng.uniform(0, STORM), rng.choice(faults))
+        self.clock.run(STORM)
+        self._calm_down()
+        assert self.clock.run(CALM, until=self._all_done), f"it never ends: {self._leftovers()}"
+        assert all(state.final for state in self.promises.jobs.values())
+        return self
+
+    def _calm_down(self):
+        """Cloud machines that have hung stay so. The lab's are mended."""
+        self.faultiness, self.cloud.quota, self.cloud.bad_images = 0, 1000, set()
+        for host in self.cloud.hosts.values():
+            host.silent_until = min(host.silent_until, self.clock.now + 1200)
+        self._undo_operators_holds()
+
+    def _undo_operators_holds(self):
+        tell, state = self.daemon.tell, self.daemon.core.state
+        if self.rules != self._first_rules:
+            tell(events.Configured(self._first_rules))
+        if state.paused:
+            tell(events.PoolCommand(list(state.paused), "resume"))
+        for worker in state.workers.values():
+            if worker.mode == "hold" or (worker.owned and worker.mode == "drain"):
+                tell(events.WorkerCommand(worker.id, "resume" if worker.owned else "drain"))
+        self.clock.after(120, self._undo_operators_holds)
+
+    def _all_done(self):
+        state = self.daemon.core.state
+        return self.daemon.alive and not state.containers and not any(self._leftovers().values())
+
+    def _leftovers(self):
+        state = self.daemon.core.state
+        return {
+            "containers": list(state.containers.values()),
+            "workers": [w for w in state.workers.values() if not w.owned or w.attempts],
+            "launches": list(state.launches),
+            "instances": [rental.id for rental in self.cloud.rented(self.store_id)],
+            "attempts on hosts": [id for host in self.cloud.hosts.values() for id in host.runs],
+        }
+
+    def _submit(self):
+        rng = self.random
+        shape = Shape(
+            millicpus=rng.choice([500, 1000, 2000, 4000]),
+            memory=rng.choice([1, 3, 6]) * GiB,
+            gpu=rng.choice(GPU_NEEDS),
+            spot=rng.choice(["never", "never", "prefer", "only"]),
+        )
+        job = events.NewJob(
+            shape, rng.choice([100, 100, 200]), rng.randint(0, 2), None, None, {}, ""
+        )
+        self.daemon.tell(events.Submitted("admin", [job] * rng.randint(1, 5)))
+
+    def crash(self, outage=None, restore=False):
+        if self.daemon.alive:
+            self.daemon.kill()
+            self.clock.after(outage or self.random.uniform(1, 30), self._start, restore)
+
+    def _start(self, restore):
+        if restore:
+            self.store.restore(self.clock.now)
+            self.promises.restore()
+        self.daemon = Daemon(self)
+
+    def _any(self, things):
+        """A list of one of them, if there are any."""
+        things = list(things)
+        return self.random.sample(things, min(1, len(things)))
+
+    def _any_machine(self):
+        rented = (rental.machine for rental in self.cloud.rented(self.store_id))
+        return self._any([*rented, *self.cloud.hosts.values()])
+
+    def _fault_daemon_down(self):
+        self.crash(self.random.choice([1, 60, 1200]))
+
+    def _fault_restore(self):
+        if not self._backed_up:
+            self._backed_up = True
+            self.store.back_up()
+            self.promises.back_up()
+        elif not self._restored and self.daemon.alive:
+            self._restored = True
+            self.crash(restore=True)
+
+    def _fault_link_drops(self):
+        for machine in self._any_machine():
+            machine.drop_link()
+
+    def _fault_we_are_cut_off(self):
+        until = self.clock.now + self.random.choice([60, 900])
+        self.cloud.down_until = max(self.cloud.down_until, until)
+        self._cut_ssh(until)
+
+    def _fault_ssh_is_cut_off(self):
+        """With few workers at work, this cannot be told from their own failure."""
+        until = self.clock.now + self.random.choice([60, 900])
+        for machine in self.cloud.machines.values():
+            machine.troubled = True
+        self._cut_ssh(until)
+
+    def _cut_ssh(self, until):
+        self.ssh_down_until = max(self.ssh_down_until, until)
+        for machine in self.cloud.machines.values():
+            machine.drop_link()
+
+    def _fault_api_down(self):
+        until = self.clock.now + self.random.choice([60, 900])
+        self.cloud.down_until = max(self.cloud.down_until, until)
+
+    def _fault_machine_hangs(self):
+        for machine in self._any_machine():
+            machine.fall_silent(self.random.choice([100, 700, float("inf")]))
+
+    def _fault_machine_reboots(self):
+        for machine in self._any_machine():
+            machine.reboot(keeps_disk=self.random.random() < 0.7)
+
+    def _fault_gpu_breaks(self):
+        for machine in self._any_machine():
+            machine.break_gpu()
+
+    def _fault_instance_is_terminated(self):
+        for rental in self._any(self.cloud.rented(self.store_id)):
+            self.cloud.strike(rental)
+
+    def _fault_preemption(self):
+        for rental in self._any(r for r in self.cloud.rented(self.store_id) if r.offer.spot):
+            rental.machine.get_notice()
+            self.clock.after(self.random.choice([20, 120]), self.cloud.strike, rental)
+
+    def _fault_quota_changes(self):
+        self.cloud.quota = self.random.choice([0, 4, 16, 1000])
+
+    def _fault_cancel(self):
+        self.daemon.tell(events.Cancelled(self._any(self.promises.jobs)))
+
+    def _fault_priority_changes(self):
+        for job in self._any(self.promises.jobs):
+            self.daemon.tell(events.Reprioritised(job, self.random.choice([1, 300])))
+
+    def _fault_operator_commands_a_worker(self):
+        for worker in self._any(self.daemon.core.state.workers.values()):
+            action = self.random.choice(["drain", "hold", "resume", "terminate"])
+            if action == "terminate" and worker.instance:
+                self.cloud.rentals[worker.instance].machine.troubled = True
+            self.daemon.tell(events.WorkerCommand(worker.id, action))
+
+    def _fault_operator_commands_a_pool(self):
+        action = self.random.choice(["pause", "resume", "reset"])
+        self.daemon.tell(events.PoolCommand(self._any(self.rules.pools), action))
+
+    def _fault_reload(self):
+        rng, pool = self.random, self._first_rules.pools["cloud"]
+        change = rng.choice(
+            [
+                {"instance_types": tuple(rng.sample(TYPES, 4))},
+                {"boot_script": "new"},
+                {"max_workers": rng.randint(0, 2)},
+                {"min_workers": 1},
+                {},
+            ]
+        )
+        if not change:
+            self.cloud.image = f"image-{self.clock.now}"
+            self.cloud.bad_images |= {self.cloud.image} if rng.random() < 0.5 else set()
+        pools = {**self.rules.pools, "cloud": replace(pool, **change)}
+        self.daemon.tell(events.Configured(replace(self.rules, pools=pools)))
+
+
+def failures(seeds):
+    for seed in seeds:
+        try:
+            Simulation(seed).run()
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            yield seed, f"{place.name}:{place.lineno}: {error!r}"
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    failed = [
+        print(seed, why[:600], flush=True) for seed, why in failures(range(first, first + count))
+    ]
+    print(f"{len(failed)} of {count} seeds failed")
+    sys.exit(bool(failed))

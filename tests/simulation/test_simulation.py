@@ -1,0 +1,77 @@
+import inspect
+import textwrap
+
+import pytest
+
+from dispatcher.core import core, listings, recovery, silence
+from dispatcher.planner import room
+from tests.simulation.simulation import Simulation, failures
+from tests.simulation.store import SqliteStore
+
+ONCE_FAILED = [1217]
+"""Every seed that has ever failed. Add to it, and never remove one."""
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_the_promises_hold(first):
+    assert list(failures(range(first, first + 50))) == []
+
+
+def test_the_seeds_that_once_failed_pass():
+    assert list(failures(ONCE_FAILED)) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_real_store_gives_the_same_history(seed, tmp_path):
+    def history(simulation):
+        attempts = simulation.run().promises.attempts.values()
+        return simulation.promises.jobs, [(a.id, a.worker, a.outcome, a.ended_at) for a in attempts]
+
+    with SqliteStore(tmp_path) as store:
+        assert history(Simulation(seed, store)) == history(Simulation(seed))
+
+
+BUGS = {
+    "a worker's own list of attempts is ignored": (
+        recovery.reconcile,
+        ("attempt.id in present", "False"),
+        "6: an attempt was given up",
+    ),
+    "a GPU that is in use is offered again": (
+        room.Room.__init__,
+        ("attempt.gpus)", "())"),
+        "2: GPUs",
+    ),
+    "an instance that is not listed yet is taken for gone": (
+        listings._follow,
+        ("worker.bound_at + delay", "worker.bound_at"),
+        "5: an instance is recorded as gone",
+    ),
+    "a termination is asked for only once": (
+        listings.take,
+        ("and worker.state.leaving", "and False"),
+        "it never ends",
+    ),
+    "our own outage counts against workers": (
+        silence._is_listed,
+        ("return not", "return True or not"),
+        "6: an attempt was given up",
+    ),
+    "a restart forgets which attempt a container wants": (
+        core._restore,
+        ("wanted_by.attempt = attempt", "pass"),
+        "it never ends",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(bug, monkeypatch):
+    function, (right, wrong), symptom = BUGS[bug]
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(right) == 1
+    planted = {}
+    exec(source.replace(right, wrong), function.__globals__, planted)
+    monkeypatch.setattr(function, "__code__", planted[function.__name__].__code__)
+
+    assert any(symptom in why for _, why in failures(range(300)))
