@@ -103,7 +103,8 @@ def test_a_mistake_names_the_file_the_place_and_the_fix(load, tmp_path, old, new
         ("{a: {driver: local, boot_script: reboot}}", "the local driver runs no boot script"),
         ("{a: {driver: local}, b: {driver: local}}", "pools.b: pool a is this machine already"),
         (
-            "{a: {driver: local, options: {socket: /s}, instance_types: {t: {cpus: 1, memory: 1G}}}}",
+            "{a: {driver: local, options: {socket: /s}, "
+            "instance_types: {t: {cpus: 1, memory: 1G}}}}",
             "socket is for a pool without instance_types",
         ),
     ],
