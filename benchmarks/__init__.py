@@ -1,0 +1,1 @@
+"""Measures the real daemon against its targets. Run `python -m benchmarks --help`."""

@@ -1,0 +1,8 @@
+"""Every row, in the order of the table."""
+
+from benchmarks import backlog, commands, fleet, latency, submits, throughput
+from benchmarks.rows import Row
+
+_MODULES = (latency, throughput, fleet, submits, backlog, commands)
+
+ROWS: dict[str, Row] = {row.name: row for module in _MODULES for row in module.ROWS}
