@@ -21,6 +21,11 @@ _Amount = Annotated[fields.Number, Field(ge=0, le=10**9)]
 _Positive = Annotated[_Amount, Field(gt=0)]
 
 
+def _as_version(capability: str) -> str:
+    """A spreadsheet takes it for a number, and saves 9.0 as 9, or 8.6 as 8,6."""
+    return f"{capability}.0" if capability.isdecimal() else capability.replace(",", ".")
+
+
 class _Line(Section):
     """The columns, in the order in which they are written."""
 
@@ -33,7 +38,7 @@ class _Line(Section):
     gpu_stack: Annotated[str, fields.Lowercase] = "cuda"
     gpu_model: fields.ShortText | None = None
     gpu_memory_mib: _Amount = 0
-    gpu_capability: fields.Version | None = None
+    gpu_capability: Annotated[fields.Version, fields.scalar(_as_version)] | None = None
     price: _Amount
     spot_price: _Amount | None = None
 
@@ -42,7 +47,7 @@ class _Line(Section):
             count=self.gpus,
             model=self.gpu_model,
             memory=round(self.gpu_memory_mib * MiB) or None,
-            capability=self.gpu_capability and _with_minor(self.gpu_capability),
+            capability=self.gpu_capability,
         )
         return InstanceType(
             name=self.name,
@@ -58,12 +63,7 @@ class _Line(Section):
 
 COLUMNS = tuple(_Line.model_fields)
 _REQUIRED = [name for name, field in _Line.model_fields.items() if field.is_required()]
-_TEXT = ("name", "arch", "gpu_stack", "gpu_model")
-
-
-def _with_minor(capability: str) -> str:
-    """A spreadsheet saves 9.0 as 9."""
-    return capability if "." in capability else f"{capability}.0"
+_TEXT = ("name", "arch", "gpu_stack", "gpu_model", "gpu_capability")
 
 
 def read_catalog(data: bytes) -> list[InstanceType]:
