@@ -168,6 +168,21 @@ class Client:
         replies = (self._call("POST", "jobs/cancel", query) for query in _queries(selection))
         return sum(reply["cancelled"] for reply in replies)
 
+    def rerun(self, **selection: Unpack[Selection]) -> Submission:
+        """Submits the finished ones again."""
+        queries = _queries(selection)
+        ids = " ".join(id for query in queries for id in query.pop("id", ()))
+        reply = self._call("POST", "jobs/rerun", queries[0] if queries else {}, body=ids.encode())
+        return Submission(reply["submission"], reply["ids"])
+
+    def workload(self, **selection: Unpack[Selection]) -> str:
+        """The finished ones that ran, as CSV for `dispatcher simulate`. It takes up to 300 ids."""
+        query, *more = _queries(selection) or [{"id": "none"}]
+        if more:
+            raise ClientError(f"select a workload by other means than over {_IDS_PER_REQUEST} ids")
+        with self._open("GET", "jobs/workload", query) as response:
+            return response.read().decode()
+
     def set_priority(self, id: str, priority: int) -> dict[str, Any]:
         return dict(self._call("PATCH", f"jobs/{_segment(id)}", body={"priority": priority}))
 

@@ -28,7 +28,7 @@ def explain_job(spec: JobSpec, config: Config) -> dict[str, Any]:
             "cpus": whole_cpus(shape.millicpus),
             "memory": shape.memory,
             "disk": shape.disk,
-            "gpus": shape.gpu_count,
+            "gpus": whole_cpus(shape.gpu_share),
         },
         "eligible": [
             {

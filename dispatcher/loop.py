@@ -21,6 +21,7 @@ from dispatcher.core.jobs import Refused
 from dispatcher.fleet.fleet import Fleet
 from dispatcher.fleet.intake import LogIntake
 from dispatcher.fleet.services import Services
+from dispatcher.garbage import Collector
 from dispatcher.store.database import StoreError
 from dispatcher.store.history import History
 from dispatcher.store.logs import LogStorage
@@ -72,7 +73,10 @@ class Loop:
             )
         )
         self._adopt(config)
-        self.core = Core(store.load(), config.rules, time.time())
+        self._collector = Collector()
+        with self._collector.paused():
+            self.core = Core(store.load(), config.rules, time.time())
+            self._note_size()
 
     @property
     def storage_error(self) -> str | None:
@@ -123,7 +127,12 @@ class Loop:
                 except StoreError as error:
                     await self._recover(error, letters)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self.ticked_at + TICK - time.monotonic()):
+                    async with asyncio.timeout(
+                        min(
+                            self.ticked_at + TICK - time.monotonic(),
+                            self.core.wake_at - time.time(),
+                        )
+                    ):
                         await self._mail.wait()
         finally:
             await self._fleet.abandon()
@@ -134,15 +143,22 @@ class Loop:
         systemd.notify("WATCHDOG=1")
         self.tell(events.Tick())
 
+    def _note_size(self) -> None:
+        self._collector.note(len(self.core.state.containers) + len(self.core.state.blocked))
+
     async def _turn(self, letters: list[_Letter]) -> None:
         now = time.time()
         for letter in letters:
             try:
-                letter.answer = self.core.handle(letter.event, now)
+                letter.answer = self.core.begin(letter.event, now)
                 if letter.config:
                     self._adopt(letter.config)
             except Refused as refusal:
                 letter.answer = refusal
+            while self.core.work():
+                self._note_size()
+                await asyncio.sleep(0)
+        self._note_size()
         with self.telemetry.plan_times.time():
             changes, effects = self.core.settle(now)
         if changes:

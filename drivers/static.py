@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -23,6 +24,8 @@ from drivers.contract import (
     Tenure,
 )
 from drivers.records import Records
+
+_PLACE_TAG = "dispatcher-place"
 
 
 def _host_key(text: str) -> str:
@@ -58,6 +61,11 @@ class Host(DriverOptions):
     def name(self) -> str:
         return self.address if self.port == 22 else f"{self.address}:{self.port}"
 
+    @property
+    def place(self) -> str:
+        """Where on it attempts are kept."""
+        return f"{self.user}:{self.directory or ''}"
+
 
 class StaticOptions(DriverOptions):
     hosts: tuple[Host, ...]
@@ -89,11 +97,13 @@ class StaticDriver:
                 instance_type=InstanceType(name=name, cpus=0, memory=0, price=host.price),
                 price=host.price,
                 tenure=Tenure.OWNED,
+                details=((_PLACE_TAG, host.place),),
             )
             for name, host in self._hosts.items()
         ]
 
     def launch(self, launch: Launch) -> Sequence[Instance]:
+        launch = replace(launch, tags={**launch.tags, **dict(launch.offer.details)})
         return [self._instance(id, launch.tags) for id in self._records.add(launch)]
 
     def instances(self) -> Sequence[Instance]:
@@ -107,9 +117,9 @@ class StaticDriver:
             self._records.remove(id)
 
     def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
-        """A host that has left the config has no endpoint, so its worker drains at the old one."""
+        """A host that has left the config or moved has none, so it drains at its old endpoint."""
         endpoint = None
-        if host := self._hosts.get(tags[TYPE_TAG]):
+        if (host := self._hosts.get(tags[TYPE_TAG])) and host.place == tags[_PLACE_TAG]:
             # Lab machines often share their home directories.
             directory = f"{host.directory or '.dispatcher-agent'}/{host.name.replace(':', '_')}"
             endpoint = SshEndpoint(

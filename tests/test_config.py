@@ -82,6 +82,7 @@ def test_a_relative_state_dir_is_beside_the_file(load, tmp_path):
             "min_workers: is above max_workers (64)",
         ),
         ("cluster: lab", "state_dir: ~nobody-here/x", "state_dir: '~nobody-here/x' names a user"),
+        ("us-east-1", "us-east-1, ssh_user: root", "ssh_user: 'root' is not valid here"),
         ("cpus: 4", "image: ubuntu, cpus: 4", "line 3: pools.gpu: "),
         ("driver: ec2", "driver: ec2\n    include: g5.*", "include: picks from a catalog"),
         ("driver: ec2", "driver: ec2\n    catalog: no.csv", "catalog: no.csv: No such file"),
@@ -101,7 +102,7 @@ def test_a_mistake_names_the_file_the_place_and_the_fix(load, tmp_path, old, new
     [
         ("", "pools: is empty"),
         ("{a: {driver: local, boot_script: reboot}}", "the local driver runs no boot script"),
-        ("{a: {driver: local}, b: {driver: local}}", "pools.b: pool a is this machine already"),
+        ("{a: {driver: local}, b: {driver: local}}", "pools.b: machine local is in pool a already"),
         (
             "{a: {driver: local, options: {socket: /s}, "
             "instance_types: {t: {cpus: 1, memory: 1G}}}}",

@@ -101,7 +101,7 @@ def destroy(
     with asking_the_cloud():
         left = teardown.remove(loaded, lambda left: say(f"waiting for {count(left, 'resource')}"))
     if left:
-        lines = (f"{each.resource.id} is still there: {each.trouble}" for each in left)
+        lines = (f"{each.resource.id} may still be there: {each.trouble}" for each in left)
         fail("\n".join(lines), NO)
     say(f"all is gone, after {time.monotonic() - began:.0f}s")
 

@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.cli.output import NO, AsJson, fail, print_json, say
+from dispatcher.cli.output import NO, AsJson, fail, print_json, progress_bar, say
 from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
-from dispatcher.client import ApiError, Client, Selection
+from dispatcher.client import ApiError, Client, Selection, Submission
 from dispatcher.model.units import count, parse_duration
+
+Wait = Annotated[bool, typer.Option("--wait", help="Wait until the jobs have ended.")]
 
 _FAILURES_SHOWN = 10
 _LARGEST_FILE = 32 * 2**20
@@ -36,7 +38,7 @@ def submit(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="YAML, JSON or JSON Lines; - is stdin.")
     ],
-    wait: Annotated[bool, typer.Option("--wait", help="Wait until the jobs have ended.")] = False,
+    wait: Wait = False,
     idempotency_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Makes it safe to repeat this command.")
     ] = None,
@@ -50,6 +52,25 @@ def submit(
         if error.status not in (400, 413, 422):
             raise
         fail(f"{'stdin' if file == '-' else file}: {error}")
+    _report(client, submission, wait, as_json)
+
+
+def rerun(
+    ids: Ids = None,
+    submission: BySubmission = None,
+    label: ByLabel = None,
+    app: ByApp = None,
+    state: ByState = None,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Submit finished jobs again, such as a sweep's failed ones, and print the new ids."""
+    client = Client()
+    selection = select(client, ids, submission, label, app, state, required=True)
+    _report(client, client.rerun(**selection), wait, as_json)
+
+
+def _report(client: Client, submission: Submission, wait: bool, as_json: bool) -> None:
     if as_json:
         print_json({"submission": submission.id, "ids": submission.ids})
     else:
@@ -83,19 +104,11 @@ def wait(
 
 
 def _wait(client: Client, selection: Selection, timeout: float | None) -> Counter[str]:
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(
-        *columns, "{task.description}", console=console, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
+    with progress_bar() as update:
 
         def show(counts: Counter[str]) -> None:
             ended = counts.total() - counts["queued"] - counts["running"]
-            bar.update(task, total=counts.total(), completed=ended, description=_summary(counts))
+            update(ended, counts.total(), _summary(counts))
 
         try:
             counts = client.wait(timeout=timeout, on_progress=show, **selection)
@@ -105,7 +118,7 @@ def _wait(client: Client, selection: Selection, timeout: float | None) -> Counte
     for job in client.jobs(limit=_FAILURES_SHOWN, **failed):
         name = f" ({job['name']})" if job["name"] else ""
         say(f"{job['id']}{name} failed: {job['reason']['message']}")
-    if not console.is_terminal:
+    if not sys.stderr.isatty():
         say(_summary(counts))
     return counts
 

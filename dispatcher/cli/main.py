@@ -16,6 +16,7 @@ from dispatcher.cli import (
     pools,
     run,
     services,
+    simulate,
     trial,
     views,
     workers,
@@ -41,11 +42,13 @@ app.command()(views.why)
 app.command()(logs.logs)
 app.command()(jobs.wait)
 app.command()(jobs.cancel)
+app.command()(jobs.rerun)
 app.add_typer(workers.app, name="workers")
 app.add_typer(pools.app, name="pools")
 app.command()(offline.explain)
 app.command()(offline.check_config)
 app.command()(offline.probe)
+app.command()(simulate.simulate)
 app.command()(cloud.catalog)
 app.command()(trial.cloud_test)
 app.command()(cloud.destroy)

@@ -57,7 +57,7 @@ def _notes(pool: dict[str, Any]) -> list[str]:
     if pool["reason"]:
         notes.append(pool["reason"]["message"])
     if pool["network_suspect"]:
-        notes.append("most of its busy workers are silent, so none is given up; check the network")
+        notes.append("most workers fell silent together, so no job is given up; check the network")
     if foreign := pool["foreign_instances"]:
         notes.append(f"these belong to another store, and are left alone: {', '.join(foreign)}")
     return notes

@@ -34,7 +34,7 @@ def run(
     memory: Annotated[str | None, _option("S", "[default: 512MiB]")] = None,
     disk: Annotated[str | None, _option("S", "Such as 50GiB.")] = None,
     arch: Annotated[str | None, _option("A", "amd64 or arm64.")] = None,
-    gpus: Annotated[str | None, _option("N", "How many GPUs.")] = None,
+    gpus: Annotated[str | None, _option("N", "How many, or a fraction of one.")] = None,
     gpu_memory: Annotated[str | None, _option("S", "Of each GPU, at least.")] = None,
     gpu_model: Annotated[list[str] | None, _option("M", "Such as A100. Repeatable.")] = None,
     cuda: Annotated[str | None, _option("V", "A minimum or a range.")] = None,

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dispatcher.config import Config
     from drivers.contract import InstanceType
 
-_ON_ITS_WAY = ("booting", "launching", "pool_starting", "starting")
+_ON_ITS_WAY = ("booting", "launching", "pool_starting", "slot_soon", "starting")
 _FIXES = {
     "no_capacity": "Try again later, or name another type with --type.",
     "quota": "Ask the cloud for a higher quota; --dry-run shows the present ones.",
@@ -74,11 +74,13 @@ def cloud_test(
     """Launch one instance, verify it, run a job on it, and terminate it."""
     loaded, report = read_config(config), Report(as_json)
     name = choose_pool(loaded, pool)
+    if not (loaded.rules.pools[name].cloud or loaded.rules.pools[name].instance_types):
+        fail(f"pool {name} launches nothing; `dispatcher workers` shows how its machines are")
     types = _types(loaded, name, instance_type, report)
     if dry_run:
         _preflight(loaded, name, types, report)
     elif report.ok:
-        chosen = min(types, key=lambda listed: listed.price, default=None)
+        chosen = min(types, key=lambda listed: listed.price)
         needs_engine = not loaded.rules.pools[name].allow_processes
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         _trial(config, name, chosen, _job(chosen, image), needs_engine, report)
@@ -119,22 +121,20 @@ def _preflight(
         report.add(False, "cloud", str(error))
 
 
-def _job(chosen: "InstanceType | None", image: str | None) -> dict[str, Any]:
-    resources: dict[str, Any] = {"cpus": 0, "memory": "64MiB"}
-    if chosen:
-        resources |= {"arch": chosen.arch, "gpu": int(bool(chosen.gpu))}
+def _job(chosen: "InstanceType", image: str | None) -> dict[str, Any]:
+    resources = {"cpus": 0, "memory": "64MiB", "arch": chosen.arch, "gpu": int(bool(chosen.gpu))}
     return {"image": image, "command": ["uname", "-srm"], "resources": resources}
 
 
 def _trial(
     config: Path,
     pool: str,
-    chosen: "InstanceType | None",
+    chosen: "InstanceType",
     job: dict[str, Any],
     needs_engine: bool,
     report: Report,
 ) -> None:
-    daemon = PrivateDaemon(config, f"--trial={pool}/{chosen.name if chosen else '*'}")
+    daemon = PrivateDaemon(config, f"--trial={pool}/{chosen.name}")
     with daemon as client:
         try:
             ended = _follow(client, client.submit(job).ids[0], report)

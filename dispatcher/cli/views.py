@@ -24,11 +24,19 @@ def jobs(
     limit: Annotated[
         int | None, typer.Option(min=1, help="Only the newest so many. [default: 100; all as JSON]")
     ] = None,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Write the finished ones as a workload for `simulate`.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, oldest first."""
     client = Client()
     selection = select(client, ids, submission, label, app, state, required=False)
+    if as_csv and (as_json or limit):
+        output.fail("--csv goes with neither --json nor --limit")
+    if as_csv:
+        print(client.workload(**selection), end="")
+        return
     limit = limit or (None if as_json else _ROWS_SHOWN)
     found = list(client.jobs(limit=limit, newest_first=True, **selection))[::-1]
     total = client.counts(**selection).total() if len(found) == limit else len(found)

@@ -30,7 +30,7 @@ def _address(value: object) -> Address:
 
 
 def _idle_timeout(value: object) -> object:
-    return _RULES.idle_timeout if str(value).strip().lower() == "auto" else value
+    return None if str(value).strip().lower() == "auto" else value
 
 
 def _fits_user_data(script: str) -> str:
@@ -107,7 +107,8 @@ class PoolSection(Section):
 class SchedulingSection(Section):
     max_price_factor: Annotated[fields.Number, Field(ge=1)] = _RULES.max_price_factor
     max_hourly_cost: _Price | None = None
-    idle_timeout: Annotated[fields.Duration, BeforeValidator(_idle_timeout)] = _RULES.idle_timeout
+    idle_timeout: Annotated[fields.Duration | None, BeforeValidator(_idle_timeout)] = None
+    patience: fields.Duration = _RULES.patience
     default_max_runtime: _Period | None = None
     unplaceable_timeout: fields.Duration = _RULES.unplaceable_timeout
     unreachable_timeout: _Period = _RULES.unreachable_timeout

@@ -15,7 +15,7 @@ from dispatcher.model import fields
 from dispatcher.model.rules import PoolRules, Retention, Rules
 from dispatcher.model.units import format_size, quote
 from dispatcher.statedir import default_state_dir
-from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext
+from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext, Tenure
 
 _THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=True)}
 _RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout")
@@ -98,12 +98,7 @@ class _Loader:
                 pools[name], drivers[name] = self._pool(name, pool)
             except Invalid as error:
                 mistakes += error.mistakes
-        whole = [
-            n for n, pool in pools.items() if pool.driver == "local" and not pool.instance_types
-        ]
-        for name in whole[1:]:
-            problem = f"pool {whole[0]} is this machine already; remove one of them"
-            mistakes += self._mistake(["pools", name], problem).mistakes
+        mistakes += [mistake(self._document, *each) for each in _shared_machines(pools, drivers)]
         if mistakes:
             raise Invalid(*dict.fromkeys(mistakes))
         rules = Rules(pools, Retention(**dict(file.retention)), **dict(file.scheduling))
@@ -169,6 +164,21 @@ class _Loader:
             problem = f"the driver does not load ({error}); reinstall its package"
             raise self._mistake([*at, "driver"], problem) from None
         return kind
+
+
+def _shared_machines(
+    pools: Mapping[str, PoolRules], drivers: Mapping[str, Driver]
+) -> Iterator[tuple[list[str], str]]:
+    """Two pools would each give out all of its room."""
+    homes: dict[str, str] = {}
+    for name, driver in drivers.items():
+        for offer in () if driver.cloud else driver.offers(pools[name].instance_types):
+            machine = offer.instance_type.name
+            if offer.tenure is Tenure.OWNED and homes.setdefault(machine, name) != name:
+                yield (
+                    ["pools", name],
+                    f"machine {machine} is in pool {homes[machine]} already; keep one",
+                )
 
 
 def _misuses(

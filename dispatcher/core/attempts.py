@@ -4,11 +4,9 @@ from dispatcher.core import jobs, measurements, retries
 from dispatcher.core.effects import ForgetAttempt, StartAttempt
 from dispatcher.core.events import AttemptEnded, AttemptStarted
 from dispatcher.core.state import State
-from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Attempt, Container, Worker
-from dispatcher.model.shape import Shape
 from dispatcher.model.states import Outcome, Phase
-from dispatcher.planner.plan import Start
+from dispatcher.planner.draft import Start
 
 
 def begin(state: State, start: Start) -> None:
@@ -28,11 +26,12 @@ def record(
         instance_type=worker.type_name,
         shape=container.shape,
         gpus=gpus,
-        price=worker.offer.price * _share(container.shape, worker.hardware),
+        price=worker.offer.price * worker.hardware.share_of(container.shape),
         assigned_at=state.now,
     )
     state.attempts[id] = worker.attempts[id] = state.changes.attempts[id] = attempt
     worker.launched_for = None
+    state.forecast.began(attempt)
     jobs.mark_running(state, container)
     state.notice(
         "attempt placed",
@@ -43,14 +42,6 @@ def record(
         waited=state.now - container.queued_at,
     )
     return attempt
-
-
-def _share(shape: Shape, hardware: Hardware) -> float:
-    """The mean of its shares of CPUs, memory and GPUs, so that shares never add up to over one."""
-    shares = [shape.millicpus / max(1, hardware.millicpus), shape.memory / hardware.usable_memory]
-    if hardware.gpus:
-        shares.append(shape.gpu_count / len(hardware.gpus))
-    return sum(shares) / len(shares)
 
 
 def send(state: State, worker: Worker, attempt: Attempt) -> None:
@@ -83,6 +74,7 @@ def ended(state: State, worker: Worker, event: AttemptEnded) -> None:
             measurements.condemn(state, worker, attempt.gpus, event.message or "it failed")
         end(state, attempt, event.outcome, event.message, event.exit_code, event.ago)
     worker.strays.discard(event.attempt)
+    state.changes.workers[worker.id] = worker
     state.effects.append(ForgetAttempt(worker.id, event.attempt))
 
 
@@ -97,16 +89,23 @@ def end(
     attempt.phase = Phase.ENDED
     attempt.outcome, attempt.exit_code, attempt.message = outcome, exit_code, message
     attempt.ended_at = max(attempt.started_at or attempt.assigned_at, state.now - ago)
-    worker = state.workers[attempt.worker]
+    worker, container = state.workers[attempt.worker], wanted_by(state, attempt)
     del state.attempts[attempt.id], worker.attempts[attempt.id]
+    whole = not outcome.fault and outcome not in (Outcome.CANCELLED, Outcome.SETUP_FAILED)
+    state.forecast.ended(attempt, attempt.ended_at - attempt.assigned_at if whole else None)
     worker.work_cost += attempt.cost(state.now)
     worker.idle_since = state.now
     state.changes.attempts[attempt.id] = attempt
     state.changes.workers[worker.id] = worker
     state.notice(
-        "attempt ended", attempt=attempt.id, worker=worker.id, outcome=outcome, exit_code=exit_code
+        "attempt ended",
+        attempt=attempt.id,
+        job=container and container.jobs[0],
+        worker=worker.id,
+        outcome=outcome,
+        exit_code=exit_code,
     )
-    if container := wanted_by(state, attempt):
+    if container:
         retries.conclude(state, container, attempt, outcome)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from dispatcher.core.events import Submitted
 from dispatcher.model.hardware import Measurement
-from dispatcher.model.records import Attempt, Container, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, Blocked, Container, Gate, PendingLaunch, Worker
 from dispatcher.model.states import JobState, Reason
 
 
@@ -16,7 +16,9 @@ class Submission:
     id: str
     request: Submitted
     jobs: Sequence[str]
-    containers: Sequence[str]
+    containers: list[str | None]
+    parents: dict[int, Sequence[str]]
+    """By gate."""
     at: float
 
 
@@ -35,6 +37,8 @@ class Changes:
 
     submissions: list[Submission] = field(default_factory=list)
     jobs: dict[str, JobStatus] = field(default_factory=dict)
+    bindings: dict[str, str] = field(default_factory=dict)
+    """The containers of jobs that have become ready."""
     containers: dict[str, Container] = field(default_factory=dict)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     workers: dict[str, Worker] = field(default_factory=dict)
@@ -47,7 +51,10 @@ class Changes:
     consoles: dict[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return self != Changes()
+        return self != _NONE
+
+
+_NONE = Changes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +64,8 @@ class Stored:
     store_id: str
     last_id: int = 0
     containers: Sequence[Container] = ()
+    blocked: Mapping[str, Blocked] = field(default_factory=dict)
+    gates: Sequence[Gate] = ()
     attempts: Sequence[Attempt] = ()
     workers: Sequence[Worker] = ()
     launches: Sequence[PendingLaunch] = ()

@@ -1,24 +1,30 @@
 """The core's face: events go in with the time, and changes and effects come out."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
 from dispatcher.core import (
     attempts,
     commands,
+    dependencies,
     events,
     jobs,
     launches,
     measurements,
     pools,
     silence,
+    submissions,
     workers,
 )
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect
 from dispatcher.core.state import Launching, State
 from dispatcher.model.rules import Rules
-from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Reason, WorkerState
-from dispatcher.planner.plan import Plan, make_plan
+from dispatcher.planner.plan import Planner
 from dispatcher.planner.why import Explainer
+
+STEPS_AT_ONCE = 2000
 
 
 class Core:
@@ -27,22 +33,40 @@ class Core:
     def __init__(self, stored: Stored, rules: Rules, now: float) -> None:
         """Raises `Refused` if the rules would strand a stored worker."""
         self.state = State(stored, rules, now)
-        self._plan = Plan()
-        self._unplaceable_since: dict[Shape, float] = {}
+        self.planner = Planner()
         _restore(self.state, stored)
         pools.configure(self.state, rules)
         for worker in self.state.workers.values():
             workers.connect(self.state, worker)
+            pools.note_listing_need(self.state, worker)
 
     def handle(self, event: events.Event, now: float) -> object:
         """Returns the answer for whoever sent the event, or raises `Refused`."""
+        answer = self.begin(event, now)
+        while self.work():
+            pass
+        return answer
+
+    def work(self) -> bool:
+        """Does a little of what `begin` has left. Returns whether there is more."""
+        state = self.state
+        if not state.chores and state.ended_jobs:
+            state.chores.append(dependencies.follow(state))
+        if state.chores and sum(1 for _ in islice(state.chores[0], STEPS_AT_ONCE)) < STEPS_AT_ONCE:
+            state.chores.popleft()
+        return bool(state.chores or state.ended_jobs)
+
+    def begin(self, event: events.Event, now: float) -> object:
+        """Like `handle`, for a caller that must not be held up. Call `work` until all is done."""
         state = self.state
         state.now = now
         match event:
             case events.Submitted():
-                return jobs.submit(state, event)
+                return submissions.submit(state, event)
             case events.Cancelled():
-                return sum(jobs.cancel(state, job) for job in event.jobs)
+                return self._cancel(event.jobs)
+            case events.Reprioritised() if event.job in state.blocked:
+                dependencies.reprioritise(state, event.job, event.priority)
             case events.Reprioritised():
                 jobs.reprioritise(state, event.job, event.priority)
             case events.WorkerCommand():
@@ -71,20 +95,28 @@ class Core:
         """Plans, and hands over all that has built up. Commit the changes before any effect."""
         state = self.state
         state.now = now
-        self._plan = plan = make_plan(state.situation(now))
+        situation = state.situation(now)
+        plan = self.planner.plan(situation, state.changes.workers.values())
         for start in plan.starts:
             attempts.begin(state, start)
+        for worker, reason in plan.drains.items():
+            workers.drain(state, worker, reason)
         for worker, reason in plan.retirements.items():
             workers.terminate(state, worker, reason)
         launches.begin(state, plan.launches)
-        self._fail_unplaceable(plan)
+        self.planner.applied(situation, plan)
         pools.call_drivers(state)
         outbox = state.changes, state.effects
         state.changes, state.effects = Changes(), []
         return outbox
 
+    @property
+    def wake_at(self) -> float:
+        """When `settle` may have something to do even if nothing happens."""
+        return self.planner.wake_at
+
     def explainer(self, now: float) -> Explainer:
-        return Explainer(self.state.situation(now), self._plan)
+        return Explainer(self.state.situation(now), self.planner)
 
     def knows_its_machines(self) -> bool:
         """Whether each of our own machines has been measured, or tried without success."""
@@ -121,33 +153,48 @@ class Core:
             case events.AttemptStarted():
                 attempts.started(state, event)
             case events.AttemptEnded():
-                attempts.ended(state, worker, event)
-                workers.drain_if_useless(state, worker)
+                workers.attempt_ended(state, worker, event)
 
     def _tick(self) -> None:
         silence.check_deadlines(self.state)
         launches.retry_due(self.state)
         measurements.renew(self.state)
+        if self.planner.unplaceable:
+            self.state.chores.append(self._fail_unplaceable())
+
+    def _cancel(self, ids: Iterable[str]) -> int:
+        state = self.state
+        found = [id for id in dict.fromkeys(ids) if id in state.container_of or id in state.blocked]
+
+        def cancel(job: str) -> None:
+            if job in state.blocked:
+                dependencies.cancel(state, job, jobs.CANCELLED)
+            else:
+                jobs.cancel(state, job)
+
+        if found:
+            state.chores.append(map(cancel, found))
+            state.notice("jobs cancelled", jobs=len(found), first=found[0])
+        return len(found)
 
     def _wind_down(self) -> None:
         state = self.state
         state.winding_down = True
-        for job in list(state.container_of):
-            jobs.cancel(state, job)
+        self._cancel([*state.blocked, *state.container_of])
         for worker in state.workers.values():
             workers.drain(state, worker, Reason("stopping", "the dispatcher is stopping"))
 
-    def _fail_unplaceable(self, plan: Plan) -> None:
+    def _fail_unplaceable(self) -> Iterator[None]:
         state = self.state
-        self._unplaceable_since = {
-            shape: self._unplaceable_since.get(shape, state.now) for shape in plan.unplaceable
-        }
-        for shape, since in self._unplaceable_since.items():
-            if state.now >= since + state.rules.unplaceable_timeout:
-                reason = Reason("unplaceable", state.menu.refusal(shape))
-                for container in reversed(state.queue.by_shape[shape].copy()):
-                    if container not in plan.awaiting and not container.displaced:
-                        jobs.finish(state, container, JobState.FAILED, reason)
+        for group, since in list(self.planner.unplaceable.items()):
+            if state.now < since + state.rules.unplaceable_timeout:
+                break
+            if group.uncovered > 0 and not (group.displaced or state.menu.types_for(group.shape)):
+                reason = Reason("unplaceable", state.menu.refusal(group.shape))
+                state.notice("jobs failed", "warning", jobs=group.uncovered, reason=reason.message)
+                for container in reversed(list(group)[group.covered :]):
+                    jobs.finish(state, container, JobState.FAILED, reason)
+                    yield
 
 
 def _restore(state: State, stored: Stored) -> None:
@@ -166,7 +213,13 @@ def _restore(state: State, stored: Stored) -> None:
             worker.reason = Reason("reconnecting", "the dispatcher has just started")
     for container in stored.containers:
         jobs.admit(state, container)
+    for gate in stored.gates:
+        for parent in gate.parents:
+            dependencies.await_job(state, gate, parent)
+    for job, blocked in stored.blocked.items():
+        dependencies.block(state, job, blocked)
     for attempt in stored.attempts:
         state.attempts[attempt.id] = state.workers[attempt.worker].attempts[attempt.id] = attempt
+        state.forecast.began(attempt)
         if wanted_by := state.containers.get(attempt.container):
             wanted_by.attempt = attempt

@@ -1,33 +1,42 @@
 """Everything that can happen to the core."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from dispatcher.model import arrays
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.rules import Rules
 from dispatcher.model.shape import Shape
 from dispatcher.model.spec import JobSpec
-from dispatcher.model.states import Outcome
+from dispatcher.model.states import JobState, Outcome
 from drivers.contract import DriverError, Instance, Offer
 
 
 @dataclass(frozen=True, slots=True)
 class NewJob:
-    """A job as the core and the store take it. Neither looks inside `spec`."""
+    """A job, or an array of them, as the core and the store take it. Neither reads `spec`."""
 
     shape: Shape
-    priority: int
-    retries: int
-    name: str | None
-    app: str | None
-    labels: Mapping[str, str]
-    spec: str
+    priority: int = 100
+    retries: int = 0
+    name: str | None = None
+    app: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    spec: str = ""
+    elements: Sequence[arrays.Element] = ()
+    gate: int | None = None
+    """Which of its submission's it waits behind."""
 
     @classmethod
-    def of(cls, spec: JobSpec) -> "NewJob":
-        shape, stored = spec.shape(), spec.stored()
-        return cls(shape, spec.priority, spec.retries, spec.name, spec.app, spec.labels, stored)
+    def of(cls, spec: JobSpec, gate: int | None = None) -> "NewJob":
+        elements = arrays.elements(spec.array) if spec.array else ()
+        about = spec.name, spec.app, spec.labels
+        return cls(spec.shape(), spec.priority, spec.retries, *about, spec.stored(), elements, gate)
+
+    @property
+    def count(self) -> int:
+        return len(self.elements) or 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +45,10 @@ class Submitted:
     jobs: Sequence[NewJob]
     idempotency_key: str | None = None
     digest: str | None = None
+    gates: Sequence[Sequence[int | str]] = ()
+    """What each waits for: jobs of this submission by position, and earlier ones by id."""
+    earlier: Mapping[str, JobState] = field(default_factory=dict)
+    """Those earlier ones, as last committed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,10 @@
 """An id is a letter for its kind and a count of microseconds, so ids sort by time."""
 
+from functools import lru_cache
+
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _SHIFTS = range(50, -1, -5)
+_PAIRS = [first + second for first in _ALPHABET for second in _ALPHABET]
 
 
 def next_number(last: int, now: float) -> int:
@@ -10,7 +13,12 @@ def next_number(last: int, now: float) -> int:
 
 
 def spell(kind: str, number: int) -> str:
-    return f"{kind}-" + "".join(_ALPHABET[number >> shift & 31] for shift in _SHIFTS)
+    return _stem(kind, number >> 10) + _PAIRS[number & 1023]
+
+
+@lru_cache(16)
+def _stem(kind: str, high: int) -> str:
+    return f"{kind}-" + "".join(_ALPHABET[high >> shift & 31] for shift in _SHIFTS[2:])
 
 
 def number_of(id: str) -> int:

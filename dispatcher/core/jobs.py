@@ -1,8 +1,7 @@
 """The lives of jobs and their containers."""
 
-from dispatcher.core.changes import JobStatus, Submission
+from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import StopAttempt
-from dispatcher.core.events import NewJob, Submitted
 from dispatcher.core.state import State
 from dispatcher.model.records import Container
 from dispatcher.model.shape import Shape
@@ -13,59 +12,33 @@ class Refused(Exception):
     """The event was not taken, and nothing has changed."""
 
 
-class Impossible(Refused):
-    """No pool could run the job at `index` of a submission."""
-
-    def __init__(self, index: int, message: str) -> None:
-        super().__init__(message)
-        self.index = index
+CANCELLED = Reason("cancelled", "It was cancelled.")
 
 
-def submit(state: State, request: Submitted) -> Submission:
-    for index, job in enumerate(request.jobs):
-        if not state.menu.eligible(job.shape) and _menu_is_known(state, job.shape):
-            raise Impossible(index, state.menu.refusal(job.shape))
-    jobs = [state.new_id("j") for _ in request.jobs]
-    containers = [_bind(state, id, job) for id, job in zip(jobs, request.jobs, strict=True)]
-    submission = Submission(state.new_id("s"), request, jobs, containers, state.now)
-    state.changes.submissions.append(submission)
-    state.notice("jobs submitted", submission=submission.id, jobs=len(jobs), user=request.user)
-    return submission
-
-
-def _menu_is_known(state: State, shape: Shape) -> bool:
-    """Until a pool has listed its offers, its config speaks for it, but not for the spot market."""
-    return all(
-        state.pools[name].offers is not None or (pool.instance_types and shape.spot != "only")
-        for name, pool in state.rules.pools.items()
-    )
-
-
-def _bind(state: State, id: str, job: NewJob) -> str:
+def bind(state: State, job: str, shape: Shape, priority: int, retries: int) -> str:
     """Gives a job that is ready to run a container."""
-    container = Container(state.new_id("c"), job.shape, job.priority, state.now, (id,))
-    container.retries, container.asked_memory = job.retries, job.shape.memory
+    container = Container(state.new_id("c"), shape, priority, state.now, (job,), retries=retries)
     admit(state, container)
+    container.asked_memory = container.shape.memory
+    state.forecast.arrived(shape, state.now)
     state.changes.containers[container.id] = container
     return container.id
 
 
 def admit(state: State, container: Container) -> None:
     state.containers[container.id] = container
-    state.container_of.update(dict.fromkeys(container.jobs, container))
+    for job in container.jobs:
+        state.container_of[job] = container
     if container.state is JobState.QUEUED:
         state.queue.add(container)
 
 
-def cancel(state: State, job: str) -> bool:
-    """Whether there was anything to cancel. A running attempt keeps its room until it stops."""
-    container = state.container_of.get(job)
-    if container is None:
-        return False
+def cancel(state: State, job: str) -> None:
+    """A running attempt keeps its room until it stops."""
+    container = state.container_of[job]
     if attempt := container.attempt:
         state.effects.append(StopAttempt(attempt.worker, attempt.id))
-    finish(state, container, JobState.CANCELLED, Reason("cancelled", "It was cancelled."))
-    return True
+    finish(state, container, JobState.CANCELLED, CANCELLED)
 
 
 def reprioritise(state: State, job: str, priority: int) -> None:
@@ -73,7 +46,7 @@ def reprioritise(state: State, job: str, priority: int) -> None:
     if container is None:
         raise Refused(f"job {job} has ended, so its priority cannot change")
     if queued := container.in_queue:
-        state.queue.remove(container)
+        state.queue.discard(container)
     container.priority = priority
     if queued:
         state.queue.add(container)
@@ -81,7 +54,7 @@ def reprioritise(state: State, job: str, priority: int) -> None:
 
 
 def mark_running(state: State, container: Container) -> None:
-    state.queue.remove(container)
+    state.queue.discard(container)
     _record(state, container, JobStatus(JobState.RUNNING, container.priority))
 
 
@@ -93,7 +66,7 @@ def displace(state: State, container: Container) -> None:
 
 def _leave_queue(state: State, container: Container) -> None:
     if container.in_queue:
-        state.queue.remove(container)
+        state.queue.discard(container)
         container.displaced = False
 
 
@@ -118,10 +91,14 @@ def finish(
     del state.containers[container.id]
     for job in container.jobs:
         del state.container_of[job]
-        state.notice("job ended", job=job, state=final, reason=reason and reason.message)
+        if job in state.gates_after:
+            state.ended_jobs.append((job, final))
+        if final is JobState.FAILED and container.attempts:
+            state.notice("job failed", job=job, reason=reason and reason.message)
 
 
 def _record(state: State, container: Container, status: JobStatus) -> None:
     container.state = status.state
     state.changes.containers[container.id] = container
-    state.changes.jobs.update(dict.fromkeys(container.jobs, status))
+    for job in container.jobs:
+        state.changes.jobs[job] = status

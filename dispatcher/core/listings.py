@@ -37,11 +37,11 @@ def _follow(state: State, worker: Worker, instance: Instance | None, asked_at: f
         return
     if not worker.state.leaving:
         reason = Reason("disappeared", "its instance was stopped or terminated from outside")
+        if worker.state is WorkerState.BOOTING and not worker.adopted:
+            breaker.boot_failed(state, worker, reason)
         if worker.offer.spot:
             reason = Reason("preempted", "the cloud took it back")
             workers.avoid_offer(state, worker)
-        elif worker.state is WorkerState.BOOTING:
-            breaker.boot_failed(state, worker, reason)
         workers.leave(state, worker, reason)
     if instance is None or instance.state is InstanceState.TERMINATED:
         workers.forget(state, worker, worker.reason)

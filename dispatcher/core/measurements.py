@@ -10,7 +10,7 @@ from dispatcher.model.hardware import Hardware, Measurement
 from dispatcher.model.records import Worker
 from dispatcher.model.states import WorkerState
 from dispatcher.model.units import count, format_size, whole_cpus
-from dispatcher.planner.limits import image_scope
+from dispatcher.planner.limits import type_scope
 from drivers.contract import Tenure
 
 REMEMBERED_FOR = 24 * 3600.0
@@ -56,7 +56,7 @@ def _share_of_machine(
     """Workers on one machine all see its GPUs, and each GPU may belong to only one."""
     held = {
         gpu.uuid
-        for other in state.workers.values()
+        for other in (state.workers.values() if hardware.gpus else ())
         if other is not worker and other.ready_at is not None and not other.state.leaving
         for gpu in other.hardware.gpus
     }
@@ -82,7 +82,7 @@ def _speaks_for_its_type(state: State, worker: Worker, listed: Hardware) -> bool
     if listed.gpus and worker.hardware.gpu_faults:
         return False
     # A device that fell off the bus looks just like a wrong listing, so that takes two witnesses.
-    scope, found = image_scope(worker.pool, worker.offer), len(worker.hardware.gpus)
+    scope, found = type_scope(worker.pool, worker.offer), len(worker.hardware.gpus)
     earlier = state.short_counts.pop(scope, None)
     if found < len(listed.gpus):
         state.short_counts[scope] = found
@@ -101,8 +101,23 @@ def _remember(state: State, worker: Worker, hardware: Hardware, expires_at: floa
         expires_at,
         worker.boot_digest,
     )
-    state.measurements[measurement.key] = measurement
-    _changed(state)
+    old = state.measurements.get(measurement.key)
+    if not (old and old.boot_digest == worker.boot_digest and _says_the_same(old, measurement)):
+        state.measurements[measurement.key] = measurement
+        _changed(state)
+
+
+def _says_the_same(old: Measurement, new: Measurement) -> bool:
+    """Then the old one stays, since a new menu makes the planner look at everything again."""
+    was, now = old.hardware, new.hardware
+
+    def gist(hardware: Hardware) -> Hardware:
+        gpus = tuple(replace(gpu, uuid="") for gpu in hardware.gpus)
+        return replace(hardware, gpus=gpus, memory=0, disk=0)
+
+    amounts = (was.memory, now.memory), (was.disk or 0, now.disk or 0)
+    close = all(before <= after <= before * 1.01 for before, after in amounts)
+    return close and gist(was) == gist(now) and old.instance_type == new.instance_type
 
 
 def condemn(state: State, worker: Worker, uuids: Collection[str], fault: str) -> None:

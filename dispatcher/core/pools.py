@@ -95,17 +95,22 @@ def call_drivers(state: State) -> None:
         if instances:
             state.effects.append(TerminateInstances(name, list(dict.fromkeys(instances))))
     state.doomed.clear()
-    changing = {
-        worker.pool
-        for worker in state.workers.values()
-        if worker.state is WorkerState.TERMINATING
-        or (worker.state is WorkerState.BOOTING and not worker.endpoint)
-    }
+    for worker in state.changes.workers.values():
+        note_listing_need(state, worker)
     for name, pool in state.pools.items():
         if _ask(state, pool.offers_poll, OFFERS_INTERVAL):
             state.effects.append(ListOffers(name, state.now))
-        if _ask(state, pool.instances_poll, BUSY_INTERVAL if name in changing else CALM_INTERVAL):
+        if _ask(state, pool.instances_poll, BUSY_INTERVAL if pool.awaited else CALM_INTERVAL):
             state.effects.append(ListInstances(name, state.now))
+
+
+def note_listing_need(state: State, worker: Worker) -> None:
+    if pool := state.pools.get(worker.pool):
+        unreachable = worker.state is WorkerState.BOOTING and not worker.endpoint
+        if unreachable or worker.state is WorkerState.TERMINATING:
+            pool.awaited.add(worker.id)
+        else:
+            pool.awaited.discard(worker.id)
 
 
 def _ask(state: State, poll: Poll, interval: float) -> bool:
@@ -149,15 +154,17 @@ def outdated(state: State, worker: Worker) -> str | None:
         return "its pool's boot script has changed"
     if not state.pools[worker.pool].offers_poll.answered:
         return None
-    images = {
-        choice.offers[0].image
-        for choice in state.menu.choices
-        if (choice.pool.name, choice.name) == (worker.pool, worker.type_name)
-    }
-    if not images:
+    offers = [
+        offer
+        for choice in state.menu.named(worker.pool, worker.type_name)
+        for offer in choice.offers
+    ]
+    if not offers:
         return "its instance type is no longer offered"
-    if worker.offer.image not in images:
+    if all(offer.image != worker.offer.image for offer in offers):
         return "its pool's image has changed"
+    if worker.owned and offers[0].details != worker.offer.details:
+        return "its settings have changed"
     return None
 
 

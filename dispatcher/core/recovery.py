@@ -47,8 +47,8 @@ def _reconcile_known(state: State, worker: Worker, attempt: Attempt, present: bo
 
 
 def _still_fits(state: State, worker: Worker, attempt: Attempt) -> bool:
-    if worker.strays:
-        return False
+    if any(map(state.missed_by_backup, worker.strays)):
+        return False  # Its room has since been given to one of those.
     healthy = {gpu.uuid for gpu in worker.hardware.healthy_gpus}
     pool = state.rules.pools[worker.pool]
     return healthy.issuperset(attempt.gpus) and fits(
@@ -62,7 +62,7 @@ def _adopt(state: State, worker: Worker, id: str, claim: Claim) -> bool:
     if container is None or container.state is not JobState.QUEUED:
         return False
     room = Room(state.rules.pools[worker.pool], worker.offer, worker.hardware, worker)
-    room.gpus = [gpu for gpu in room.gpus if gpu.uuid in claim.gpus]
+    room.devices = [device for device in room.devices if device.gpu.uuid in claim.gpus]
     if (gpus := room.take(container.shape)) is None:
         return False
     attempts.record(state, id, container, worker, gpus)

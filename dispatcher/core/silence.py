@@ -3,6 +3,7 @@
 Time counts against a worker only while there is evidence that our own network works.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from dispatcher.core import workers
@@ -15,25 +16,37 @@ from drivers.contract import SshEndpoint
 FRESH_FOR = 60.0
 """A listing is evidence for so long. A longer gap between ticks means that we were suspended."""
 
+TOGETHER = 180.0
+"""Links that break at one moment are found broken within this time of each other."""
+
+_UNHEARD = (WorkerState.BOOTING, WorkerState.UNREACHABLE)
+
 
 def check_deadlines(state: State) -> None:
     elapsed = min(FRESH_FOR, max(0, state.now - state.ticked_at))
     state.ticked_at = state.now
-    members: dict[str, list[Worker]] = {name: [] for name in state.pools}
-    for worker in state.workers.values():
-        members[worker.pool].append(worker)
-    connected = _something_answers(state)
-    for name, pool in state.pools.items():
-        _judge_network(state, name, members[name])
-        if not _is_listed(state, name):
+    waiting = [w for w in state.workers.values() if w.state in _UNHEARD]
+    silent = [w for w in waiting if w.state is WorkerState.UNREACHABLE or w.adopted]
+    ready = Counter(
+        worker.pool
+        for worker in (state.workers.values() if silent else ())
+        if worker.state is WorkerState.READY and _is_remote(worker)
+    )
+    _judge_network(state, [worker for worker in silent if _is_remote(worker)], ready)
+    clouds = (name for name, pool in state.rules.pools.items() if pool.cloud)
+    connected = bool(ready) or any(_is_listed(state, name) for name in clouds)
+    for worker in waiting:
+        if not _is_listed(state, worker.pool):
             continue
-        for worker in members[name]:
-            remote = isinstance(worker.endpoint, SshEndpoint)
-            if worker.state is WorkerState.BOOTING:
-                _await_boot(state, worker, elapsed)
-            elif worker.state is WorkerState.UNREACHABLE and (remote or not worker.owned):
-                doubtful = pool.network_suspect or (remote and not connected)
-                _await_return(state, worker, elapsed, doubtful)
+        if worker.state is WorkerState.BOOTING and not worker.adopted:
+            _await_boot(state, worker, elapsed)
+        elif _is_remote(worker) or not worker.owned:
+            doubtful = worker.in_company or (_is_remote(worker) and not connected)
+            _await_return(state, worker, elapsed, doubtful)
+
+
+def _is_remote(worker: Worker) -> bool:
+    return isinstance(worker.endpoint, SshEndpoint)
 
 
 def _is_listed(state: State, pool: str) -> bool:
@@ -41,23 +54,27 @@ def _is_listed(state: State, pool: str) -> bool:
     return not poll.error and state.now <= (poll.replied_at or 0) + FRESH_FOR
 
 
-def _something_answers(state: State) -> bool:
-    pools = state.rules.pools.values()
-    return any(pool.cloud and _is_listed(state, pool.name) for pool in pools) or any(
-        worker.state is WorkerState.READY and isinstance(worker.endpoint, SshEndpoint)
-        for worker in state.workers.values()
-    )
+def _judge_network(state: State, silent: Sequence[Worker], ready: Counter[str]) -> None:
+    """Machines fail one by one. When most of a pool, or of all, fall silent, it is more likely us.
 
-
-def _judge_network(state: State, name: str, members: Sequence[Worker]) -> None:
-    """Machines fail one by one. When most of those at work fall silent, it is more likely us."""
-    pool = state.pools[name]
-    failing = [w for w in members if w.reason and w.reason.code == "no_contact" and w.attempts]
-    silent = sum(worker.state is WorkerState.UNREACHABLE for worker in failing)
-    suspect = silent > max(1, sum(worker.state is WorkerState.READY for worker in members))
-    if suspect and not pool.network_suspect:
-        state.notice("most workers are silent; waiting", "error", pool=name, silent=silent)
-    pool.network_suspect = suspect
+    That holds until a worker is heard anew: one of the same pool, if others there are silent too.
+    """
+    failing = [w for w in silent if w.reason and w.reason.code == "no_contact"]
+    recent = Counter(w.pool for w in failing if state.now <= w.since + TOGETHER)
+    by_pool = Counter(worker.pool for worker in silent)
+    heard_anywhere = max((pool.heard_at for pool in state.pools.values()), default=0)
+    for worker in failing:
+        pool = worker.pool
+        most = recent[pool] > max(1, ready[pool]) or recent.total() > max(1, ready.total())
+        if most and state.now <= worker.since + TOGETHER:
+            worker.in_company = True
+        if (state.pools[pool].heard_at if by_pool[pool] > 1 else heard_anywhere) > worker.since:
+            worker.in_company = False
+    suspects = Counter(worker.pool for worker in failing if worker.in_company)
+    for name, known in state.pools.items():
+        if suspects[name] and not known.network_suspect:
+            state.notice("most workers are silent; waiting", "error", pool=name)
+        known.network_suspect = suspects[name] > 0
 
 
 def _await_boot(state: State, worker: Worker, elapsed: float) -> None:
@@ -71,7 +88,7 @@ def _await_boot(state: State, worker: Worker, elapsed: float) -> None:
 def _await_return(state: State, worker: Worker, elapsed: float, doubtful: bool) -> None:
     bound = worker.since + state.rules.pools[worker.pool].orphan_timeout.with_results
     # An empty worker is cheaper to replace than to wait for.
-    if doubtful and worker.attempts and state.now <= bound:
+    if doubtful and (worker.attempts or worker.adopted) and state.now <= bound:
         return
     worker.waited += elapsed
     if worker.waited <= state.rules.unreachable_timeout:

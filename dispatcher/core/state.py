@@ -1,7 +1,7 @@
 """The core's memory, and its outbox of changes and effects."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +9,14 @@ from dispatcher.core import ids
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect, Level, Notice
 from dispatcher.model.hardware import Measurement
-from dispatcher.model.records import Attempt, Container, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, Blocked, Container, Gate, PendingLaunch, Worker
 from dispatcher.model.rules import Rules
-from dispatcher.model.states import Reason, WorkerState
+from dispatcher.model.states import JobState, Reason, WorkerState
+from dispatcher.planner.forecast import Forecast
 from dispatcher.planner.limits import Refusals, Scope
 from dispatcher.planner.menu import Menu
-from dispatcher.planner.plan import RECONNECT_GRACE
 from dispatcher.planner.queue import Queue
-from dispatcher.planner.situation import Situation
+from dispatcher.planner.situation import RECONNECT_GRACE, Situation
 from drivers.contract import Offer
 
 
@@ -42,6 +42,10 @@ class Pool:
     """Instances with this cluster's name that belong to another store."""
     orphans: frozenset[str] = frozenset()
     """Instances of this store that no worker stands for."""
+    awaited: set[str] = field(default_factory=set)
+    """The workers that wait for a listing to give their address or confirm their end."""
+    heard_at: float = 0
+    """When a remote worker of it last connected."""
     network_suspect: bool = False
 
 
@@ -70,6 +74,13 @@ class State:
         self.containers: dict[str, Container] = {}
         self.container_of: dict[str, Container] = {}
         """By the id of each unfinished job."""
+        self.blocked: dict[str, Blocked] = {}
+        self.gates_after: dict[str, list[Gate]] = {}
+        """By the job that they wait for."""
+        self.ended_jobs: list[tuple[str, JobState]] = []
+        """Those that others wait for, until that has been passed on."""
+        self.chores: deque[Iterator[object]] = deque()
+        """The rest of an event's work, in small steps. All is done before the next event."""
         self.queue = Queue()
         self.attempts: dict[str, Attempt] = {}
         self.workers: dict[str, Worker] = {}
@@ -78,6 +89,7 @@ class State:
         self.measurements: dict[tuple[str, str, str | None], Measurement] = {}
         self.spent: defaultdict[tuple[str, str], float] = defaultdict(float)
 
+        self.forecast = Forecast()
         self.refusals = Refusals()
         self.short_counts: dict[Scope, int] = {}
         """The last GPU count that fell short of a listing, until another worker confirms it."""
@@ -91,6 +103,11 @@ class State:
     def new_id(self, kind: str) -> str:
         self.last_id = ids.next_number(self.last_id, self.now)
         return ids.spell(kind, self.last_id)
+
+    def new_ids(self, kind: str, count: int) -> list[str]:
+        first = ids.next_number(self.last_id, self.now)
+        self.last_id = first + count - 1
+        return [ids.spell(kind, number) for number in range(first, first + count)]
 
     def missed_by_backup(self, id: str) -> bool:
         return ids.number_of(id) in self._missed
@@ -110,7 +127,8 @@ class State:
             self.rules,
             self.menu,
             self.queue,
-            self.workers.values(),
+            self.forecast,
+            self.workers,
             self.refusals,
             closed,
             self._paused(now),

@@ -2,20 +2,24 @@
 
 from dispatcher.core import attempts, breaker, jobs, measurements, recovery, retries
 from dispatcher.core.effects import Connect, Disconnect, SetHold
-from dispatcher.core.events import LinkUp
+from dispatcher.core.events import AttemptEnded, LinkUp
 from dispatcher.core.state import State
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Worker
 from dispatcher.model.states import Outcome, Reason, WorkerMode, WorkerState
 from dispatcher.planner.limits import Block, offer_scope
+from drivers.contract import SshEndpoint
 
 PREEMPTION_PAUSE = 180.0
 """Where the cloud has just taken one instance back, a new one would not last."""
 
+MOST_STRIKES = 3
+LONGEST_REST = 600.0
+
 
 def enter(state: State, worker: Worker, new: WorkerState, reason: Reason | None = None) -> None:
     worker.state, worker.since, worker.reason = new, state.now, reason
-    worker.waited = 0
+    worker.waited, worker.in_company = 0, False
     state.changes.workers[worker.id] = worker
     state.notice(
         f"worker {new}",
@@ -50,6 +54,8 @@ def link_up(state: State, worker: Worker, event: LinkUp) -> None:
         return
     worker.idle_since = state.now
     enter(state, worker, WorkerState.READY)
+    if isinstance(worker.endpoint, SshEndpoint):
+        state.pools[worker.pool].heard_at = state.now
     state.effects.append(SetHold(worker.id, worker.mode is WorkerMode.HOLD))
     recovery.reconcile(state, worker, event.attempts)
     if first_contact:
@@ -73,6 +79,26 @@ def _useless(worker: Worker) -> bool:
 def drain_if_useless(state: State, worker: Worker) -> None:
     if _useless(worker):
         drain(state, worker, Reason("gpu_fault", "; ".join(worker.hardware.gpu_faults)))
+
+
+def attempt_ended(state: State, worker: Worker, event: AttemptEnded) -> None:
+    """A worker that loses its attempts rests for longer each time, so it cannot eat the queue."""
+    attempt = worker.attempts.get(event.attempt)
+    attempts.ended(state, worker, event)
+    drain_if_useless(state, worker)
+    if attempt is None or attempt.assigned_at < worker.rests_until:
+        return  # All that it had at one mishap count as one.
+    if event.outcome is Outcome.LOST:
+        worker.strikes += 1
+        rest = min(LONGEST_REST, 4 ** min(worker.strikes, 10) / 2)
+        worker.rests_until = state.now + rest
+        state.notice(
+            "worker resting", "warning", worker=worker.id, seconds=rest, reason=event.message
+        )
+        if worker.strikes >= MOST_STRIKES and not worker.owned:
+            drain(state, worker, Reason("faults", f"it keeps losing attempts: {event.message}"))
+    elif not event.outcome.fault:
+        worker.strikes = 0
 
 
 def link_down(state: State, worker: Worker, error: str) -> None:

@@ -24,11 +24,15 @@ def read_jobs(data: bytes, *, json_only: bool = False) -> Iterator[JobSpec]:
         raise Invalid("there is no job here; write one such as command: [echo, hi]")
     if len(jobs) > MAX_JOBS:
         raise TooLarge(f"{len(jobs):,} jobs are over the limit of {MAX_JOBS:,} a submission")
+    total = 0
     for index, job in enumerate(jobs):
         try:
-            yield validate(JobSpec, job)
+            spec = validate(JobSpec, job)
         except Invalid as error:
             raise Invalid(about_job(index, len(jobs), error.mistakes[0])) from None
+        if (total := total + spec.count) > MAX_JOBS:
+            raise TooLarge(f"its arrays make over the limit of {MAX_JOBS:,} jobs a submission")
+        yield spec
 
 
 def about_job(index: int, total: int, message: str) -> str:

@@ -35,6 +35,7 @@ def read_table(
     data: bytes, required: Collection[str], optional: Collection[str], numeric: Collection[str]
 ) -> list[Row]:
     """Other columns are ignored, unless one looks like a misspelling."""
+    csv.field_size_limit(max(len(data), csv.field_size_limit()))
     try:
         text = data.decode("utf-8-sig")
         rows = list(_rows(text, _separator(text, required), required, optional))
@@ -109,3 +110,8 @@ def _number(text: str, mark: str | None, place: str) -> str:
     if not (_GROUPED[mark].fullmatch(text) and _PLAIN.fullmatch(plain)):
         raise Invalid(f"{place}: {quote(text)} is not a number; write one such as 2 or 0{mark}5")
     return plain
+
+
+def as_text(cell: str) -> str:
+    """So that a spreadsheet does not take it for a formula."""
+    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

@@ -12,7 +12,6 @@ from dispatcher.core import effects, events
 from dispatcher.fleet import messages
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
-from dispatcher.model.spec import JobSpec
 
 SILENCE_LIMIT = 60.0
 _LARGEST_BATCH = 500
@@ -86,7 +85,7 @@ class Conversation:
                 case effects.StartAttempt(attempt=attempt):
                     job, spec = work[order.container]
                     self._followed[attempt] = True
-                    wanted = messages.order_for(order, job, JobSpec.model_validate_json(spec))
+                    wanted = messages.order_for(order, job, spec)
                     self._write("start", attempt=attempt, order=wanted)
                 case effects.FollowAttempt(attempt=attempt):
                     self._followed[attempt] = order.logs

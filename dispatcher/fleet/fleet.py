@@ -46,9 +46,10 @@ class Fleet:
     async def abandon(self) -> None:
         """Drops every link and stops waiting for drivers. Attempts and instances go on."""
         self._links.clear()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while tasks := {task for task in self._tasks if not task.done()}:
+            for task in tasks:  # Again if need be, since a library may swallow a cancellation.
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

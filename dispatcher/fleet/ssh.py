@@ -83,20 +83,21 @@ async def _connect(
 ) -> AsyncIterator[asyncssh.SSHClientConnection]:
     where = f"SSH to {login.user}@{login.endpoint.host} port {login.endpoint.port}"
     try:
-        connection = await asyncssh.connect(
-            login.endpoint.host,
-            login.endpoint.port,
-            username=login.user,
-            client_keys=[login.key],
-            known_hosts=([asyncssh.import_public_key(host_key)], [], []) if host_key else None,
-            preferred_auth="publickey",
-            connect_timeout=CONNECT_LIMIT,
-            # Nothing of the daemon's own account takes part.
-            config=None,
-            agent_path=None,
-            gss_host=None,
-            x509_trusted_certs=None,
-        )
+        # Its own connect_timeout can swallow a cancellation, which would hang a shutdown.
+        async with asyncio.timeout(CONNECT_LIMIT):
+            connection = await asyncssh.connect(
+                login.endpoint.host,
+                login.endpoint.port,
+                username=login.user,
+                client_keys=[login.key],
+                known_hosts=([asyncssh.import_public_key(host_key)], [], []) if host_key else None,
+                preferred_auth="publickey",
+                # Nothing of the daemon's own account takes part.
+                config=None,
+                agent_path=None,
+                gss_host=None,
+                x509_trusted_certs=None,
+            )
     except asyncssh.HostKeyNotVerifiable:
         raise LinkError(f"{where}: the host key is not the one that was pinned") from None
     except TimeoutError:

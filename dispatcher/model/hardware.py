@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from dispatcher.model.shape import WHOLE_GPU, Shape
 from dispatcher.model.units import MILLICPUS, MiB
 from drivers.contract import GpuListing, InstanceType
 
@@ -73,6 +74,26 @@ class Hardware:
     @property
     def healthy_gpus(self) -> list[Gpu]:
         return [gpu for gpu in self.gpus if not gpu.fault]
+
+    def copies(self, shape: Shape) -> int:
+        """How many of a shape that fits it would hold when empty."""
+        most = self.usable_memory // shape.memory
+        if shape.millicpus:
+            most = min(most, self.millicpus // shape.millicpus)
+        if shape.disk and self.disk:
+            most = min(most, self.disk // shape.disk)
+        if (need := shape.gpu) and self.gpus:
+            each, memory = WHOLE_GPU // need.share, self.gpus[0].memory
+            each = min(each, memory // need.memory) if memory and need.memory else each
+            most = min(most, len(self.gpus) // need.count * each)
+        return max(1, most)
+
+    def share_of(self, shape: Shape) -> float:
+        """The mean of its shares of CPUs, memory and GPUs, so that they never add up to over 1."""
+        shares = [shape.millicpus / max(1, self.millicpus), shape.memory / self.usable_memory]
+        if self.gpus:
+            shares.append(shape.gpu_share / WHOLE_GPU / len(self.gpus))
+        return sum(shares) / len(shares)
 
     def engine(self, wanted: str) -> str | None:
         """The working engine that a pool's `engine` setting picks here."""

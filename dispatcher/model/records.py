@@ -13,6 +13,8 @@ from drivers.contract import Endpoint, Offer, Tenure
 
 SECONDS_PER_HOUR = 3600
 
+Rank = tuple[int, str]
+
 
 @dataclass(slots=True, eq=False)
 class Container:
@@ -40,9 +42,28 @@ class Container:
     def in_queue(self) -> bool:
         return self.state is JobState.QUEUED or self.displaced
 
-    def rank(self) -> tuple[int, str]:
+    def rank(self) -> Rank:
         """Priority, then age, since ids sort by time."""
         return -self.priority, self.id
+
+
+@dataclass(slots=True, eq=False)
+class Gate:
+    """Stands between jobs and all that they wait for, so many after many take no pairs."""
+
+    parents: dict[str, None]
+    """Those that have yet to end."""
+    jobs: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Blocked:
+    """A job that waits for others, and so has no container yet."""
+
+    shape: Shape
+    priority: int
+    retries: int
+    gate: Gate
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -111,6 +132,11 @@ class Worker:
     idle_since: float = 0
     waited: float = 0
     """How much of its time in this state counts against it."""
+    in_company: bool = False
+    """It fell silent together with most others."""
+    strikes: int = 0
+    """How many rounds of attempts in a row it has lost."""
+    rests_until: float = 0
     measure_at: float = float("inf")
     launched_for: Shape | None = None
     """Until its first attempt."""

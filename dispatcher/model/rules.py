@@ -52,8 +52,9 @@ class Rules:
     retention: Retention = Retention()
     max_price_factor: float = 1.5
     max_hourly_cost: float | None = None
-    idle_timeout: float = 60
-    """About one boot: waiting longer than that costs more than booting again."""
+    idle_timeout: float | None = None
+    """None leaves it to the planner."""
+    patience: float = 0
     default_max_runtime: float | None = None
     unplaceable_timeout: float = 3600
     unreachable_timeout: float = 600

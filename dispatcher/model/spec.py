@@ -3,11 +3,18 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 
-from dispatcher.model import fields
+from dispatcher.model import arrays, fields
 from dispatcher.model.fields import Section, ShortText, Text
-from dispatcher.model.shape import GpuNeed, Shape
+from dispatcher.model.shape import WHOLE_GPU, GpuNeed, Shape
 from dispatcher.model.units import MILLICPUS, MiB
 
 MAX_COMMAND_BYTES = MiB
@@ -40,7 +47,13 @@ def _argv(value: Any) -> Any:
 
 
 def _gpu_count(value: Any) -> Any:
-    return {"count": value} if isinstance(value, str | int) else value
+    return {"count": value} if isinstance(value, str | int | float) else value
+
+
+def _whole_or_part(count: float) -> float:
+    if count > 1 and count % 1:
+        raise ValueError("must be whole GPUs, or a fraction of one such as 0.5")
+    return count if count % 1 else int(count)
 
 
 EnvName = Annotated[
@@ -64,11 +77,31 @@ Workdir = Annotated[
     Field(max_length=1024),
     fields.matching(r"/[^:,\n]*", "an absolute path without : or , in it, such as /work"),
 ]
+GpuCount = Annotated[fields.Number, Field(ge=0, le=1024), AfterValidator(_whole_or_part)]
+_PARAMETERS = TypeAdapter(tuple[dict[str, Text], ...])
+
+
+def _array(value: Any) -> int | tuple[arrays.Element, ...]:
+    if (
+        isinstance(value, str | int)
+        and str(value).isdecimal()
+        and 0 < len(str(value).lstrip("0")) < 19
+    ):
+        return int(value)
+    if not (value and isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+        raise ValueError(
+            "must be a number of jobs from 1, or a list such as [{lr: 0.1}, {lr: 0.01}]"
+        )
+    if any("index" in parameters for parameters in value):
+        raise ValueError("index is each job's position; give that parameter another name")
+    return _PARAMETERS.validate_python(value)
+
+
 Priority = Annotated[fields.Whole, Field(ge=0, le=1_000_000)]
 
 
 class GpuRequest(Section):
-    count: Annotated[fields.Whole, Field(ge=0, le=1024)] | None = None
+    count: GpuCount | None = None
     memory: fields.Size = 0
     stack: fields.Stack | None = None
     cuda: fields.VersionRange | None = None
@@ -81,9 +114,9 @@ class GpuRequest(Section):
         count = self.count if self.count is not None else int(bool(self.model_fields_set))
         if not count:
             return None
-        return GpuNeed(
-            count, self.memory, self.cuda, self.driver_version, self.capability, self.models
-        )
+        share = max(1, min(WHOLE_GPU, math.floor(round(count * WHOLE_GPU, 6))))
+        versions = self.cuda, self.driver_version, self.capability
+        return GpuNeed(math.ceil(count), self.memory, *versions, self.models, share)
 
 
 class Resources(Section):
@@ -115,6 +148,8 @@ class JobSpec(Section):
     max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
     stop_grace: fields.Duration = 10
     labels: fields.Labels = Field(default_factory=dict)
+    array: Annotated[int | tuple[arrays.Element, ...], PlainValidator(_array)] | None = None
+    after: Annotated[tuple[ShortText, ...], fields.OneOrMore] = ()
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
@@ -122,13 +157,35 @@ class JobSpec(Section):
             raise ValueError("command is required without an image; add command: [PROGRAM, ...]")
         if self.command and not self.command[0] and not self.keep_entrypoint:
             raise ValueError("command starts with an empty word; start it with a program")
-        sizes = [len(word.encode()) for word in (*self.command, *self.env, *self.env.values())]
+        words = *self.command, *self.env, *self.env.values()
+        sizes = [len(word.encode()) for word in words]
+        if self.array:
+            longest = arrays.longest_values(self.array, (*words, self.name or ""))
+            sizes = [arrays.filled_size(word, longest) for word in words]
+            if arrays.filled_size(self.name or "", longest) > 256:
+                raise ValueError("name is over 256 bytes once it is filled in; shorten it")
         if sum(sizes) > MAX_COMMAND_BYTES or max(sizes, default=0) > MAX_ARGUMENT_BYTES:
             raise ValueError(
                 "command and env may hold 1 MiB together, and 127 KiB in any one value; "
                 "put long text in the image"
             )
         return self
+
+    @property
+    def count(self) -> int:
+        """Of the jobs that it stands for."""
+        return len(self.array) if isinstance(self.array, tuple) else self.array or 1
+
+    def filled(self, element: arrays.Element) -> Self:
+        """One job of its array."""
+        texts = {
+            "name": self.name and arrays.fill(self.name, element),
+            "command": tuple(arrays.fill(word, element) for word in self.command),
+            "env": {key: arrays.fill(value, element) for key, value in self.env.items()},
+        }
+        return self.model_copy(
+            update={k: v for k, v in texts.items() if k in self.model_fields_set}
+        )
 
     def shape(self) -> Shape:
         return Shape(
@@ -141,11 +198,13 @@ class JobSpec(Section):
             pools=tuple(sorted(self.requires.pools)),
             labels=tuple(sorted(self.requires.labels.items())),
             spot=self.spot,
+            app=self.app,
+            max_runtime=self.max_runtime,
         )
 
     def stored(self) -> str:
-        """JSON that validates to the same spec."""
-        return self.model_dump_json(exclude_unset=True)
+        """JSON that validates to the same spec, less its array, which is stored job by job."""
+        return self.model_dump_json(exclude_unset=True, exclude={"array"} if self.array else None)
 
 
 class JobChange(Section):

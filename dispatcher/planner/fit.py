@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 from dispatcher.model import versions
 from dispatcher.model.hardware import Gpu, Hardware
@@ -12,6 +13,7 @@ from dispatcher.model.units import count, format_size, whole_cpus
 from drivers.contract import Offer, Tenure
 
 DEFAULT_ARCH = "amd64"
+_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,32 @@ def fits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> boo
     return next(misfits(shape, hardware, pool, offer), None) is None
 
 
+class Make:
+    """All about a machine but its size. Machines of one make share their verdicts on shapes."""
+
+    def __init__(self, pool: PoolRules, offer: Offer, hardware: Hardware) -> None:
+        self._machine = replace(hardware, disk=None), pool, offer
+        self._verdicts: dict[object, bool] = {}
+
+    def admits(self, shape: Shape) -> bool:
+        if (verdict := self._verdicts.get(shape.traits)) is None:
+            if len(self._verdicts) > _REMEMBERED:
+                self._verdicts.clear()
+            sizeless = replace(shape, millicpus=0, memory=0)
+            verdict = self._verdicts[shape.traits] = fits(sizeless, *self._machine)
+        return verdict
+
+
+_makes: WeakValueDictionary[object, Make] = WeakValueDictionary()
+
+
+def make_of(pool: PoolRules, offer: Offer, hardware: Hardware) -> Make:
+    gpus = tuple((gpu.model, gpu.memory, gpu.capability) for gpu in hardware.gpus if not gpu.fault)
+    software = hardware.cuda, hardware.driver_version, hardware.engines, hardware.measured
+    key = id(pool), offer.spot, offer.tenure, hardware.arch, gpus, software
+    return _makes.get(key) or _makes.setdefault(key, Make(pool, offer, hardware))
+
+
 def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> Iterator[Misfit]:
     tenure = offer.tenure
     yield from _pool_misfits(shape, pool)
@@ -48,7 +76,7 @@ def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> 
     if shape.gpu:
         yield from _gpu_misfits(shape.gpu, hardware)
     if shape.has_image and hardware.engines is not None and not hardware.engine(pool.engine):
-        wanted = "Docker or Podman" if pool.engine == "auto" else pool.engine
+        wanted = "Docker, Podman or Apptainer" if pool.engine == "auto" else pool.engine
         faults = "".join(f" ({engine}: {fault})" for engine, fault in hardware.engine_faults)
         yield Misfit("engine", f"has no working engine{faults}", f"{wanted} for its image")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dispatcher.model.records import Worker
 from dispatcher.model.states import Reason, WorkerState
 from dispatcher.model.units import format_duration
-from drivers.contract import Offer
+from drivers.contract import Offer, Tenure
 
 Scope = tuple[Hashable, ...]
 """A kind of scope, then its pool, then what else narrows it."""
@@ -18,8 +18,12 @@ def quota_scope(pool: str, offer: Offer) -> Scope:
     return "quota", pool, offer.quota_group, offer.spot
 
 
+def type_scope(pool: str, offer: Offer) -> Scope:
+    return "type", pool, offer.instance_type.name, offer.image
+
+
 def image_scope(pool: str, offer: Offer) -> Scope:
-    return "image", pool, offer.instance_type.name, offer.image
+    return "image", pool, offer.image
 
 
 def market_scope(pool: str, offer: Offer) -> Scope:
@@ -33,37 +37,55 @@ def offer_scope(pool: str, offer: Offer) -> Scope:
 class Load:
     """What counts against limits: each worker, from before its launch until it is gone."""
 
-    def __init__(self, workers: Iterable[Worker]) -> None:
-        self.price = 0.0
-        self.counts: Counter[object] = Counter()
+    def __init__(self, workers: Iterable[Worker] = ()) -> None:
+        self._counts: Counter[object] = Counter()
+        self._micro_dollars = self._starting = self._launching = 0
         for worker in workers:
             self.add(worker.pool, worker.offer, worker.state)
 
     def add(self, pool: str, offer: Offer, state: WorkerState, sign: int = 1) -> None:
-        self.price += sign * offer.price
-        self.counts[pool] += sign
-        self.counts["cpus", quota_scope(pool, offer)] += sign * round(offer.instance_type.cpus)
+        counts, quota = self._counts, quota_scope(pool, offer)
+        self._micro_dollars += sign * round(offer.price * 1e6)
+        counts[pool] += sign
+        counts["cpus", quota] += sign * round(offer.instance_type.cpus)
+        if offer.tenure is Tenure.OWNED:
+            counts["machine", offer.instance_type.name] += sign
         if state.starting:
-            self.counts[image_scope(pool, offer)] += sign
+            counts[type_scope(pool, offer)] += sign
+            counts[image_scope(pool, offer)] += sign
+            self._starting += sign
         if state is WorkerState.LAUNCHING:
-            self.counts[quota_scope(pool, offer)] += sign
+            counts[quota] += sign
+            self._launching += sign
+        counts[None] += sign
 
     def without(self, workers: Iterable[Worker]) -> "Load":
         lighter = copy.copy(self)
-        lighter.counts = self.counts.copy()
+        lighter._counts = self._counts.copy()
         for worker in workers:
             lighter.add(worker.pool, worker.offer, worker.state, -1)
         return lighter
 
+    def summary(self) -> tuple[int, ...]:
+        return self._counts[None], self._micro_dollars, self._starting, self._launching
+
+    @property
+    def price(self) -> float:
+        return self._micro_dollars / 1e6
+
     def workers(self, pool: str) -> int:
-        return self.counts[pool]
+        return self._counts[pool]
+
+    def has_machine(self, name: str) -> bool:
+        """In any pool, since one that has moved must first drain in the old."""
+        return self._counts["machine", name] > 0
 
     def cpus(self, quota: Scope) -> int:
-        return self.counts["cpus", quota]
+        return self._counts["cpus", quota]
 
     def in_flight(self, scope: Scope) -> int:
-        """Of an image scope, those not yet ready. Of a quota scope, those not yet launched."""
-        return self.counts[scope]
+        """Of a type or an image, those not yet ready. Of a quota, those not yet launched."""
+        return self._counts[scope]
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +106,7 @@ class Refusals:
     def __init__(self) -> None:
         self.blocks: dict[Scope, Block] = {}
         self.failed_boots: Counter[Scope] = Counter()
-        """In a row, by image scope."""
+        """In a row, by type scope and by image scope."""
         self.batch_limits: dict[Scope, tuple[int, float]] = {}
         """By quota scope: how many to ask for at once, and until when."""
 
@@ -96,6 +118,18 @@ class Refusals:
         return [
             each for scope, each in self.blocks.items() if scope[1] == pool and each.until > now
         ]
+
+    def summary(self, now: float) -> tuple[object, ...]:
+        """Of all that is in force. What has ended is dropped."""
+        self.blocks = {scope: each for scope, each in self.blocks.items() if each.until > now}
+        self.batch_limits = {
+            scope: each for scope, each in self.batch_limits.items() if each[1] > now
+        }
+        return *self.blocks.items(), *self.batch_limits.items(), *self.failed_boots.items()
+
+    def next_end(self) -> float:
+        ends = [block.until for block in self.blocks.values()]
+        return min(ends + [until for _, until in self.batch_limits.values()], default=float("inf"))
 
     def forget(self, pool: str) -> None:
         for known in (self.blocks, self.failed_boots, self.batch_limits):

@@ -1,19 +1,23 @@
 """The ranking: which instance types to launch for a shape, best first, and why not the others."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate, compress
 
 from dispatcher.model.hardware import Hardware, Measurement
+from dispatcher.model.records import Worker
 from dispatcher.model.rules import PoolRules, Rules
-from dispatcher.model.shape import Shape
+from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.states import Reason
 from dispatcher.model.units import count
-from dispatcher.planner.fit import Misfit, fits, misfits
+from dispatcher.planner.fit import Make, Misfit, make_of, misfits
 from drivers.contract import InstanceType, Offer, Tenure
 
 NEAREST_MISSES = 3
-_SHAPES_REMEMBERED = 10_000
+_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,6 +29,8 @@ class Choice:
     hardware: Hardware
     corrected: bool = False
     """A measurement has overruled its listing, in whole or in part."""
+    bit: int = 0
+    """Sets of choices are numbers, with a bit for each in the order of the ranking."""
 
     @property
     def name(self) -> str:
@@ -63,7 +69,7 @@ class Menu:
         """A pool that is missing from `offers` has not listed them yet: its config stands in."""
         self._factor = rules.max_price_factor
         by_age = sorted(measurements, key=lambda measurement: measurement.taken_at)
-        self.choices = sorted(
+        ranked = sorted(
             (
                 choice
                 for pool in rules.pools.values()
@@ -71,21 +77,83 @@ class Menu:
             ),
             key=_rank,
         )
-        self.eligible = lru_cache(_SHAPES_REMEMBERED)(self._eligible)
+        self.choices = [replace(choice, bit=1 << index) for index, choice in enumerate(ranked)]
+        self.owned = [choice for choice in self.choices if choice.tenure is Tenure.OWNED]
+        self.renting = {c.pool.name: None for c in self.choices if c.tenure is not Tenure.OWNED}
+        self._bits = {(c.pool.name, c.name, c.spot): c.bit for c in self.choices}
+        self._makes: dict[Make, int] = {}
+        for choice in self.choices:
+            make = make_of(choice.pool, choice.offers[0], choice.hardware)
+            self._makes[make] = self._makes.get(make, 0) | choice.bit
+        self._cpus = _AtLeast(self.choices, lambda hardware: hardware.millicpus)
+        self._memory = _AtLeast(self.choices, lambda hardware: hardware.usable_memory)
+        self._disk = _AtLeast(self.choices, lambda h: float("inf") if h.disk is None else h.disk)
+        self._eligible = lru_cache(_REMEMBERED)(self._find_eligible)
+        self._larger = lru_cache(_REMEMBERED)(self._find_larger)
 
-    def _eligible(self, shape: Shape) -> Sequence[Choice]:
-        fitting = self._fitting(shape)
-        passed_over = self._passed_over(shape, fitting)
+    def bit_of(self, worker: Worker) -> int:
+        return self._bits.get((worker.pool, worker.type_name, worker.offer.spot), 0)
+
+    def named(self, pool: str, name: str) -> list[Choice]:
+        """In both markets."""
+        bits = (self._bits.get((pool, name, spot), 0) for spot in (False, True))
+        return [self.choices[bit.bit_length() - 1] for bit in bits if bit]
+
+    def types_for(self, shape: Shape) -> int:
+        """The choices that fit."""
+        admitting = sum(bits for make, bits in self._makes.items() if make.admits(shape))
+        return (
+            admitting
+            & self._cpus[shape.millicpus]
+            & self._memory[shape.memory]
+            & self._disk[shape.disk]
+        )
+
+    def eligible(self, shape: Shape) -> Sequence[Choice]:
+        """Those that are worth launching for one such container."""
+        return self._eligible(self.types_for(shape), bool(shape.gpu))
+
+    def _find_eligible(self, types: int, needs_gpu: bool) -> Sequence[Choice]:
+        fitting = self._among(types)
+        passed_over = self._passed_over(needs_gpu, fitting)
         return [choice for choice in fitting if choice not in passed_over]
+
+    def larger(self, shape: Shape) -> Sequence[Choice]:
+        """For each number of such containers, the cheapest in each market that holds them."""
+        step = max(0, shape.memory.bit_length() - 4)  # Shapes that are nearly the same share this.
+        memory = -(-shape.memory >> step) << step
+        return self._larger(self.types_for(shape), shape.millicpus, memory, shape.gpu)
+
+    def _find_larger(
+        self, types: int, millicpus: int, memory: int, gpu: GpuNeed | None
+    ) -> list[Choice]:
+        shape, most, found = Shape(millicpus, memory, gpu=gpu), {False: 1, True: 1}, []
+        fitting = [choice for choice in self._among(types) if choice.tenure is not Tenure.OWNED]
+        for choice in [c for c in fitting if gpu or not c.hardware.gpus] or fitting:
+            if (copies := choice.hardware.copies(shape)) > most[choice.spot]:
+                most[choice.spot] = copies
+                found.append(choice)
+        return found
+
+    def _among(self, types: int) -> list[Choice]:
+        return list(compress(self.choices, map(int, bin(types)[:1:-1])))
 
     def rejected(self, shape: Shape) -> Iterator[tuple[Choice, Reason]]:
         """Every choice that is not eligible, with the first reason."""
-        passed_over = self._passed_over(shape, self._fitting(shape))
+        passed_over = self._passed_over(bool(shape.gpu), self._among(self.types_for(shape)))
         for choice in self.choices:
             if found := choice.misfits(shape):
                 yield choice, Reason(found[0].code, found[0].detail)
-            elif choice in passed_over:
-                yield choice, passed_over[choice]
+            elif not (better := passed_over.get(choice)):
+                continue
+            elif choice.hardware.gpus and not better.hardware.gpus:
+                message = f"has GPUs that the job does not need, and {better.name} fits"
+                yield choice, Reason("gpu_not_needed", message)
+            else:
+                message = (
+                    f"costs ${choice.price:g}/h, over {self._factor:g} times (max_price_factor)"
+                )
+                yield choice, Reason("price", f"{message} the ${better.price:g}/h of {better.name}")
 
     def refusal(self, shape: Shape) -> str:
         """For a shape that nothing fits: the nearest misses."""
@@ -100,11 +168,8 @@ class Menu:
             sentences.append(f"{count(further, 'other type')} fit no better")
         return ". ".join(["No instance type can run this job", *sentences]) + "."
 
-    def _fitting(self, shape: Shape) -> list[Choice]:
-        return [c for c in self.choices if fits(shape, c.hardware, c.pool, c.offers[0])]
-
-    def _passed_over(self, shape: Shape, fitting: list[Choice]) -> dict[Choice, Reason]:
-        """The choices that fit but are not worth launching. Owned machines are there anyway."""
+    def _passed_over(self, needs_gpu: bool, fitting: list[Choice]) -> dict[Choice, Choice]:
+        """Those that fit but are not worth launching, and for which other. Owned ones are there."""
         passed_over = {}
         plain = next((choice for choice in fitting if not choice.hardware.gpus), None)
         # By market, so that a job that prefers spot can always fall back on demand.
@@ -113,18 +178,30 @@ class Menu:
             if choice.tenure is Tenure.OWNED:
                 continue
             cheapest = lowest.get(False) or lowest.get(choice.spot)
-            if plain and choice.hardware.gpus and not shape.gpu:
-                message = f"has GPUs that the job does not need, and {plain.name} fits"
-                passed_over[choice] = Reason("gpu_not_needed", message)
+            if plain and choice.hardware.gpus and not needs_gpu:
+                passed_over[choice] = plain
             elif cheapest and choice.price > cheapest.price * self._factor + 1e-9:
-                passed_over[choice] = Reason(
-                    "price",
-                    f"costs ${choice.price:g}/h, over {self._factor:g} times (max_price_factor) "
-                    f"the ${cheapest.price:g}/h of {cheapest.name}",
-                )
+                passed_over[choice] = cheapest
             elif choice.price:
                 lowest.setdefault(choice.spot, choice)
         return passed_over
+
+
+class _AtLeast:
+    """The choices that have at least so much of one resource."""
+
+    def __init__(self, choices: Sequence[Choice], amount: Callable[[Hardware], float]) -> None:
+        bits: defaultdict[float, int] = defaultdict(int)
+        for choice in choices:
+            unknown = choice.tenure is Tenure.OWNED and not choice.hardware.measured
+            bits[float("inf") if unknown else amount(choice.hardware)] |= choice.bit
+        self._amounts = sorted(bits)
+        self._bits = list(accumulate(map(bits.__getitem__, reversed(self._amounts)), initial=0))[
+            ::-1
+        ]
+
+    def __getitem__(self, wanted: float) -> int:
+        return self._bits[bisect_left(self._amounts, wanted)]
 
 
 def _rank(choice: Choice) -> tuple[float, int, int, int, int, bool, str, str]:

@@ -1,251 +1,180 @@
-"""Makes a plan: which containers start where, and which workers to launch and to retire.
+"""Makes plans: which containers start where, and which workers to launch and to retire.
 
-Containers are taken by priority, then age. Each takes room on a ready worker, else on one that is
-on its way, else has the best instance type launched for it. When one can do none of these, the rest
-of its shape are skipped, so a plan's cost does not grow with the backlog.
+The planner remembers what it has arranged, and looks again only at what has changed, so a plan's
+cost does not grow with the backlog or the fleet. It stores nothing: after a restart all is new.
 """
 
 import heapq
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
 
-from dispatcher.model.records import Container, Worker
-from dispatcher.model.shape import Shape
-from dispatcher.model.states import Reason, WorkerMode, WorkerState
-from dispatcher.model.units import format_duration
-from dispatcher.planner.limits import Load
-from dispatcher.planner.making_way import make_way
-from dispatcher.planner.menu import Choice
-from dispatcher.planner.room import Room, Rooms, new_room
+from dispatcher.model.records import Rank, Worker
+from dispatcher.planner import standing
+from dispatcher.planner.draft import Draft, Plan
+from dispatcher.planner.fleet import Fleet
+from dispatcher.planner.placing import Placing
+from dispatcher.planner.precedence import Precedence
+from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
-from drivers.contract import Offer, Tenure
 
-RECONNECT_GRACE = 30.0
-"""For so long a silent worker is expected back, and work waits for it rather than for a boot."""
+STEPS_AT_ONCE = 1000
+"""A longer plan is continued in the next turn, so that the daemon goes on answering."""
 
+_FEW_ROOMS = 8
 
-@dataclass(frozen=True, slots=True)
-class Start:
-    container: Container
-    worker: Worker
-    gpus: tuple[str, ...]
+_Turn = tuple[tuple[int, int, str], Group, Iterator[Rank] | None]
 
 
-@dataclass(slots=True)
-class Plan:
-    starts: list[Start] = field(default_factory=list)
-    launches: list[tuple[Room, Shape | None]] = field(default_factory=list)
-    """Each new worker's room, and the shape that asked for it."""
-    retirements: dict[Worker, Reason] = field(default_factory=dict)
-    awaiting: dict[Container, Room] = field(default_factory=dict)
-    """The containers that have room on a worker that is on its way."""
-    unplaceable: list[Shape] = field(default_factory=list)
+class Planner:
+    def __init__(self) -> None:
+        self.fleet = Fleet()
+        self.precedence = Precedence(self.fleet)
+        self.unplaceable: dict[Group, float] = {}
+        """The groups that no type fits, and since when."""
+        self.wake_at = float("inf")
+        """When to plan again, even if nothing happens."""
+        self._active: dict[Group, None] = {}
+        self._expecting: dict[Group, None] = {}
+        self._idle = standing.Idle()
+        self._world: tuple[object, ...] = ()
+        self._limits: tuple[object, ...] = ()
 
+    def plan(self, situation: Situation, changed: Iterable[Worker]) -> Plan:
+        """`changed` are the workers that have, since the last plan was `applied`."""
+        draft = Draft(situation, self.fleet, self.precedence)
+        workers = self._catch_up(draft, [*changed, *self.fleet.due(situation.now)])
+        eased = self._limits != self._what_limits(situation)
+        if eased and situation.any_launchable(self.fleet.load):
+            self._active.update(dict.fromkeys(self.precedence.stuck()))
+        self._active |= self._expecting | self.fleet.take_unbooked()
+        emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
+        budget, stuck_anew = STEPS_AT_ONCE, bool(self._active)
+        while (self._active or self.fleet.grown) and budget > 0:
+            emptied.update(self.fleet.grown)
+            budget = self._take_turns(draft, budget)
+        if eased:
+            standing.keep_standing_workers(draft)
+        self._idle.review(draft, emptied, unfinished=bool(self._active), stuck_anew=stuck_anew)
+        self._limits = self._what_limits(situation)
+        self._set_alarm(situation)
+        return draft.plan
 
-def make_plan(situation: Situation) -> Plan:
-    return _Planner(situation).run()
+    def applied(self, situation: Situation, plan: Plan) -> None:
+        for room, _ in plan.launches:
+            self.fleet.enrol(room)
+        self.fleet.update([*plan.drains, *plan.retirements], situation)
+        if self.fleet.unbooked:
+            self.wake_at = situation.now
 
+    def _catch_up(self, draft: Draft, workers: list[Worker]) -> list[Worker]:
+        situation, queue, fleet = draft.situation, draft.situation.queue, self.fleet
+        world = situation.menu, tuple(situation.paused), situation.unknown_offers is None
+        if world != self._world:
+            self._world, self._limits = world, ()
+            workers = list(dict.fromkeys([*workers, *situation.workers.values()]))
+            queue.changed.update(dict.fromkeys(queue.groups.values()))
+        fleet.update(workers, situation)
+        changed, queue.changed = queue.changed, {}
+        for group in changed:
+            group.types = situation.menu.types_for(group.shape)
+            self._active[group] = None
+            draft.trim(group)
+            if not len(group):
+                self._conclude(situation, group)
+        for room in [room for room in fleet.grown if room.ready and room.bookings]:
+            self._welcome(draft, room)
+        return workers
 
-class _Planner:
-    def __init__(self, situation: Situation) -> None:
-        self._situation = situation
-        self._plan = Plan()
-        self._started: set[Container] = set()
-        self._used: set[Worker] = set()
-        self._load = Load(situation.workers)
-        self._staying = Counter(worker.pool for worker in situation.workers if _stays(worker))
-
-    def run(self) -> Plan:
-        if self._situation.queue.by_shape:
-            self._place()
-        self._keep_standing_workers()
-        self._retire()
-        return self._plan
-
-    def _place(self) -> None:
-        groups = list(self._situation.queue.by_shape.values())
-        ready, coming = self._rooms()
-        self._welcome(ready, coming)
-        heads = [(group[0].rank(), 0, group) for group in groups]
-        heapq.heapify(heads)
-        stuck: list[tuple[Shape, int]] = []
-        while heads:
-            _, index, group = heapq.heappop(heads)
-            container = group[index]
-            if not self._place_one(container, ready, coming):
-                stuck.append((container.shape, len(group) - index))
-            elif index + 1 < len(group):
-                heapq.heappush(heads, (group[index + 1].rank(), index + 1, group))
-            if stuck and (not heads or -heads[0][0][0] < container.priority):
-                self._make_way(stuck, ready)
-                stuck.clear()
-
-    def _rooms(self) -> tuple[Rooms, Rooms]:
-        ready, coming = [], []
-        for worker in filter(_stays, self._situation.workers):
-            if worker.pool in self._situation.paused:
-                continue
-            pool = self._situation.rules.pools[worker.pool]
-            room = Room(pool, worker.offer, worker.hardware, worker)
-            booting = worker.state.starting and not worker.owned
-            if worker.state is WorkerState.READY and not worker.strays:
-                ready.append(room)
-            elif booting or self._situation.now < worker.since + RECONNECT_GRACE:
-                coming.append(room)
-        return Rooms(ready), Rooms(coming)
-
-    def _welcome(self, ready: Rooms, coming: Rooms) -> None:
-        """Gives each new worker to the shape that it was launched for, unless that is outranked.
-
-        Otherwise older, smaller containers would crowd it out, and it would launch another.
-        """
-        groups = self._situation.queue.by_shape
-        served: Counter[Shape] = Counter()
-        for room in (*ready.all, *coming.all):
-            if not room.worker or (shape := room.worker.launched_for) is None:
-                continue
-            rival, first = self._first_rival(shape, room), served[shape]
-            while served[shape] < len(groups.get(shape, ())):
-                container = groups[shape][served[shape]]
-                # Its first container gives way only to priority, and the others to age too.
-                rank = container.rank() if served[shape] > first else (-container.priority, "")
-                if (rival and rival < rank) or (gpus := room.take(shape)) is None:
-                    break
-                served[shape] += 1
-                if room.worker.state is WorkerState.READY and not room.worker.strays:
-                    self._start(container, room, gpus)
-                else:
-                    self._plan.awaiting[container] = room
-
-    def _first_rival(self, shape: Shape, room: Room) -> tuple[int, str] | None:
-        """The best rank among other shapes that would launch this very type."""
-        kind, eligible = (
-            (room.pool.name, room.offer.instance_type.name),
-            self._situation.menu.eligible,
+    def _welcome(self, draft: Draft, room: Room) -> None:
+        """A new worker is for those who booked it, unless a higher priority wants its type."""
+        menu, booked = draft.situation.menu, [g for g in room.bookings if not g.displaced]
+        if not booked:
+            return
+        rivals = (g for g in self.precedence.stuck() if g.types & room.bit)
+        rival = next(
+            (g for g in rivals if any(c.bit == room.bit for c in menu.eligible(g.shape))), None
         )
-        ranks = (
-            group[0].rank()
-            for other, group in self._situation.queue.by_shape.items()
-            if other != shape and any((c.pool.name, c.name) == kind for c in eligible(other))
-        )
-        return min(ranks, default=None)
+        outranked_below = -rival.place[0] if rival and rival.place else 0
+        for group in booked:
+            self.fleet.unbook(group, room)
+            self._active[group] = None
+        draft.reckon(room)
+        for group in booked:
+            if group[0].priority >= outranked_below and room.gpus_for(group.shape) is not None:
+                draft.start(group, room)
 
-    def _place_one(self, container: Container, ready: Rooms, coming: Rooms) -> bool:
-        shape = container.shape
-        if container in self._started:
-            return True
-        if taken := ready.take(shape):
-            self._plan.awaiting.pop(container, None)
-            self._start(container, *taken)
-            return True
-        if container in self._plan.awaiting:
-            return True
-        if taken := coming.take(shape):
-            self._plan.awaiting[container] = taken[0]
-            return True
-        eligible = self._situation.menu.eligible(shape)
-        for choice in (choice for choice in eligible if choice.tenure is not Tenure.OWNED):
-            room = self._launch(choice, shape)
-            if isinstance(room, Room):
-                room.take(shape)
-                coming.all.append(room)
-                self._plan.awaiting[container] = room
-                return True
-            if room.code == "launching":
-                break  # The answer is a moment away, and a dearer type would be for keeps.
-        if not eligible and not self._situation.unknown_offers:
-            self._plan.unplaceable.append(shape)
-        return bool(shape.avoid) and self._place_as_before(container, ready)
-
-    def _place_as_before(self, container: Container, ready: Rooms) -> bool:
-        """A machine of our own that failed it gets it again, if no other is there or to be had."""
-        able = [room for room in ready.all if room.could_run(container.shape)]
-        if len(able) != 1 or able[0].offer.tenure is not Tenure.OWNED:
-            return False
-        if (gpus := able[0].take(replace(container.shape, avoid=None))) is not None:
-            self._start(container, able[0], gpus)
-        return gpus is not None
-
-    def _start(self, container: Container, room: Room, gpus: tuple[str, ...]) -> None:
-        assert room.worker
-        if not container.displaced:  # Else the room is only kept, until its attempt has stopped.
-            self._plan.starts.append(Start(container, room.worker, gpus))
-        self._started.add(container)
-        self._used.add(room.worker)
-
-    def _launch(self, choice: Choice, shape: Shape | None) -> Room | Reason:
-        offer = self._situation.offer(choice, self._load)
-        if not isinstance(offer, Offer):
-            return offer
-        room = new_room(choice, offer, shape)
-        self._plan.launches.append((room, shape))
-        self._load.add(choice.pool.name, offer, WorkerState.LAUNCHING)
-        self._staying[choice.pool.name] += 1
-        return room
-
-    def _make_way(self, stuck: list[tuple[Shape, int]], ready: Rooms) -> None:
-        idle = {
-            room.worker: room
-            for room in ready.all
-            if room.worker and self._idle(room.worker) and not room.worker.owned
-        }
-        leaving = self._plan.retirements
-        for worker, reason in make_way(self._situation, self._load, stuck, idle, leaving).items():
-            self._let_go(worker, reason)
-            idle[worker].memory = 0  # Every job needs some, so none is placed here.
-
-    def _keep_standing_workers(self) -> None:
-        """Launches each owned machine, and the cheapest type on demand up to `min_workers`."""
-        situation = self._situation
-        present = {(worker.pool, worker.type_name) for worker in situation.workers if worker.owned}
-        for choice in situation.menu.choices:
-            pool = choice.pool
-            if choice.tenure is not Tenure.OWNED:
-                while self._staying[pool.name] < pool.min_workers and not choice.spot:
-                    if isinstance(self._launch(choice, None), Reason):
-                        break
-            elif (pool.name, choice.name) not in present:
-                self._launch(choice, None)
-
-    def _retire(self) -> None:
-        situation = self._situation
-        timeout = situation.rules.idle_timeout
-        idle = [
-            w for w in situation.workers if self._idle(w) and w.instance and not w.state.leaving
+    def _takers(self, situation: Situation, grown: list[Room]) -> Iterable[Group]:
+        """The groups that might use the room that has appeared."""
+        groups = situation.queue.groups.values()
+        if len(grown) > _FEW_ROOMS:
+            return groups
+        return [
+            group
+            for room in grown
+            for cpus, memory, gpu, ready in [
+                (room.millicpus, room.memory, room.gpu_room, room.ready)
+            ]
+            for group in groups
+            if (shape := group.shape).millicpus <= cpus
+            and shape.memory <= memory
+            and shape.gpu_share <= gpu
+            and (ready or group.uncovered > 0)
         ]
-        for worker in sorted(idle, key=lambda worker: -worker.offer.price):
-            pool = situation.rules.pools[worker.pool]
-            if worker.mode is not WorkerMode.RUN:
-                if worker.mode_reason and _has_drained(worker, worker.mode_reason):
-                    self._plan.retirements[worker] = worker.mode_reason
-            elif self._staying[pool.name] > pool.max_workers:
-                message = f"max_workers is {pool.max_workers}"
-                self._let_go(worker, Reason("max_workers", message))
-            elif (
-                worker.state is WorkerState.READY
-                and not worker.owned
-                and situation.now >= worker.idle_since + timeout
-                and self._staying[pool.name] > pool.min_workers
-            ):
-                self._let_go(worker, Reason("idle", f"it was idle for {format_duration(timeout)}"))
 
-    def _idle(self, worker: Worker) -> bool:
-        busy = worker.attempts or worker.strays
-        return not (busy or worker in self._used or worker in self._plan.retirements)
+    def _take_turns(self, draft: Draft, budget: int) -> int:
+        grown, self.fleet.grown = list(self.fleet.grown), {}
+        hopeful = [g for g in self._takers(draft.situation, grown) if g not in self._active]
+        for group in [group for group in self._active if not len(group)]:
+            self._conclude(draft.situation, group)
+        groups = filter(len, dict.fromkeys([*self._active, *hopeful]))
+        turns: list[_Turn] = [(self._order(g, g[0].rank()), g, None) for g in groups]
+        heapq.heapify(turns)
+        while turns and budget > 0:
+            _, group, steps = heapq.heappop(turns)
+            if steps is None and group not in self._active and _taken_already(group, grown):
+                continue
+            steps, budget = steps or Placing(draft, group).steps(), budget - 1
+            if rank := next(steps, None):
+                heapq.heappush(turns, (self._order(group, rank), group, steps))
+            else:
+                self._conclude(draft.situation, group)
+        self._active = {turn[1]: None for turn in turns} | self.fleet.take_unbooked()
+        return budget
 
-    def _let_go(self, worker: Worker, reason: Reason) -> None:
-        self._plan.retirements[worker] = reason
-        self._staying[worker.pool] -= 1
+    def _order(self, group: Group, rank: Rank) -> tuple[int, int, str]:
+        return rank[0], self.precedence.breadth(group), rank[1]
+
+    def _conclude(self, situation: Situation, group: Group) -> None:
+        stuck = len(group) > group.covered
+        self.precedence.mark(group, stuck)
+        if group.expected and len(group):
+            self._expecting[group] = None
+        else:
+            self._expecting.pop(group, None)
+        if stuck and not group.types and not situation.unknown_offers:
+            self.unplaceable.setdefault(group, situation.now)
+        else:
+            self.unplaceable.pop(group, None)
+
+    def _what_limits(self, situation: Situation) -> tuple[object, ...]:
+        """A launch that was refused may be allowed only when this has changed."""
+        return (
+            self.fleet.load.summary(),
+            situation.refusals.summary(situation.now),
+            *situation.closed,
+        )
+
+    def _set_alarm(self, situation: Situation) -> None:
+        now, times = situation.now, [self.fleet.next_alarm, situation.refusals.next_end()]
+        if self._active or self.fleet.grown:
+            times.append(now)
+        if self._expecting:
+            times.append(now + min(map(situation.forecast.boot, situation.rules.pools)) / 16)
+        self.wake_at = min(times)
 
 
-def _stays(worker: Worker) -> bool:
-    return worker.mode is WorkerMode.RUN and not worker.state.leaving
-
-
-def _has_drained(worker: Worker, why: Reason) -> bool:
-    """For one that is empty."""
-    if worker.mode is WorkerMode.HOLD:
-        return False
-    if worker.owned:  # It stays drained, unless the config no longer has a place for it.
-        return why.code == "config"
-    return worker.state is WorkerState.READY or not worker.adopted  # Else it may be at work.
+def _taken_already(group: Group, grown: list[Room]) -> bool:
+    shape = group.shape
+    return len(grown) <= _FEW_ROOMS and not any(
+        room.millicpus >= shape.millicpus and room.memory >= shape.memory for room in grown
+    )

@@ -1,105 +1,162 @@
-"""The free room on a worker, real or still to come, while one plan is being made."""
+"""The free room on one worker, real or still to come."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-from dispatcher.model.hardware import Hardware
-from dispatcher.model.records import Worker
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from dispatcher.model.hardware import Gpu, Hardware
+from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.rules import PoolRules
-from dispatcher.model.shape import Shape
-from dispatcher.planner.fit import fits, suits
-from dispatcher.planner.menu import Choice
+from dispatcher.model.shape import WHOLE_GPU, GpuNeed, Shape
+from dispatcher.planner.fit import make_of, suits
 from drivers.contract import Offer
+
+if TYPE_CHECKING:
+    from dispatcher.planner.menu import Choice
+    from dispatcher.planner.precedence import Reservation
+    from dispatcher.planner.queue import Group
 
 SMALLEST_DISK = 20 * 2**30
 """Leaves room for jobs with small requests to join, for about a fifth of a cent an hour."""
 
+_serials = itertools.count()
+
+
+@dataclass(slots=True)
+class Device:
+    """What is free of one GPU."""
+
+    gpu: Gpu
+    share: int
+    memory: float
+
+    def memory_for(self, need: GpuNeed) -> float:
+        """A fraction that names no memory is taken to use its share of it."""
+        return need.memory or (self.gpu.memory or 0) * need.share // WHOLE_GPU
+
 
 class Room:
-    __slots__ = ("disk", "gpus", "hardware", "memory", "millicpus", "offer", "pool", "worker")
+    __slots__ = (
+        "bit",
+        "bookings",
+        "busy_until",
+        "devices",
+        "disk",
+        "hardware",
+        "make",
+        "memory",
+        "millicpus",
+        "offer",
+        "pool",
+        "ready",
+        "reservation",
+        "serial",
+        "worker",
+    )
 
     def __init__(
         self, pool: PoolRules, offer: Offer, hardware: Hardware, worker: Worker | None = None
     ) -> None:
-        self.pool = pool
         self.offer = offer
-        self.hardware = hardware
         self.worker = worker
-        self.millicpus = hardware.millicpus
-        self.memory = hardware.usable_memory
+        self.serial = next(_serials)
+        self.ready = False
+        self.bit = 0
+        """Its type's, in the menu."""
+        self.bookings: list[Group] = []
+        self.reservation: Reservation | None = None
+        self.describe(pool, hardware)
+        self.refill(worker.attempts.values() if worker else ())
+
+    def describe(self, pool: PoolRules, hardware: Hardware) -> None:
+        self.pool, self.hardware = pool, hardware
+        self.make = make_of(pool, self.offer, hardware)
+
+    def refill(self, attempts: Iterable[Attempt]) -> None:
+        """Works out what these leave free. Bookings are for the caller to take again."""
+        hardware = self.hardware
+        self.millicpus, self.memory = hardware.millicpus, hardware.usable_memory
         self.disk = float("inf") if hardware.disk is None else hardware.disk
-        # The least able first, which keeps the better devices for jobs that need them.
-        self.gpus = sorted(hardware.healthy_gpus, key=lambda gpu: gpu.memory or 0)
-        for attempt in worker.attempts.values() if worker else ():
-            self._deduct(attempt.shape, attempt.gpus)
+        self.devices = [
+            Device(gpu, WHOLE_GPU, float("inf") if gpu.memory is None else gpu.memory)
+            for gpu in hardware.gpus
+            if not gpu.fault
+        ]
+        self.busy_until: tuple[float, float] | None = None
+        """When its work is expected to end, and until when that estimate serves."""
+        for attempt in attempts:
+            self.deduct(attempt.shape, attempt.gpus)
+
+    @property
+    def gpu_room(self) -> int:
+        """The largest request that could be met, in thousandths of a GPU."""
+        shares = [device.share for device in self.devices]
+        return shares.count(WHOLE_GPU) * WHOLE_GPU or max(shares, default=0)
 
     def could_run(self, shape: Shape) -> bool:
         """If it were empty."""
-        return fits(shape, self.hardware, self.pool, self.offer)
+        hardware = self.hardware
+        return (
+            shape.millicpus <= hardware.millicpus
+            and shape.memory <= hardware.usable_memory
+            and (hardware.disk is None or shape.disk <= hardware.disk)
+            and not (self.worker and self.worker.id == shape.avoid)
+            and self.make.admits(shape)
+        )
 
-    def take(self, shape: Shape) -> tuple[str, ...] | None:
-        """Sets room aside and returns its GPUs' UUIDs, or returns None if there is no room."""
+    def gpus_for(self, shape: Shape) -> tuple[str, ...] | None:
+        """The UUIDs of the devices that it would get, or None if there is no room for it."""
         if (
             shape.millicpus > self.millicpus
             or shape.memory > self.memory
             or shape.disk > max(self.disk, 0)
-            or (self.worker is not None and self.worker.id == shape.avoid)
             or not self.could_run(shape)
         ):
             return None
-        uuids: tuple[str, ...] = ()
-        if need := shape.gpu:
-            uuids = tuple(gpu.uuid for gpu in self.gpus if suits(need, gpu, self.hardware))
-            if len(uuids := uuids[: need.count]) < need.count:
-                return None
-        self._deduct(shape, uuids)
+        if not (need := shape.gpu):
+            return ()
+        free = [
+            device
+            for device in self.devices
+            if device.share >= need.share
+            and device.memory >= device.memory_for(need)
+            and suits(need, device.gpu, self.hardware)
+        ]
+        # The fullest and then the least able, which keeps the others for jobs that need them.
+        free.sort(key=lambda device: (device.share, device.gpu.memory or 0))
+        return tuple(d.gpu.uuid for d in free[: need.count]) if len(free) >= need.count else None
+
+    def take(self, shape: Shape) -> tuple[str, ...] | None:
+        if (uuids := self.gpus_for(shape)) is not None:
+            self.deduct(shape, uuids)
         return uuids
 
-    def _deduct(self, shape: Shape, uuids: tuple[str, ...]) -> None:
+    def deduct(self, shape: Shape, uuids: tuple[str, ...]) -> None:
         self.millicpus -= shape.millicpus
         self.memory -= shape.memory
         self.disk -= shape.disk
-        if uuids:
-            self.gpus = [gpu for gpu in self.gpus if gpu.uuid not in uuids]
+        for device in self.devices if uuids else ():
+            if shape.gpu and device.gpu.uuid in uuids:
+                device.share -= shape.gpu.share
+                device.memory -= device.memory_for(shape.gpu)
 
-    def rank(self) -> tuple[bool, float, int]:
-        """Without GPUs, then cheap, then full, so that dear and empty workers can be let go."""
-        return bool(self.hardware.gpus), self.offer.price, self.millicpus
+    def holding(self, attempts: Iterable[Attempt]) -> Room:
+        """A copy to reckon with, as it would be with only these."""
+        copy = Room(self.pool, self.offer, self.hardware)
+        copy.refill(attempts)
+        return copy
 
 
 def new_room(choice: Choice, offer: Offer, shape: Shape | None) -> Room:
     """Where the disk is ours to choose, it is sized for as many such containers as would fit."""
     hardware = choice.hardware
     if offer.max_disk:
-        wanted = shape.disk * copies(shape, hardware) if shape else 0
+        wanted = shape.disk * hardware.copies(shape) if shape else 0
         free = offer.boot.scratch_size if offer.boot else 0
         hardware = replace(hardware, disk=min(offer.max_disk, max(SMALLEST_DISK, free, wanted)))
-    return Room(choice.pool, offer, hardware)
-
-
-def copies(shape: Shape, hardware: Hardware) -> int:
-    """How many fit on an empty machine, by CPUs, memory and GPUs."""
-    pairs = [
-        (hardware.millicpus, shape.millicpus),
-        (hardware.usable_memory, shape.memory),
-        (len(hardware.gpus), shape.gpu_count),
-    ]
-    return max(1, min(has // needs for has, needs in pairs if needs))
-
-
-class Rooms:
-    """Rooms in the order in which they are offered.
-
-    Room only shrinks during a plan, so a shape never looks twice at a room that refused it.
-    """
-
-    def __init__(self, rooms: list[Room]) -> None:
-        self.all = sorted(rooms, key=Room.rank)
-        self._next: dict[Shape, int] = {}
-
-    def take(self, shape: Shape) -> tuple[Room, tuple[str, ...]] | None:
-        for index in range(self._next.get(shape, 0), len(self.all)):
-            if (uuids := self.all[index].take(shape)) is not None:
-                self._next[shape] = index
-                return self.all[index], uuids
-        self._next[shape] = len(self.all)
-        return None
+    room = Room(choice.pool, offer, hardware)
+    room.bit = choice.bit
+    return room

@@ -1,6 +1,6 @@
-"""All that the planner looks at. It changes none of it."""
+"""All that the planner looks at."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dispatcher.model.records import Worker
@@ -8,10 +8,14 @@ from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.states import Reason
 from dispatcher.model.units import count
 from dispatcher.planner import limits
+from dispatcher.planner.forecast import Forecast
 from dispatcher.planner.limits import Load, Refusals
 from dispatcher.planner.menu import Choice, Menu
 from dispatcher.planner.queue import Queue
-from drivers.contract import Offer
+from drivers.contract import Offer, Tenure
+
+RECONNECT_GRACE = 30.0
+"""For so long a silent worker is expected back, and work waits for it rather than for a boot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +24,8 @@ class Situation:
     rules: Rules
     menu: Menu
     queue: Queue
-    workers: Collection[Worker]
+    forecast: Forecast
+    workers: Mapping[str, Worker]
     """Those not yet confirmed gone."""
     refusals: Refusals
     closed: Mapping[str, Reason]
@@ -30,10 +35,21 @@ class Situation:
     unknown_offers: Reason | None
     """Some pool has yet to say what it offers, so it might run anything."""
 
+    def any_launchable(self, load: Load) -> bool:
+        """A quick look, which may be too hopeful."""
+        return any(
+            load.workers(name) < self.rules.pools[name].max_workers
+            and name not in self.closed
+            and name not in self.paused
+            for name in self.menu.renting
+        )
+
     def offer(self, choice: Choice, load: Load) -> Offer | Reason:
         """The offer to launch on top of this load, or what is in the way."""
         pool = choice.pool
-        if closed := self.paused.get(pool.name) or self.closed.get(pool.name):
+        # Attaching a machine of our own starts nothing, and may stop what is no longer wanted.
+        paused = None if choice.tenure is Tenure.OWNED else self.paused.get(pool.name)
+        if closed := paused or self.closed.get(pool.name):
             return closed
         reasons = []
         for offer in choice.offers:
@@ -45,18 +61,16 @@ class Situation:
         return Reason(reasons[0].code, ". ".join(list(causes)[:3]))
 
     def _block(self, pool: PoolRules, offer: Offer, load: Load) -> Reason | None:
-        image = limits.image_scope(pool.name, offer)
-        for scope in (
-            image,
-            limits.market_scope(pool.name, offer),
-            limits.offer_scope(pool.name, offer),
-        ):
+        booting = limits.type_scope(pool.name, offer), limits.image_scope(pool.name, offer)
+        selling = limits.market_scope(pool.name, offer), limits.offer_scope(pool.name, offer)
+        for scope in (*booting, *selling) if self.refusals.blocks else ():
             if block := self.refusals.block(scope, self.now):
                 return block.explained(self.now)
-        failures = self.refusals.failed_boots.get(image, 0)
-        if failures and load.in_flight(image) >= max(1, self.rules.max_failed_boots - failures):
-            message = f"{offer.instance_type.name} has failed {count(failures, 'boot')} in a row"
-            return Reason("boot_failures", f"{message}, so more wait until one succeeds")
+        for scope, subject in zip(booting, (offer.instance_type.name, "its image"), strict=True):
+            failures = self.refusals.failed_boots.get(scope, 0)
+            if failures and load.in_flight(scope) >= max(1, self.rules.max_failed_boots - failures):
+                message = f"{subject} has failed {count(failures, 'boot')} in a row"
+                return Reason("boot_failures", f"{message}, so more wait until one succeeds")
         return None
 
     def _limit(self, pool: PoolRules, offer: Offer, load: Load) -> Reason | None:

@@ -2,57 +2,89 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from dispatcher.model.records import Container, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerMode, WorkerState
 from dispatcher.model.units import count, format_duration, format_size, whole_cpus
 from dispatcher.planner.fit import misfits
-from dispatcher.planner.limits import Load
 from dispatcher.planner.menu import Choice
-from dispatcher.planner.plan import Plan
+from dispatcher.planner.plan import Planner
+from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
 from drivers.contract import Tenure
 
 _MOST_CAUSES = 3
 
+STARTING = Reason("starting", "It is leaving the queue at this moment.")
+
 
 class Explainer:
     """Explains any number of containers at one moment, working on each shape once."""
 
-    def __init__(self, situation: Situation, plan: Plan) -> None:
+    def __init__(self, situation: Situation, planner: Planner) -> None:
         self._situation = situation
-        self._plan = plan
-        self._load = Load(situation.workers)
+        self._fleet = planner.fleet
         self._of_shape: dict[Shape, Reason] = {}
+        self._codes: dict[tuple[int, bool], str] = {}
 
     def why(self, container: Container) -> Reason:
         if not container.priority:
             return Reason("held", "Its priority is 0; raise it to let the job run.")
-        if (room := self._plan.awaiting.get(container)) and room.worker:
-            reason = self._awaiting(room.worker)
-            causes = [reason.message, *self._unfit_workers(container.shape)]
-            return Reason(reason.code, _sentences(causes[:_MOST_CAUSES]))
+        if (group := self._situation.queue.group_of(container)) is None:
+            return STARTING
+        position = group.position(container.rank())
+        if position < len(group.bookings):
+            reason = self._awaiting(group.bookings[position].worker)
+            causes = [
+                reason.message,
+                *islice(self._unfit_workers(container.shape), _MOST_CAUSES - 1),
+            ]
+            return Reason(reason.code, _sentences(causes))
+        if position < group.covered:
+            return self._slot_soon(group)
         reason = self._stuck(container.shape)
+        message = reason.message
+        if group.reserved and group.reserved.worker and position == group.covered:
+            message += f" Room on {_label(group.reserved.worker)} is reserved for it."
         if reason.code != "unplaceable" and (ahead := self._situation.queue.ahead_of(container)):
-            return Reason(reason.code, f"{reason.message} Ahead of it: {count(ahead, 'job')}.")
-        return reason
+            message += f" Ahead of it: {count(ahead, 'job')}."
+        return Reason(reason.code, message)
 
     def tally(self) -> Counter[str]:
         """How many containers wait for each reason."""
         queue = self._situation.queue
         tally = Counter({"held": queue.held})
-        stuck = Counter({shape: len(group) for shape, group in queue.by_shape.items()})
-        for container, room in self._plan.awaiting.items():
-            if room.worker:
-                tally[self._awaiting(room.worker).code] += 1
-                stuck[container.shape] -= 1
-        for shape, waiting in (+stuck).items():
-            tally[self._stuck(shape).code] += waiting
+        for group in queue.groups.values():
+            booked = group.bookings[: len(group)]
+            tally.update(_awaiting_code(room.worker) for room in booked)
+            if expected := min(group.expected, len(group) - len(booked)):
+                tally["slot_soon"] += expected
+            if group.uncovered > 0:
+                tally[self._stuck_code(group)] += group.uncovered
         return tally
 
-    def _awaiting(self, worker: Worker) -> Reason:
+    def _stuck_code(self, group: Group) -> str:
+        """Shapes that the same types fit are stuck for the same kind of reason."""
+        key = group.types, bool(group.shape.gpu)
+        if key not in self._codes:
+            self._codes[key] = self._stuck(group.shape).code
+        return self._codes[key]
+
+    def _slot_soon(self, group: Group) -> Reason:
+        situation = self._situation
+        within = max(map(situation.forecast.boot, situation.rules.pools)) + situation.rules.patience
+        also = " and its patience" if situation.rules.patience else ""
+        return Reason(
+            "slot_soon",
+            f"Running jobs should make room for {count(group.expected, 'job')} like it within "
+            f"{format_duration(within)}, which is the time of a boot{also}.",
+        )
+
+    def _awaiting(self, worker: Worker | None) -> Reason:
+        assert worker
         since = worker.launched_at if worker.state.starting else worker.since
         age = format_duration(self._situation.now - since)
         message = f"{_label(worker)} has been {worker.state} for {age}"
@@ -60,7 +92,7 @@ class Explainer:
             message = f"{_label(worker)} is stopping work that is no longer wanted"
         elif worker.reason:
             message += f" ({worker.reason.message})"
-        return Reason("booting" if worker.state.starting else "worker_unreachable", message)
+        return Reason(_awaiting_code(worker), message)
 
     def _stuck(self, shape: Shape) -> Reason:
         if shape not in self._of_shape:
@@ -80,13 +112,13 @@ class Explainer:
         # That our own machines are full is normal; what stops a launch is the news.
         obstacles.sort(key=lambda obstacle: obstacle.code == "no_room")
         causes = [obstacle.message for obstacle in obstacles[:_MOST_CAUSES]]
-        causes += list(self._unfit_workers(shape))[:_MOST_CAUSES]
+        causes += islice(self._unfit_workers(shape), _MOST_CAUSES)
         return Reason(obstacles[0].code, _sentences(causes))
 
     def _obstacle(self, choice: Choice, shape: Shape) -> Reason:
         if paused := self._situation.paused.get(choice.pool.name):
             return paused
-        for worker in self._situation.workers if choice.tenure is Tenure.OWNED else ():
+        for worker in self._situation.workers.values() if choice.tenure is Tenure.OWNED else ():
             if (worker.pool, worker.type_name) != (choice.pool.name, choice.name):
                 continue
             if worker.mode is not WorkerMode.RUN:
@@ -94,13 +126,20 @@ class Explainer:
                 return Reason("no_room", f"{_label(worker)} is in {worker.mode} mode; {resume}")
             if worker.state is not WorkerState.READY or worker.strays:
                 return Reason("worker_unreachable", self._awaiting(worker).message)
+            if (rest := worker.rests_until - self._situation.now) > 0:
+                message = f"{_label(worker)} lost its last attempts, and rests for"
+                return Reason("worker_resting", f"{message} {format_duration(rest)}")
             if worker.id == shape.avoid:
                 return Reason("no_room", f"{_label(worker)} failed its last attempt")
-            return _no_room(Room(choice.pool, worker.offer, worker.hardware, worker), shape)
-        offer = self._situation.offer(choice, self._load)
+            return _no_room(
+                self._fleet.rooms.get(worker)
+                or Room(choice.pool, worker.offer, worker.hardware, worker),
+                shape,
+            )
+        offer = self._situation.offer(choice, self._fleet.load)
         if isinstance(offer, Reason):
             return offer
-        return Reason("booting", f"{choice.label} is about to be launched")
+        return Reason("no_room", f"{choice.label} is launched once the jobs ahead have their room")
 
     def _unfit_workers(self, shape: Shape) -> Iterator[str]:
         """Workers of a type that should fit, whose own measurement says otherwise."""
@@ -109,13 +148,16 @@ class Explainer:
             (choice.pool.name, choice.name, choice.spot)
             for choice in situation.menu.eligible(shape)
         }
-        for worker in situation.workers:
+        for worker, room in self._fleet.rooms.items():
             kind = worker.pool, worker.type_name, worker.offer.spot
-            if worker.ready_at is not None and kind in eligible:
-                pool = situation.rules.pools[worker.pool]
-                found = misfits(shape, worker.hardware, pool, worker.offer)
-                if misfit := next(found, None):
-                    yield misfit.sentence(f"{_label(worker)}, as measured,")
+            if worker.ready_at is None or kind not in eligible or room.could_run(shape):
+                continue
+            if misfit := next(misfits(shape, worker.hardware, room.pool, worker.offer), None):
+                yield misfit.sentence(f"{_label(worker)}, as measured,")
+
+
+def _awaiting_code(worker: Worker | None) -> str:
+    return "worker_unreachable" if worker and not worker.state.starting else "booting"
 
 
 def _no_room(room: Room, shape: Shape) -> Reason:
@@ -125,11 +167,14 @@ def _no_room(room: Room, shape: Shape) -> Reason:
         parts = [count(whole_cpus(max(millicpus, 0)), "CPU")]
         parts.append(f"{format_size(max(memory, 0))} of memory")
         parts += [f"{format_size(int(max(disk, 0)))} of disk"] if shape.disk else []
-        parts += [count(gpus, "GPU")] if shape.gpu else []
+        parts += [count(whole_cpus(gpus), "GPU")] if shape.gpu else []
         return ", ".join(parts)
 
-    free = amounts(room.millicpus, room.memory, room.disk, len(room.gpus))
-    needs = amounts(shape.millicpus, shape.memory, shape.disk, shape.gpu_count)
+    free = amounts(room.millicpus, room.memory, room.disk, room.gpu_room)
+    needs = amounts(shape.millicpus, shape.memory, shape.disk, shape.gpu_share)
+    if (held := room.reservation) and len(held.group) and room.gpus_for(shape) is not None:
+        first = held.group[0].jobs[0]
+        return Reason("no_room", f"the room on {_label(room.worker)} is reserved for {first}")
     return Reason("no_room", f"{_label(room.worker)} has free: {free}; the job needs {needs}")
 
 

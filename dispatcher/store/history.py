@@ -1,17 +1,30 @@
 """Reads jobs, attempts and workers, finished or not, as last committed. Its methods block."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, bindparam, func, select
 
 from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Reason
 from dispatcher.store import rows
 from dispatcher.store.database import translating_errors
-from dispatcher.store.schema import attempts, containers, jobs, labels, specs, submissions, workers
+from dispatcher.store.schema import (
+    SPEC_OF_JOB,
+    attempts,
+    containers,
+    jobs,
+    labels,
+    specs,
+    submissions,
+    workers,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,12 +79,26 @@ class EarlierSubmission:
 _JOBS = rows.Rows[JobRecord](JobRecord, jobs, state=JobState, reason=rows.REASON)
 
 
+_WORK = (
+    select(containers.c.id, jobs.c.id, specs.c.spec, jobs.c.element)
+    .join(jobs, jobs.c.id == containers.c.origin)
+    .join(specs, SPEC_OF_JOB)
+    .where(containers.c.id.in_(bindparam("wanted", expanding=True)))
+)
+
+_template = lru_cache(16)(JobSpec.model_validate_json)
+
+
+def _spec(stored: str, element: str | None) -> JobSpec:
+    return _template(stored).filled(json.loads(element)) if element else _template(stored)
+
+
 class History:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     @contextmanager
-    def _reading(self) -> Iterator[Connection]:
+    def reading(self) -> Iterator[Connection]:
         with translating_errors(), self._engine.begin() as db:
             yield db
 
@@ -90,7 +117,7 @@ class History:
         query = query.order_by(jobs.c.id.desc() if newest_first else jobs.c.id)
         if after:
             query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
-        with self._reading() as db:
+        with self.reading() as db:
             found = {row["id"]: _JOBS.load(row) for row in db.execute(query).mappings()}
             for job, key, value in db.execute(select(labels).where(labels.c.job.in_(found))):
                 found[job].labels[key] = value
@@ -106,35 +133,40 @@ class History:
 
     def count(self, selection: Selection) -> dict[JobState, int]:
         query = select(jobs.c.state, func.count()).where(*selection.conditions())
-        with self._reading() as db:
+        with self.reading() as db:
             counts: dict[Any, int] = dict(db.execute(query.group_by(jobs.c.state)).all())
         return {state: counts.get(state, 0) for state in JobState}
 
     def unfinished(self, selection: Selection) -> Sequence[str]:
         open_states = Selection(states=[state for state in JobState if not state.final])
         query = select(jobs.c.id).where(*selection.conditions(), *open_states.conditions())
-        with self._reading() as db:
+        with self.reading() as db:
             return db.execute(query).scalars().all()
 
-    def spec(self, job: str) -> str:
-        with self._reading() as db:
-            return str(db.execute(select(specs.c.spec).where(specs.c.job == job)).scalar_one())
+    def states(self, ids: Collection[str]) -> dict[str, JobState]:
+        remaining, found = iter(ids), dict[str, JobState]()
+        with self.reading() as db:
+            while some := list(islice(remaining, 10_000)):
+                query = select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(some))
+                found |= {id: JobState(state) for id, state in db.execute(query)}
+        return found
 
-    def work(self, wanted: Sequence[str]) -> dict[str, tuple[str, str]]:
+    def spec(self, job: str) -> JobSpec:
+        query = select(specs.c.spec, jobs.c.element).join(jobs, SPEC_OF_JOB).where(jobs.c.id == job)
+        with self.reading() as db:
+            return _spec(*db.execute(query).one())
+
+    def work(self, wanted: Sequence[str]) -> dict[str, tuple[str, JobSpec]]:
         """For each container, the job that it was made for and that job's spec."""
-        query = (
-            select(containers.c.id, specs)
-            .join(specs, specs.c.job == containers.c.origin)
-            .where(containers.c.id.in_(wanted))
-        )
-        with self._reading() as db:
-            return {container: (job, spec) for container, job, spec in db.execute(query)}
+        with self.reading() as db:
+            found = db.execute(_WORK, {"wanted": wanted}).all()
+        return {container: (job, _spec(spec, element)) for container, job, spec, element in found}
 
     def submission(self, user: str, idempotency_key: str) -> EarlierSubmission | None:
         query = select(submissions).where(
             submissions.c.user == user, submissions.c.idempotency_key == idempotency_key
         )
-        with self._reading() as db:
+        with self.reading() as db:
             if not (row := db.execute(query).first()):
                 return None
             ids = select(jobs.c.id).where(jobs.c.submission == row.id).order_by(jobs.c.id)
@@ -143,10 +175,10 @@ class History:
     def workers(self, *, limit: int, id: str | None = None) -> list[Worker]:
         """The newest, gone or not, oldest first."""
         query = select(workers).order_by(workers.c.id.desc()).limit(limit)
-        with self._reading() as db:
+        with self.reading() as db:
             found = db.execute(query.where(workers.c.id == id) if id else query).mappings()
             return [rows.WORKERS.load(row) for row in found][::-1]
 
     def console(self, worker: str) -> str | None:
-        with self._reading() as db:
+        with self.reading() as db:
             return db.execute(select(workers.c.console).where(workers.c.id == worker)).scalar()

@@ -40,12 +40,17 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     if not found:
         return 0
     ids, their_containers, their_submissions = zip(*found, strict=True)
-    for column in (jobs.c.id, specs.c.job, labels.c.job):
+    for column in (jobs.c.id, labels.c.job):
         db.execute(delete(column.table).where(column.in_(ids)))
     for column in (containers.c.id, attempts.c.container):
         db.execute(delete(column.table).where(column.in_(their_containers)))
-    emptied = ~exists().where(jobs.c.submission == submissions.c.id)
-    db.execute(delete(submissions).where(submissions.c.id.in_(set(their_submissions)), emptied))
+    emptied = select(submissions.c.id).where(
+        submissions.c.id.in_(set(their_submissions)),
+        ~exists().where(jobs.c.submission == submissions.c.id),
+    )
+    gone = db.execute(emptied).scalars().all()
+    for column in (specs.c.submission, schema.dependencies.c.submission, submissions.c.id):
+        db.execute(delete(column.table).where(column.in_(gone)))
     return len(found)
 
 

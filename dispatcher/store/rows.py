@@ -43,6 +43,7 @@ class Rows(Generic[T]):
     def __init__(self, kind: Any, table: Table, **codecs: Json[Any] | type[enum.Enum]) -> None:
         self._kind = kind
         self._names = [field.name for field in dataclasses.fields(kind) if field.name in table.c]
+        self.columns = " ".join(self._names)
         self._dumps = {name: each.dump for name, each in codecs.items() if isinstance(each, Json)}
         self._loads: dict[str, Callable[[Any], Any]] = {
             name: each.load if isinstance(each, Json) else each for name, each in codecs.items()
@@ -50,6 +51,10 @@ class Rows(Generic[T]):
 
     def dump(self, record: T) -> dict[str, Any]:
         return _convert({name: getattr(record, name) for name in self._names}, self._dumps)
+
+    def values(self, record: T) -> tuple[Any, ...]:
+        """In the order of `columns`."""
+        return tuple(self.dump(record).values())
 
     def load(self, row: Mapping[Any, Any], **others: Any) -> T:
         values = _convert({name: row[name] for name in self._names}, self._loads)

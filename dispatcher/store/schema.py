@@ -14,6 +14,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    text,
 )
 
 metadata = MetaData()
@@ -47,6 +48,8 @@ jobs = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("submission", Text, nullable=False),
+    Column("entry", Integer, nullable=False),
+    Column("element", Text),  # Its parameters, if it is part of an array.
     Column("user", Text, nullable=False),
     Column("name", Text),
     Column("app", Text),
@@ -59,16 +62,33 @@ jobs = Table(
     Column("reason", Text),
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_submission", "submission", "id"),
-    Index("jobs_by_app", "app", "id"),
-    Index("jobs_by_end", "ended_at"),
+    Index("jobs_by_app", "app", "id", sqlite_where=text("app IS NOT NULL")),
+    Index("jobs_by_end", "ended_at", sqlite_where=text("ended_at IS NOT NULL")),
+    sqlite_with_rowid=False,
 )
 
-# Apart from `jobs`, so that a change of state does not rewrite a large spec.
+# One for each entry of a submission, which is a job or an array.
 specs = Table(
     "specs",
     metadata,
-    Column("job", Text, primary_key=True),
+    Column("submission", Text, primary_key=True),
+    Column("entry", Integer, primary_key=True),
     Column("spec", Text, nullable=False),
+    Column("retries", Integer, nullable=False),
+    # If its jobs wait for others.
+    Column("gate", Integer),
+    Column("shape", Text),
+)
+
+SPEC_OF_JOB = (specs.c.submission == jobs.c.submission) & (specs.c.entry == jobs.c.entry)
+
+dependencies = Table(
+    "dependencies",
+    metadata,
+    Column("submission", Text, primary_key=True),
+    Column("gate", Integer, primary_key=True),
+    Column("parent", Text, primary_key=True),
+    sqlite_with_rowid=False,
 )
 
 labels = Table(
@@ -93,6 +113,7 @@ containers = Table(
     Column("retries", Integer, nullable=False),
     Column("faults", Integer, nullable=False),
     Column("asked_memory", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 attempts = Table(

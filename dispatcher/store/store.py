@@ -13,20 +13,23 @@ from sqlalchemy import (
     Connection,
     Engine,
     Table,
-    bindparam,
     delete,
     func,
     insert,
     select,
     update,
 )
-from sqlalchemy.dialects.sqlite import insert as insert_or_update
 
-from dispatcher.core.changes import Changes, JobStatus, Stored, Submission
-from dispatcher.model.records import Container, Worker
-from dispatcher.model.states import JobState, Phase, WorkerState
-from dispatcher.store import rows, schema
+from dispatcher.core.changes import Changes, Stored
+from dispatcher.model.records import Worker
+from dispatcher.model.states import Phase, WorkerState
+from dispatcher.store import queue, rows, schema
+from dispatcher.store.bulk import upserting
 from dispatcher.store.database import StoreError, translating_errors
+
+_FENCE = "UPDATE identity SET last_id = ? WHERE epoch = ?"
+_ATTEMPTS = upserting(schema.attempts, rows.ATTEMPTS.columns)
+_WORKERS = upserting(schema.workers, f"{rows.WORKERS.columns} boot_cost idle_cost")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +63,10 @@ class Store:
     def commit(self, changes: Changes, last_id: int) -> None:
         """All or nothing."""
         with self.writing() as db:
-            fence = update(schema.identity).where(schema.identity.c.epoch == self.identity.epoch)
-            if not db.execute(fence.values(last_id=last_id)).rowcount:
+            if not db.exec_driver_sql(_FENCE, (last_id, self.identity.epoch)).rowcount:
                 raise StoreError("another dispatcher has taken over the store")
-            _add_submissions(db, changes.submissions)
-            if changes.jobs:
-                by_id = update(schema.jobs).where(schema.jobs.c.id == bindparam("job"))
-                db.execute(by_id, [_status_row(*each) for each in changes.jobs.items()])
-            _upsert(db, schema.containers, map(_container_row, changes.containers.values()))
-            _upsert(db, schema.attempts, map(rows.ATTEMPTS.dump, changes.attempts.values()))
+            queue.write(db, changes)
+            _ATTEMPTS.run(db, map(rows.ATTEMPTS.values, changes.attempts.values()))
             _commit_fleet(db, changes)
 
     def load(self) -> Stored:
@@ -81,10 +79,13 @@ class Store:
                 return [kind.load(row) for row in db.execute(query).mappings()]
 
             identity = db.execute(select(schema.identity)).one()
+            blocked, gates = queue.load_blocked(db)
             return Stored(
                 store_id=self.identity.store_id,
                 last_id=identity.last_id,
-                containers=_unfinished_containers(db),
+                containers=queue.load_containers(db),
+                blocked=blocked,
+                gates=gates,
                 attempts=load(rows.ATTEMPTS, select(attempts).where(unended)),
                 workers=load(rows.WORKERS, select(workers).where(present).order_by(workers.c.id)),
                 launches=load(rows.LAUNCHES, select(schema.launches)),
@@ -107,7 +108,7 @@ def _new_identity() -> dict[str, Any]:
 
 def _commit_fleet(db: Connection, changes: Changes) -> None:
     workers, launches = schema.workers, changes.launches
-    _upsert(db, workers, map(_worker_row, changes.workers.values()))
+    _WORKERS.run(db, map(_worker_row, changes.workers.values()))
     for worker, console in changes.consoles.items():
         db.execute(update(workers).where(workers.c.id == worker).values(console=console))
     _insert(db, schema.launches, map(rows.LAUNCHES.dump, filter(None, launches.values())))
@@ -126,84 +127,10 @@ def _insert(db: Connection, table: Table, new: Iterable[dict[str, Any]]) -> None
         db.execute(insert(table), values)
 
 
-def _upsert(db: Connection, table: Table, changed: Iterable[dict[str, Any]]) -> None:
-    if values := list(changed):
-        statement = insert_or_update(table)
-        fresh = {key: statement.excluded[key] for key in values[0] if key not in ("id", "origin")}
-        db.execute(statement.on_conflict_do_update(index_elements=["id"], set_=fresh), values)
-
-
-def _add_submissions(db: Connection, accepted: list[Submission]) -> None:
-    submissions, jobs, specs, labels = [], [], [], []
-    for submission in accepted:
-        request = submission.request
-        submissions.append(
-            {
-                "id": submission.id,
-                "user": request.user,
-                "idempotency_key": request.idempotency_key,
-                "digest": request.digest,
-            }
-        )
-        for id, container, job in zip(
-            submission.jobs, submission.containers, request.jobs, strict=True
-        ):
-            jobs.append(
-                {
-                    "id": id,
-                    "submission": submission.id,
-                    "user": request.user,
-                    "name": job.name,
-                    "app": job.app,
-                    "priority": job.priority,
-                    "state": JobState.QUEUED,
-                    "container": container,
-                    "submitted_at": submission.at,
-                }
-            )
-            specs.append({"job": id, "spec": job.spec})
-            labels += [{"job": id, "key": key, "value": value} for key, value in job.labels.items()]
-    _insert(db, schema.submissions, submissions)
-    _insert(db, schema.jobs, jobs)
-    _insert(db, schema.specs, specs)
-    _insert(db, schema.labels, labels)
-
-
-def _status_row(job: str, status: JobStatus) -> dict[str, Any]:
-    return {
-        "job": job,
-        "state": status.state,
-        "priority": status.priority,
-        "ended_at": status.ended_at,
-        "exit_code": status.exit_code,
-        "reason": status.reason and rows.REASON.dump(status.reason),
-    }
-
-
-def _container_row(container: Container) -> dict[str, Any]:
-    return {**rows.CONTAINERS.dump(container), "origin": container.jobs[0]}
-
-
-def _worker_row(worker: Worker) -> dict[str, Any]:
+def _worker_row(worker: Worker) -> tuple[Any, ...]:
     """The costs are final once it is gone. Until then they are worked out when read."""
-    costs = worker.costs(worker.since)
-    return {**rows.WORKERS.dump(worker), "boot_cost": costs["boot"], "idle_cost": costs["idle"]}
-
-
-def _unfinished_containers(db: Connection) -> list[Container]:
-    jobs, table = schema.jobs, schema.containers
-    query = (
-        select(jobs.c.id.label("job"), table)
-        .join(table, table.c.id == jobs.c.container)
-        .where(jobs.c.state.in_([state for state in JobState if not state.final]))
-        .order_by(table.c.id)
-    )
-    found: dict[str, Container] = {}
-    for row in db.execute(query).mappings():
-        if row["id"] not in found:
-            found[row["id"]] = rows.CONTAINERS.load(row, jobs=())
-        found[row["id"]].jobs += (row["job"],)
-    return list(found.values())
+    costs = worker.costs(worker.since) if worker.state is WorkerState.GONE else {}
+    return *rows.WORKERS.values(worker), costs.get("boot", 0), costs.get("idle", 0)
 
 
 def spent_on(db: Connection, chosen: ColumnElement[bool]) -> dict[tuple[str, str], float]:

@@ -27,7 +27,9 @@ def make_app(loop: Loop, token: str) -> web.Application:
     app[LOOP] = loop
     loop.telemetry.registry.register(Gauges(loop))
     app.add_routes([*open_routes, *jobs.routes, *logs.routes, *workers.routes, *pools.routes])
-    app.router.add_post("/api/v1/jobs", Submissions(loop).post)
+    submissions = Submissions(loop)
+    app.router.add_post("/api/v1/jobs", submissions.post)
+    app.router.add_post("/api/v1/jobs/rerun", submissions.rerun)
     return app
 
 

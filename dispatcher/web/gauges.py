@@ -29,6 +29,7 @@ class Gauges(Collector):
         waiting = core.explainer(now).tally()
         strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
         yield _gauge("containers", "Unfinished containers.", "state", containers)
+        yield _gauge("blocked_jobs", "Jobs that wait for other jobs.", "", {(): len(state.blocked)})
         yield _gauge("waiting_containers", "Queued containers, by why.", "reason", waiting)
         yield _gauge(
             "workers", "Workers not yet gone.", "pool instance_type state", _workers(state)
@@ -36,13 +37,11 @@ class Gauges(Collector):
         yield _gauge("gpus", "Measured GPUs.", "pool model state", _gpus(state))
         yield _gauge("hourly_cost_dollars", "The price of all workers.", "pool", _prices(state))
         yield _gauge("foreign_instances", "Instances of another store.", "pool", strangers)
-        yield _gauge(
-            "breakers_open", "Types paused for failed boots.", "pool", _breakers(state, now)
-        )
+        yield _gauge("breakers_open", "Paused for failed boots.", "pool", _breakers(state, now))
         paused = {name: name in state.paused for name in state.pools}
         yield _gauge("pool_paused", "1 if an operator has paused it.", "pool", paused)
         suspect = {name: pool.network_suspect for name, pool in state.pools.items()}
-        yield _gauge("network_suspect", "1 if most busy workers are silent.", "pool", suspect)
+        yield _gauge("network_suspect", "1 if workers are silent together.", "pool", suspect)
         failing = {(): bool(self._loop.storage_error)}
         yield _gauge("store_failing", "1 while new work is refused.", "", failing)
         costs = CounterMetricFamily(

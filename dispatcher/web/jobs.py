@@ -9,12 +9,20 @@ from pydantic import Field
 
 from dispatcher.core.events import Cancelled, Reprioritised
 from dispatcher.documents.parse import Unreadable, parse
-from dispatcher.documents.validate import Invalid, validate
+from dispatcher.documents.validate import validate
+from dispatcher.documents.workload import write_workload
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
-from dispatcher.model.spec import JobChange, JobSpec
-from dispatcher.store.history import Selection
-from dispatcher.web.requests import LOOP, SelectionQuery, read_body, read_job, read_query
+from dispatcher.model.spec import JobChange
+from dispatcher.store.replays import workload
+from dispatcher.web.requests import (
+    LOOP,
+    SelectionQuery,
+    read_body,
+    read_job,
+    read_query,
+    read_strict_selection,
+)
 from dispatcher.web.views import job_views
 
 routes = web.RouteTableDef()
@@ -53,13 +61,16 @@ async def count_jobs(request: web.Request) -> web.Response:
     return web.json_response(await asyncio.to_thread(request.app[LOOP].history.count, selection))
 
 
+@routes.get("/api/v1/jobs/workload")
+async def get_workload(request: web.Request) -> web.Response:
+    history, selection = request.app[LOOP].history, read_query(request, SelectionQuery).selection()
+    text = await asyncio.to_thread(lambda: write_workload(workload(history, selection)))
+    return web.Response(text=text, content_type="text/csv")
+
+
 @routes.post("/api/v1/jobs/cancel")
 async def cancel_jobs(request: web.Request) -> web.Response:
-    loop, selection = request.app[LOOP], read_query(request, SelectionQuery).selection()
-    if selection == Selection():
-        raise Invalid("select the jobs by id, submission, label, app or state")
-    if empty := [key for key, value in request.query.items() if not value]:
-        raise Invalid(f"{empty[0]} is empty, which would cancel more than is meant; fill it in")
+    loop, selection = request.app[LOOP], read_strict_selection(request)
     ids = await asyncio.to_thread(loop.history.unfinished, selection)
     return web.json_response({"cancelled": await loop.ask(Cancelled(ids))})
 
@@ -100,5 +111,5 @@ async def cancel_job(request: web.Request) -> web.Response:
 async def _job_response(request: web.Request) -> web.Response:
     loop, job = request.app[LOOP], await read_job(request)
     (view,) = await job_views(loop, [job])
-    spec = JobSpec.model_validate_json(await asyncio.to_thread(loop.history.spec, job.id))
+    spec = await asyncio.to_thread(loop.history.spec, job.id)
     return web.json_response({**view, "spec": spec.model_dump(exclude_unset=True)})

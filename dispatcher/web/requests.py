@@ -1,13 +1,15 @@
 """Reads the parts of a request: its query, its body, and the job that it names."""
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar, get_origin
 
 from aiohttp import web
 from pydantic import BeforeValidator
 
 from dispatcher.documents.parse import MAX_BYTES
-from dispatcher.documents.validate import validate
+from dispatcher.documents.validate import Invalid, validate
 from dispatcher.loop import Loop
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
@@ -52,6 +54,17 @@ def read_query(request: web.Request, model: type[Q]) -> Q:
         elif value:
             given[key] = value
     return validate(model, given)
+
+
+def read_strict_selection(request: web.Request, more_ids: Sequence[str] = ()) -> Selection:
+    """For a route that changes things, where selecting too much by mistake would do harm."""
+    selection = read_query(request, SelectionQuery).selection()
+    selection = replace(selection, ids=(*selection.ids, *more_ids))
+    if selection == Selection():
+        raise Invalid("select the jobs by id, submission, label, app or state")
+    if empty := [key for key, value in request.query.items() if not value]:
+        raise Invalid(f"{empty[0]} is empty, which would select more than is meant; fill it in")
+    return selection
 
 
 async def read_body(request: web.Request) -> bytes:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from dispatcher.core import dependencies
 from dispatcher.loop import Loop
 from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.states import JobState, Reason
 from dispatcher.model.units import format_time, whole_cpus
-from dispatcher.planner.why import Explainer
+from dispatcher.planner.why import STARTING, Explainer
 from dispatcher.store.history import JobRecord
 from drivers.contract import SocketEndpoint, SshEndpoint
 
@@ -48,10 +49,12 @@ async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any
 def _reason(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
     if job.state is not JobState.QUEUED:
         return job.reason
+    if blocked := loop.core.state.blocked.get(job.id):
+        return dependencies.why(blocked)
     container = loop.core.state.container_of.get(job.id)
     if container and container.state is JobState.QUEUED:
         return explainer.why(container)
-    return Reason("starting", "It is leaving the queue at this moment.")
+    return STARTING
 
 
 def _plain(reason: Reason | None) -> dict[str, str] | None:

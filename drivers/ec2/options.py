@@ -61,7 +61,8 @@ class Ec2Options(DriverOptions):
     endpoint_url: Annotated[str, _like(r"https?://\S+", "https://host:port")] | None = None
     metadata_endpoint: Annotated[str, AfterValidator(_url_of_address)] = METADATA_ENDPOINT
     image: Image | None = None
-    ssh_user: Annotated[str, _like(r"[a-z_][a-z0-9_-]{0,31}", "ec2-user")] = "ec2-user"
+    # Not root, whose jobs the firewall would let through to the metadata service.
+    ssh_user: Annotated[str, _like(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "ec2-user")] = "ec2-user"
     ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22
     ssh_from: Annotated[tuple[Annotated[str, AfterValidator(_network)], ...], _OneOrMore] = ()
     subnets: Annotated[tuple[Subnet, ...], _OneOrMore] = ()

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drivers.contract import CLUSTER_TAG, POOL_TAG, STORE_TAG, Resource
+from drivers.contract import CLUSTER_TAG, POOL_TAG, STORE_TAG, BadConfiguration, Resource
 from drivers.ec2.api import Api, filters, tags_of
 from drivers.ec2.errors import ignoring
 
-_INSTANCE, _VOLUME, _GROUP = "instance", "volume", "security group"
+_INSTANCE, _VOLUME, _GROUP, _UNLISTED = "instance", "volume", "security group", "not listed"
 
 
 def describe_instances(api: Api, tags: Mapping[str, str]) -> list[Any]:
@@ -28,20 +28,31 @@ def find(api: Api, cluster: str) -> list[Resource]:
     instances = [
         _resource(_INSTANCE, each["InstanceId"], each["InstanceType"], each) for each in live
     ]
-    bound = _volumes_that_go_with(live)
+    bound, unlisted = _volumes_that_go_with(live), []
+
+    def described_as(operation: str, key: str) -> list[Any]:
+        """Instances are what costs money, so nothing may keep them from being found."""
+        try:
+            return api.pages(operation, key, Filters=ours)
+        except BadConfiguration as error:
+            unlisted.append(Resource(_UNLISTED, key, str(error)))
+            return []
+
     volumes = [
         _resource(_VOLUME, each["VolumeId"], f"{each['Size']} GiB", each)
-        for each in api.pages("describe_volumes", "Volumes", Filters=ours)
+        for each in described_as("describe_volumes", "Volumes")
         if each["State"] not in ("deleting", "deleted") and each["VolumeId"] not in bound
     ]
     groups = [
         _resource(_GROUP, each["GroupId"], each["GroupName"], each)
-        for each in api.pages("describe_security_groups", "SecurityGroups", Filters=ours)
+        for each in described_as("describe_security_groups", "SecurityGroups")
     ]
-    return instances + volumes + groups
+    return instances + volumes + groups + unlisted
 
 
 def remove(api: Api, resource: Resource) -> None:
+    if resource.kind == _UNLISTED:
+        raise BadConfiguration(resource.description)
     calls: dict[str, tuple[str, dict[str, Any]]] = {
         _INSTANCE: ("terminate_instances", {"InstanceIds": [resource.id]}),
         _VOLUME: ("delete_volume", {"VolumeId": resource.id}),

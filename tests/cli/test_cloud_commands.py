@@ -115,6 +115,9 @@ def test_destroy_lists_asks_and_removes_only_its_own_cluster(aws, serve, command
     assert (declined.returncode, aws.states()) == (1, ["running"] * 2)
     assert ours in declined.stdout and "sg-" in declined.stdout and theirs not in declined.stdout
 
-    assert command("destroy", config, input="y\n").returncode == 0
-    assert aws.states() == ["running", "terminated"]
+    aws.front.denied = {"ec2:DescribeVolumes"}
+    partly = command("destroy", config, input="y\n")
+    assert (partly.returncode, aws.states()) == (1, ["running", "terminated"])
+    assert "Volumes may still be there: DescribeVolumes" in partly.stderr
+    aws.front.denied = set()
     assert "has nothing in the cloud" in command("destroy", config).stderr

@@ -1,7 +1,7 @@
 import pytest
 
 from dispatcher.core import effects, events
-from dispatcher.core.jobs import Impossible
+from dispatcher.core.submissions import Impossible
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome
 from tests.support.world import cloud_pool
@@ -9,7 +9,9 @@ from tests.support.world import cloud_pool
 
 @pytest.fixture
 def world(make_world):
-    return make_world({"p": cloud_pool({"t": {"cpus": 2, "memory": "4352MiB", "price": 3.6}})})
+    return make_world(
+        {"p": cloud_pool({"t": {"cpus": 2, "memory": "4352MiB", "price": 3.6}})}, idle_timeout="1m"
+    )
 
 
 @pytest.fixture

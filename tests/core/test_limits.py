@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from dispatcher.core import effects, events
-from drivers.contract import NoCapacity, QuotaExceeded, RetryLater
+from drivers.contract import InstanceState, NoCapacity, QuotaExceeded, RetryLater
 from tests.support.world import cloud_pool
 
 GiB = 2**30
@@ -148,12 +148,37 @@ def test_an_open_breaker_lets_one_boot_through_at_a_time_and_a_reset_closes_it(m
     world.submit(10, cpus=4)
     world.advance(300)
     assert len(world.launched()) == len(world.seen(effects.ReadConsole)) == 10
-    world.advance(100)
+    world.advance(400)
     assert len(world.launched()) == 11
     world.advance(100)
     assert world.workers() == []
     world.send(events.PoolCommand(["p"], "reset"))
     assert len(world.workers()) == 10
+
+
+@pytest.mark.parametrize("failure", ["never answers", "dies on spot"])
+def test_a_bad_image_under_many_types_gets_three_boots_and_then_few(make_world, failure):
+    types = {f"t{number}": {**CPU, "price": 1 + number / 100} for number in range(10)}
+    world = make_world({"p": cloud_pool(types, boot_timeout="1m")})
+    job = world.submit(spot="prefer")
+
+    def wait(minutes):
+        for _ in range(minutes):
+            for id in world.running_instances() if failure == "dies on spot" else ():
+                world.set_instance(id, state=InstanceState.TERMINATED)
+            world.advance(60, step=20)
+
+    wait(6)
+    assert (len(world.launched()), world.why(job).code) == (3, "boot_failures")
+    wait(6 * 60)
+    assert 3 < len(world.launched()) < 20
+
+
+def test_a_type_that_never_boots_gives_way_to_another_on_the_same_image(make_world):
+    world = make_world({"p": cloud_pool({"a": CPU, "b": {**CPU, "price": 1.1}}, boot_timeout="1m")})
+    world.submit()
+    world.advance(560)
+    assert world.launched() == ["a", "a", "a", "b"]
 
 
 def test_older_cpu_jobs_do_not_make_a_gpu_job_launch_more_than_its_own_worker(make_world):

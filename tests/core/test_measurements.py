@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from dispatcher.core.jobs import Impossible
+from dispatcher.core.submissions import Impossible
 from dispatcher.model.hardware import Gpu
 from dispatcher.model.states import WorkerState
 from tests.support.daemon import local_pool
@@ -147,7 +147,9 @@ def test_an_image_without_an_engine_is_named(make_world):
     world = make_world({"p": cloud_pool({"a": gpu_type()})})
     job = world.submit()
     world.boot(engines=())
-    assert "has no working engine; the job needs Docker or Podman" in world.why(job).message
+    assert (
+        "has no working engine; the job needs Docker, Podman or Apptainer" in world.why(job).message
+    )
     assert world.launched() == ["a"]
 
 

@@ -13,7 +13,7 @@ A_HOST = {"millicpus": 2000, "memory": 2**33}
 
 @pytest.fixture
 def world(make_world):
-    return make_world({"p": cloud_pool(TYPES)})
+    return make_world({"p": cloud_pool(TYPES)}, idle_timeout="1m")
 
 
 def restart(world, job=None):
@@ -145,3 +145,31 @@ def test_lab_machines_fill_before_the_cloud(make_world, tmp_path):
     assert [world.attempt(job).instance_type for job in jobs] == ["one", "one", "t"]
     world.end(jobs[0])
     assert world.attempt(world.submit()).instance_type == "one"
+
+
+@pytest.mark.parametrize("change", ["directory", "pool"])
+def test_a_busy_lab_machine_that_moves_first_finishes_where_it_is(make_world, tmp_path, change):
+    world = make_world({"lab": static_pool(tmp_path, "one")})
+    (old,) = world.boot(**A_HOST)
+    job, moved = world.submit(), static_pool(tmp_path, "one")
+    if change == "directory":
+        moved["options"]["hosts"][0]["directory"] = "/scratch"
+        world.reload({"lab": moved})
+    else:
+        world.reload({"lab": static_pool(tmp_path), "other": moved})
+    world.advance(60)
+    assert (world.workers(), old.mode) == ([old], "drain")
+    world.end(job)
+    world.advance(10)
+    assert [worker.state for worker in world.workers()] == ["booting"]
+
+
+def test_a_lab_machine_is_attached_again_even_in_a_paused_pool(make_world, tmp_path):
+    world = make_world({"lab": static_pool(tmp_path, "one")})
+    (worker,) = world.boot(**A_HOST)
+    stale = world.attempt(world.submit()).id
+    world.send(events.PoolCommand(["lab"], "pause"))
+    world.command(worker, "terminate")
+    world.advance(10)
+    world.connect(world.workers()[0], attempts=[stale], **A_HOST)
+    assert [order.attempt for order in world.seen(effects.StopAttempt)] == [stale]

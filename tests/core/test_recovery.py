@@ -83,6 +83,31 @@ def test_when_most_workers_fall_silent_together_we_wait_though_the_cloud_answers
     assert world.outcomes(jobs[2]) == ["lost"]
 
 
+@pytest.mark.parametrize("spread", ["over pools", "among idle workers"])
+def test_falling_silent_together_counts_however_the_workers_are_spread(make_world, spread):
+    if spread == "over pools":
+        world = make_world({name: cloud_pool(TYPES, max_workers=1) for name in "pqr"})
+        jobs, workers = running(world, 3)
+    else:
+        world = make_world({"p": cloud_pool(TYPES)}, idle_timeout="1h")
+        jobs, workers = running(world, 3)
+        world.end(jobs.pop()), world.end(jobs.pop())
+    cut_off(world, workers)
+    world.advance(7200, step=30)
+    assert {tuple(world.outcomes(job)) for job in jobs} == {(None,)}
+
+
+def test_adopted_workers_that_cannot_be_reached_are_waited_for_like_busy_ones(world):
+    world.back_up()
+    world.advance(10)
+    running(world, 2)
+    world.advance(10)
+    world.restore()
+    cut_off(world, world.workers())
+    world.advance(3600, step=30)
+    assert len(world.running_instances()) == 2
+
+
 def test_that_wait_ends_with_the_workers_own_orphan_timeout(make_world):
     world = make_world({"p": cloud_pool(TYPES, orphan_timeout={"with_results": "1h"})})
     jobs, workers = running(world, 2)

@@ -49,7 +49,39 @@ def test_the_only_machine_that_could_run_a_job_gets_it_again_after_a_fault(make_
     world.boot(millicpus=1000, memory=GiB)
     job = world.submit()
     world.end(job, Outcome.LOST)
+    assert world.why(job).code == "worker_resting"
+    world.advance(2)
     assert world.outcomes(job) == ["lost", None]
+
+
+def lose_everything(world, seconds):
+    for _ in range(seconds):
+        world.boot()
+        for attempt in list(world.state.attempts.values()):
+            world.send(events.AttemptEnded(attempt.worker, attempt.id, Outcome.LOST, None, "full"))
+        world.advance(1)
+
+
+def test_a_machine_that_loses_every_attempt_does_not_eat_the_queue(make_world):
+    world = make_world({"here": {"driver": "local"}})
+    world.boot(millicpus=2000, memory=8 * GiB)
+    jobs = world.submit(20)
+    lose_everything(world, 200)
+    assert {world.job(job).state for job in jobs} == {"queued"}
+    assert [notice["seconds"] for notice in world.notices("worker resting")] == [2, 8, 32, 128, 512]
+
+
+def test_a_cloud_worker_that_keeps_losing_attempts_is_replaced(make_world):
+    world = make_world({"p": cloud_pool({"small": TYPES["small"]})}, idle_timeout="1h")
+    job = world.submit()
+    (worker,) = world.boot()
+    for _ in range(3):
+        assert world.attempt(job).worker == worker.id
+        world.end(job, Outcome.LOST)
+        world.send(events.Cancelled([job]))
+        world.advance(10)
+        job = world.submit()
+    assert (worker.reason.code, worker.state) == ("faults", "gone")
 
 
 def test_a_retry_after_running_out_of_memory_gets_twice_as_much_up_to_the_bound(world):
@@ -119,7 +151,7 @@ def test_a_job_that_ends_by_itself_after_a_notice_does_not_run_again(world):
     job = world.submit(spot="only")
     world.send(events.PreemptionNotice(world.boot()[0].id))
     world.end(job)
-    assert (world.job(job).state, world.state.queue.by_shape) == ("succeeded", {})
+    assert (world.job(job).state, world.state.queue.groups) == ("succeeded", {})
 
 
 def test_a_spot_instance_that_vanishes_without_notice_counts_as_preempted(world):

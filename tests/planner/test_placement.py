@@ -32,13 +32,13 @@ def test_containers_start_by_priority_then_age_whatever_their_shape(make_world):
 
 
 def test_room_on_workers_that_exist_or_are_booting_is_used_before_a_launch(make_world):
-    world = make_world({"p": cloud_pool(MENU)})
+    world = make_world({"p": cloud_pool({"large": LARGE})})
     jobs = [world.submit(cpus=10), world.submit(cpus=2)]
     world.boot()
     jobs += world.submit(2, cpus=2)
     assert (world.launched(), states(world, jobs)) == (["large"], ["running"] * 4)
     world.submit(cpus=1)
-    assert world.launched() == ["large", "small"]
+    assert world.launched() == ["large", "large"]
 
 
 def test_a_burst_is_one_launch_of_just_enough_workers(make_world):
@@ -62,7 +62,7 @@ def test_containers_that_share_a_worker_each_get_their_own_gpus(make_world):
 
 
 def test_a_cpu_job_prefers_room_on_a_worker_without_gpus(make_world):
-    world = make_world({"p": cloud_pool(MENU)})
+    world = make_world({"p": cloud_pool(MENU, max_workers=2)})
     world.submit(cpus=10), world.submit(gpu=1)
     world.boot()
     assert world.attempt(world.submit(cpus=1)).instance_type == "large"

@@ -113,6 +113,8 @@ class Daemon:
                 self._perform(effect)
         if crashing:
             sim.crash()
+        elif self.core.wake_at <= now:
+            self.tell(events.Tick())
 
     def _perform(self, effect):
         if isinstance(effect, effects.AgentOrder):

@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 
 from dispatcher.model.records import cost_of
+from dispatcher.model.shape import WHOLE_GPU
 from dispatcher.model.states import JobState, Outcome, WorkerState
 from dispatcher.planner.fit import suits
 from drivers import contract
+from tests.support.oracle import check_nothing_is_overlooked
 
 
 class Promises:
@@ -101,6 +103,7 @@ class Promises:
         assert max(tries.values(), default=1) == 1, "3: a container has two attempts"
         open_jobs = {job for job, job_state in self.jobs.items() if not job_state.final}
         assert open_jobs == state.container_of.keys(), "1: the core and the store disagree"
+        check_nothing_is_overlooked(core, state.now)
         explainer = core.explainer(state.now)
         for container in state.containers.values():
             if container.state is JobState.QUEUED:
@@ -110,8 +113,11 @@ class Promises:
     def _check_room(hardware, uses):
         assert sum(shape.millicpus for shape, _ in uses) <= hardware.millicpus, "2: CPUs"
         assert sum(shape.memory for shape, _ in uses) <= hardware.usable_memory, "2: memory"
-        uuids = [uuid for _, gpus in uses for uuid in gpus]
-        assert len(set(uuids)) == len(uuids) == sum(s.gpu_count for s, _ in uses), "2: GPUs"
+        shares = Counter()
+        for shape, gpus in uses:
+            assert len(set(gpus)) == shape.gpu_count, "2: GPUs"
+            shares.update(dict.fromkeys(gpus, shape.gpu and shape.gpu.share))
+        assert max(shares.values(), default=0) <= WHOLE_GPU, "2: GPUs"
 
     def execution_began(self, machine, run):
         id, shape = run.order.attempt, self._shapes[run.order.attempt]

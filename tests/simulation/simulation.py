@@ -13,9 +13,9 @@ from dispatcher.model.rules import OrphanTimeout, PoolRules, Rules
 from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
+from dispatcher.sim.clock import Clock
 from drivers import contract
 from drivers.contract import GpuListing, InstanceType, Offer
-from tests.simulation.clock import Clock
 from tests.simulation.cloud import LISTING_DELAY, Cloud
 from tests.simulation.daemon import Daemon
 from tests.simulation.promises import Promises
@@ -39,13 +39,19 @@ TYPES = (
     _type("gpus", 16, 4, gpus=4, gpu_gib=80),
 )
 HOSTS = (_type("desk", 2, 0), _type("rack", 8, 0, gpus=2, gpu_gib=24))
-GPU_NEEDS = (None, None, None, GpuNeed(1), GpuNeed(2), GpuNeed(1, memory=40 * GiB))
+GPU_NEEDS = (
+    *[None] * 4,
+    GpuNeed(1),
+    GpuNeed(1, share=400),
+    GpuNeed(2),
+    GpuNeed(1, memory=40 * GiB),
+)
 
 
 class Simulation:
     def __init__(self, seed, store=None):
         self.random = rng = random.Random(seed)
-        self.clock = Clock()
+        self.clock = Clock(1_800_000_000.0)
         self.store = store or MemoryStore()
         self.store_id = self.store.load().store_id
         self.faultiness = rng.choice([0.3, 1, 2])
@@ -72,7 +78,9 @@ class Simulation:
         )
         lab = {"lab": PoolRules("lab", orphan_timeout=ORPHAN_TIMEOUT)} if self.cloud.hosts else {}
         cap = rng.choice([None, None, 5])
-        return Rules({"cloud": cloud, **lab}, max_hourly_cost=cap, unplaceable_timeout=600)
+        tuning = {"idle_timeout": rng.choice([None, 60]), "patience": rng.choice([0, 0, 200])}
+        pools = {"cloud": cloud, **lab}
+        return Rules(pools, max_hourly_cost=cap, unplaceable_timeout=600, **tuning)
 
     def chance(self, probability):
         return self.random.random() < probability * self.faultiness
@@ -90,9 +98,12 @@ class Simulation:
         faults = rng.sample(faults, rng.randint(1, len(faults)))
         for _ in range(rng.randint(3, 25)):
             self.clock.after(rng.uniform(0, STORM), rng.choice(faults))
-        self.clock.run(STORM)
+        self.clock.advance_to(self.clock.now + STORM)
         self._calm_down()
-        assert self.clock.run(CALM, until=self._all_done), f"it never ends: {self._leftovers()}"
+        end = self.clock.now + CALM
+        while not self._all_done():
+            assert self.clock.now < end, f"it never ends: {self._leftovers()}"
+            self.clock.advance_to(self.clock.next)
         assert all(state.final for state in self.promises.jobs.values())
         return self
 
@@ -144,6 +155,8 @@ class Simulation:
     def crash(self, outage=None, restore=False):
         if self.daemon.alive:
             self.daemon.kill()
+            if self.ssh_down_until > max(self.clock.now, self.cloud.down_until):
+                self._excuse_all()
             self.clock.after(outage or self.random.uniform(1, 30), self._start, restore)
 
     def _start(self, restore):
@@ -183,11 +196,17 @@ class Simulation:
         self._cut_ssh(until)
 
     def _fault_ssh_is_cut_off(self):
-        """With few workers at work, this cannot be told from their own failure."""
         until = self.clock.now + self.random.choice([60, 900])
+        workers = self.daemon.core.state.workers.values()
+        busy = [worker for worker in workers if worker.state == "ready" and worker.attempts]
+        if len(busy) < 2 or not self.daemon.alive:
+            self._excuse_all()
+        self._cut_ssh(until)
+
+    def _excuse_all(self):
+        """Without others that it saw fall silent, this cannot be told from a machine's failure."""
         for machine in self.cloud.machines.values():
             machine.troubled = True
-        self._cut_ssh(until)
 
     def _cut_ssh(self, until):
         self.ssh_down_until = max(self.ssh_down_until, until)

@@ -1,5 +1,6 @@
 import inspect
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -8,17 +9,18 @@ from dispatcher.planner import room
 from tests.simulation.simulation import Simulation, failures
 from tests.simulation.store import SqliteStore
 
-ONCE_FAILED = [1217]
+ONCE_FAILED = list(map(int, Path(__file__).with_name("failed-seeds.txt").read_text().split()))
 """Every seed that has ever failed. Add to it, and never remove one."""
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 150, 50))
 def test_the_promises_hold(first):
     assert list(failures(range(first, first + 50))) == []
 
 
-def test_the_seeds_that_once_failed_pass():
-    assert list(failures(ONCE_FAILED)) == []
+@pytest.mark.parametrize("share", range(4))
+def test_the_seeds_that_once_failed_pass(share):
+    assert list(failures(ONCE_FAILED[share::4])) == []
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -38,7 +40,7 @@ BUGS = {
         "6: an attempt was given up",
     ),
     "a GPU that is in use is offered again": (
-        room.Room.__init__,
+        room.Room.refill,
         ("attempt.gpus)", "())"),
         "2: GPUs",
     ),

@@ -21,6 +21,7 @@ from dispatcher.store.database import open_database
 from dispatcher.store.history import History
 from dispatcher.store.store import Store
 from drivers.contract import Instance, InstanceState, ProcessEndpoint, SshEndpoint
+from tests.support.oracle import check_nothing_is_overlooked
 
 
 def cloud_pool(types, **settings):
@@ -110,7 +111,7 @@ class World:
             self.effects += outbox
             self.check_promises()
             replies = [reply for effect in outbox if (reply := self._reply(effect))]
-            if not replies:
+            if not replies and self.core.wake_at > self.now:
                 return answer
             for reply in replies:
                 self.core.handle(reply, self.now)
@@ -169,10 +170,15 @@ class World:
             self.now += min(step, seconds - elapsed)
             self.send(events.Tick())
 
-    def submit(self, count=1, priority=100, spot="never", retries=0, **resources):
+    def submit(self, count=1, priority=100, spot="never", retries=0, job=(), **resources):
         """One id, or a list of them."""
         spec = JobSpec(
-            image="x", priority=priority, spot=spot, retries=retries, resources=resources
+            image="x",
+            priority=priority,
+            spot=spot,
+            retries=retries,
+            resources=resources,
+            **dict(job),
         )
         jobs = self.send(events.Submitted("admin", [events.NewJob.of(spec)] * count)).jobs
         return jobs if count > 1 else jobs[0]
@@ -238,14 +244,18 @@ class World:
             assert sum(a.shape.millicpus for a in attempts) <= hardware.millicpus
             assert sum(a.shape.memory for a in attempts) <= hardware.usable_memory
             assert sum(a.shape.disk for a in attempts) <= (hardware.disk or 0)
-            uuids = [uuid for attempt in attempts for uuid in attempt.gpus]
-            assert len(set(uuids)) == len(uuids) == sum(a.shape.gpu_count for a in attempts)
-            assert set(uuids) <= {gpu.uuid for gpu in hardware.healthy_gpus}
+            assert all(len(set(a.gpus)) == a.shape.gpu_count for a in attempts)
+            assert {uuid for a in attempts for uuid in a.gpus} <= {g.uuid for g in hardware.gpus}
+            for gpu in hardware.gpus:
+                needs = [a.shape.gpu for a in attempts if gpu.uuid in a.gpus]
+                assert sum(need.share for need in needs) <= (0 if gpu.fault else 1000)
+                assert sum(need.memory for need in needs) <= (gpu.memory or 0)
             pool = state.rules.pools[worker.pool]
             for attempt in attempts:
                 assert hardware.measured
                 assert fits(attempt.shape, hardware, pool, worker.offer)
         assert set(Counter(a.container for a in state.attempts.values()).values()) <= {1}
+        check_nothing_is_overlooked(self.core, self.now)
         explainer = self.core.explainer(self.now)
         queued = [each for each in state.containers.values() if each.in_queue]
         assert Counter(explainer.why(each).code for each in queued) == +explainer.tally()

@@ -3,14 +3,14 @@
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, UniqueConstraint
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, UniqueConstraint, text
 
 revision = "1"
 down_revision = None
 
 
-def _key(name: str) -> Column[str]:
-    return Column(name, Text, primary_key=True)
+def _key(name: str, kind: Any = Text) -> Column[Any]:
+    return Column(name, kind, primary_key=True)
 
 
 def _required(kind: Any, names: str) -> list[Column[Any]]:
@@ -30,6 +30,7 @@ def upgrade() -> None:
         *_optional(BigInteger, "missed_from missed_until"),
     )
     _create_queue()
+    _create_work()
     _create_fleet()
 
 
@@ -45,19 +46,38 @@ def _create_queue() -> None:
         "jobs",
         _key("id"),
         *_required(Text, "submission user state"),
-        *_required(Integer, "priority"),
+        *_required(Integer, "priority entry"),
         *_required(Double, "submitted_at"),
-        *_optional(Text, "name app container reason"),
+        *_optional(Text, "name app container reason element"),
         *_optional(Double, "ended_at"),
         *_optional(Integer, "exit_code"),
+        sqlite_with_rowid=False,
     )
     op.create_index("jobs_by_state", "jobs", ["state", "id"])
     op.create_index("jobs_by_submission", "jobs", ["submission", "id"])
-    op.create_index("jobs_by_app", "jobs", ["app", "id"])
-    op.create_index("jobs_by_end", "jobs", ["ended_at"])
-    op.create_table("specs", _key("job"), *_required(Text, "spec"))
+    op.create_index("jobs_by_app", "jobs", ["app", "id"], sqlite_where=text("app IS NOT NULL"))
+    op.create_index("jobs_by_end", "jobs", ["ended_at"], sqlite_where=text("ended_at IS NOT NULL"))
+    op.create_table(
+        "specs",
+        _key("submission"),
+        _key("entry", Integer),
+        *_required(Text, "spec"),
+        *_required(Integer, "retries"),
+        *_optional(Integer, "gate"),
+        *_optional(Text, "shape"),
+    )
+    op.create_table(
+        "dependencies",
+        _key("submission"),
+        _key("gate", Integer),
+        _key("parent"),
+        sqlite_with_rowid=False,
+    )
     op.create_table("labels", _key("job"), _key("key"), *_required(Text, "value"))
     op.create_index("labels_by_value", "labels", ["key", "value", "job"])
+
+
+def _create_work() -> None:
     op.create_table(
         "containers",
         _key("id"),
@@ -65,6 +85,7 @@ def _create_queue() -> None:
         *_required(Integer, "priority attempts retries faults"),
         *_required(BigInteger, "asked_memory"),
         *_required(Double, "queued_at"),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "attempts",

@@ -1,0 +1,128 @@
+"""`dispatcher simulate`: what a workload would cost, by the daemon's own planner."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from dispatcher.cli import output
+from dispatcher.cli.jobs import duration
+from dispatcher.cli.offline import read_config
+from dispatcher.cli.output import AsJson, dollars, fail, print_json, say
+from dispatcher.model.units import count, format_duration
+
+if TYPE_CHECKING:
+    from dispatcher.model.rules import Rules
+
+T = TypeVar("T")
+
+LARGEST_FILE = 256 * 2**20
+_NO_LIMIT = 10**9
+
+
+def _file(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help, show_default=False)
+
+
+def simulate(
+    workload: Annotated[Path, typer.Argument(metavar="WORKLOAD.csv", help="As from `jobs --csv`.")],
+    catalog: Annotated[Path | None, _file("Instance types, for pools that list none.")] = None,
+    config: Annotated[
+        Path | None, _file("Its scheduling, and its pools' types and limits.")
+    ] = None,
+    boot: Annotated[str, typer.Option(metavar="D", help="How long a boot takes.")] = "60s",
+    patience: Annotated[str | None, typer.Option(metavar="D", help="Overrules the config.")] = None,
+    spot: Annotated[bool, typer.Option("--spot", help="Every job prefers spot.")] = False,
+    interruptions: Annotated[
+        float, typer.Option(metavar="N", min=0, max=3600, help="Of a spot worker, in an hour.")
+    ] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="For the interruptions.")] = 0,
+    schedule: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write workers.csv and attempts.csv here.")
+    ] = None,
+    plot: Annotated[Path | None, _file("Draw the fleet and the queue over time, as SVG.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a workload through the real planner, and report the bill and the waits."""
+    from dispatcher.documents.validate import Invalid
+    from dispatcher.documents.workload import read_workload
+    from dispatcher.sim import report
+    from dispatcher.sim.cloud import Settings
+    from dispatcher.sim.plot import draw
+    from dispatcher.sim.replay import Replay
+
+    if interruptions and not spot:
+        fail("--interruptions are of spot workers; add --spot")
+    rules = _rules(config, catalog)
+    if patience is not None:
+        rules = replace(rules, patience=duration("--patience", patience) or 0)
+    settings = Settings(duration("--boot", boot) or 0, spot, interruptions, seed)
+    jobs = _read(workload, read_workload)
+    try:
+        with output.progress_bar() as show:
+            replay = Replay(jobs, rules, settings).run(lambda ended: show(ended, len(jobs), "jobs"))
+    except Invalid as error:
+        fail(f"{workload}: {error}")
+    if schedule:
+        report.write_schedule(replay, schedule)
+    if plot:
+        plot.write_text(draw(replay))
+    (print_json if as_json else _print)(report.summarise(replay))
+
+
+def _read(path: Path, reader: Callable[[bytes], T]) -> T:
+    from dispatcher.documents.parse import Unreadable
+    from dispatcher.documents.validate import Invalid
+
+    with path.open("rb") as file:
+        if len(content := file.read(LARGEST_FILE + 1)) > LARGEST_FILE:
+            fail(f"{path}: it is over the limit of 256 MiB")
+    try:
+        return reader(content)
+    except (Unreadable, Invalid) as error:
+        fail(f"{path}: {error}")
+
+
+def _rules(config: Path | None, catalog: Path | None) -> "Rules":
+    from dispatcher.documents.catalog import included, read_catalog
+    from dispatcher.model.rules import PoolRules, Rules
+
+    types = _read(catalog, read_catalog) if catalog else []
+    rules = read_config(config).rules if config else Rules({})
+    pools = {}
+    for name, pool in rules.pools.items():
+        own = pool.instance_types or tuple(included(types, pool.include) if pool.cloud else ())
+        if own:
+            pools[name] = replace(pool, instance_types=own, listing_delay=0)
+        elif name != "local":
+            say(f"pool {name} is left out, since it has no instance types")
+    if not pools and not types:
+        fail("there are no instance types; give --catalog FILE, or a --config that lists some")
+    whole = PoolRules("catalog", instance_types=tuple(types), max_workers=_NO_LIMIT)
+    return replace(rules, pools=pools or {whole.name: whole})
+
+
+def _print(summary: dict[str, Any]) -> None:
+    cost, preempted, failed = (summary[key] for key in ("cost", "preemptions", "failed"))
+    spent = {
+        f"  {use.replace('_', ' ')}": f"{dollars(amount)} ({amount / (cost or 1):.0%})"
+        for use, amount in summary["spent_on"].items()
+    }
+    used = summary["utilisation"].items()
+    output.print_fields(
+        {
+            "jobs": f"{summary['jobs']:,}, over {format_duration(summary['duration'])}",
+            "workers": f"{summary['workers']:,}",
+            "cost": dollars(cost),
+            **spent,
+            "mean wait": f"{summary['mean_wait']:,.1f}s",
+            "p95 wait": f"{summary['p95_wait']:,.1f}s",
+            "utilisation": ", ".join(
+                f"{name} {part:.0%}" for name, part in used if part is not None
+            ),
+            "preempted": count(preempted, "attempt") if preempted else None,
+            "failed": count(failed, "job") if failed else None,
+        }
+    )

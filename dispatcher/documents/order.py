@@ -1,0 +1,81 @@
+"""Works out from `after` which jobs of a submission wait for which."""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from dispatcher.documents.jobs import about_job
+from dispatcher.documents.parse import TooLarge
+from dispatcher.documents.validate import Invalid
+from dispatcher.model import arrays
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.units import quote
+
+MAX_DEPENDENCIES = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    gate_of: Sequence[int | None]
+    """For each spec. Those with the same `after` share a gate."""
+    gates: Sequence[Sequence[int | str]]
+    """What each waits for: jobs of this submission by position, and any other word as it is."""
+
+
+def read_order(specs: Sequence[JobSpec]) -> Order:
+    numbers: dict[tuple[str, ...], int] = {}
+    gate_of = [numbers.setdefault(s.after, len(numbers)) if s.after else None for s in specs]
+    if not numbers:
+        return Order(gate_of, ())
+    named, owner = _positions(specs, {word for after in numbers for word in after})
+    if sum(len(named.get(word, [0])) for after in numbers for word in after) > MAX_DEPENDENCIES:
+        raise TooLarge(f"after names over {MAX_DEPENDENCIES:,} jobs in all; wait for fewer")
+    gates: list[Sequence[int | str]] = [
+        list(dict.fromkeys(job for word in after for job in _jobs_for(word, named)))
+        for after in numbers
+    ]
+    graph = {
+        number: {gate_of[owner[job]] for job in gate if isinstance(job, int)} - {None}
+        for number, gate in enumerate(gates)
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        raise _cycle(specs, gate_of, gates, owner, error.args[1]) from None
+    return Order(gate_of, gates)
+
+
+def _jobs_for(word: str, named: dict[str, list[int]]) -> Sequence[int | str]:
+    return named.get(word) or [word]
+
+
+def _positions(specs: Sequence[JobSpec], words: set[str]) -> tuple[dict[str, list[int]], list[int]]:
+    """The jobs that go by each word, and each job's spec. An array goes by its name as written."""
+    named: defaultdict[str, list[int]] = defaultdict(list)
+    owner: list[int] = []
+    for number, spec in enumerate(specs):
+        for element in arrays.elements(spec.array) if spec.array else [None]:
+            own = arrays.fill(spec.name, element) if spec.name and element else spec.name
+            for name in words.intersection((spec.name, own)):
+                named[name].append(len(owner))
+            owner.append(number)
+    return dict(named), owner
+
+
+def _cycle(
+    specs: Sequence[JobSpec],
+    gate_of: Sequence[int | None],
+    gates: Sequence[Sequence[int | str]],
+    owner: Sequence[int],
+    cycle: Sequence[int],
+) -> Invalid:
+    """In `cycle`, each gate holds a job that the next gate waits for."""
+    members = [
+        next(owner[j] for j in gates[later] if isinstance(j, int) and gate_of[owner[j]] == earlier)
+        for earlier, later in pairwise(cycle[:6])
+    ]
+    names = ", ".join(quote(specs[member].name) for member in members)
+    problem = f"after: these wait for each other in a cycle: {names}; remove one of the waits"
+    return Invalid(about_job(members[0], len(specs), problem))

@@ -1,0 +1,102 @@
+"""A workload as CSV: jobs with the times at which they came and for how long they ran."""
+
+import csv
+import graphlib
+import io
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from dispatcher.documents.tables import Row, as_text, read_table
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model import fields
+from dispatcher.model.fields import Section
+from dispatcher.model.shape import WHOLE_GPU, Shape
+from dispatcher.model.spec import GpuCount, GpuRequest
+from dispatcher.model.units import MILLICPUS, MiB, quote
+
+_Amount = Annotated[fields.Number, Field(ge=0, le=10**10)]
+
+
+class _Line(Section):
+    id: fields.ShortText
+    submit_s: _Amount
+    duration_s: _Amount
+    cpus: Annotated[fields.Number, Field(ge=0, le=100_000)]
+    memory_mib: Annotated[_Amount, Field(gt=0)]
+    gpus: GpuCount = 0
+    gpu_memory_mib: _Amount = 0
+    app: fields.ShortText | None = None
+    after: fields.Text = ""
+
+
+_REQUIRED = [name for name, field in _Line.model_fields.items() if field.is_required()]
+_NUMERIC = [name for name in _Line.model_fields if name not in ("id", "app", "after")]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    line: int
+    submitted: float
+    duration: float
+    shape: Shape
+    after: tuple[str, ...]
+
+
+def read_workload(data: bytes) -> list[Job]:
+    """In the order of submission."""
+    jobs: dict[str, Job] = {}
+    for row in read_table(data, _REQUIRED, _Line.model_fields, _NUMERIC):
+        job = _job(row)
+        if (first := jobs.setdefault(job.id, job)) is not job:
+            raise Invalid(f"line {job.line}: id {quote(job.id)} is already on line {first.line}")
+    if not jobs:
+        raise Invalid("it lists no job")
+    _check_order(jobs)
+    return sorted(jobs.values(), key=lambda job: job.submitted)
+
+
+def _job(row: Row) -> Job:
+    try:
+        line = validate(_Line, {k: v for k, v in row.cells.items() if k in _Line.model_fields})
+    except Invalid as error:
+        raise Invalid(f"line {row.line}: {error.mistakes[0]}") from None
+    gpu = GpuRequest.model_construct(count=line.gpus, memory=round(line.gpu_memory_mib * MiB))
+    shape = Shape(
+        millicpus=math.ceil(round(line.cpus * MILLICPUS, 6)),
+        memory=math.ceil(line.memory_mib * MiB),
+        gpu=gpu.need(),
+        app=line.app,
+    )
+    after = tuple(dict.fromkeys(line.after.split()))
+    return Job(line.id, row.line, line.submit_s, line.duration_s, shape, after)
+
+
+def _check_order(jobs: dict[str, Job]) -> None:
+    for job in jobs.values():
+        if unknown := [id for id in job.after if id not in jobs]:
+            problem = f"there is no job {quote(unknown[0])}; separate ids by spaces"
+            raise Invalid(f"line {job.line}: after: {problem}")
+    try:
+        graphlib.TopologicalSorter({job.id: job.after for job in jobs.values()}).prepare()
+    except graphlib.CycleError as error:
+        job = jobs[error.args[1][0]]
+        raise Invalid(f"line {job.line}: after: job {quote(job.id)} waits for itself") from None
+
+
+def write_workload(jobs: Iterable[Job]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_Line.model_fields)
+    for job in jobs:
+        shape = job.shape
+        times = round(job.submitted, 3), round(job.duration, 3)
+        sizes = shape.millicpus / MILLICPUS, shape.memory / MiB, shape.gpu_share / WHOLE_GPU
+        numbers = *times, *sizes, shape.gpu.memory / MiB if shape.gpu else 0
+        words = as_text(shape.app or ""), " ".join(job.after)
+        writer.writerow([job.id, *(f"{number:.12g}" for number in numbers), *words])
+    return text.getvalue()

@@ -1,0 +1,33 @@
+"""Keeps the garbage collector from pausing the daemon to look through a long queue.
+
+Containers hold no cycles, so it has nothing to find there. Freezing also hides whatever else is
+there at that moment, so it is undone when the queue is short again.
+"""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+_LONG = 20_000
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._frozen_at = 0
+        gc.set_threshold(10_000, 10, 10)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
+
+    def note(self, unfinished: int) -> None:
+        if unfinished > self._frozen_at + _LONG:
+            gc.freeze()
+            self._frozen_at = unfinished
+        elif self._frozen_at and unfinished < _LONG // 2:
+            gc.unfreeze()
+            self._frozen_at = 0

@@ -1,0 +1,127 @@
+"""The policy: what a container is expected to add to the bill, here or on a new worker."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.shape import Shape
+from dispatcher.planner.fleet import Fleet
+from dispatcher.planner.menu import Choice
+from dispatcher.planner.room import Room
+from dispatcher.planner.situation import Situation
+from drivers.contract import Tenure
+
+BILLED_AT_LEAST = 60.0
+"""Clouds charge for a first minute in any case, so no worker goes before that."""
+
+WAIT_WORTH = 1
+"""Without patience, sparing a job the wait for a boot is worth this many times that boot's cost."""
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    choice: Choice
+    cost: float
+    """For each container. Costs here are prices times seconds."""
+
+
+class Costs:
+    """For one shape, of which `waiting` containers need room."""
+
+    def __init__(self, situation: Situation, fleet: Fleet, shape: Shape, waiting: int) -> None:
+        self._situation, self._fleet = situation, fleet
+        self._shape, self._waiting = shape, max(1, waiting)
+        now, forecast = situation.now, situation.forecast
+        self.run_time = forecast.run_time(shape, now)
+        stream, mean = forecast.stream(shape.size), self.run_time.mean
+        arrivals = stream.rate(now) * mean
+        # A stream that has flowed for some time is likely to flow for as long again.
+        age = now - stream.since if arrivals else 0
+        self._refill = age / (age + mean) * arrivals / (1 + arrivals)
+        self._demand = self._waiting + int(arrivals * self._refill)
+
+    def _sharing(self, hardware: Hardware, refill: float) -> tuple[int, float]:
+        """How many would share such a machine, and for how much longer than one it would live.
+
+        The slowest of them keeps it, unless others come to fill the slots beside that one.
+        """
+        sharers = min(hardware.copies(self._shape), self._demand)
+        return sharers, refill + (1 - refill) * self.run_time.stretch(sharers)
+
+    def options(self) -> list[Option]:
+        """The types to launch, by cost for each container that they would really hold."""
+        situation = self._situation
+        choices = situation.menu.eligible(self._shape)
+        if self._demand > 1:
+            choices = list(dict.fromkeys([*choices, *situation.menu.larger(self._shape)]))
+        options = [self._option(choice) for choice in choices if choice.tenure is not Tenure.OWNED]
+        options.sort(key=lambda option: round(option.cost, 9))
+        return list(self._affordable(options))
+
+    def _option(self, choice: Choice) -> Option:
+        pool = choice.pool
+        slots = choice.hardware.copies(self._shape) * max(1, pool.max_workers)
+        sharers, stretch = self._sharing(
+            choice.hardware, max(self._refill, 1 - slots / self._waiting)
+        )
+        overhead = self._situation.forecast.boot(pool.name) + (
+            self._situation.rules.idle_timeout or 0
+        )
+        return Option(choice, choice.price * (overhead + self.run_time.mean * stretch) / sharers)
+
+    def _affordable(self, options: list[Option]) -> Iterator[Option]:
+        """A larger type must be within `max_price_factor` of the best, as the eligible ones are."""
+        situation, eligible = self._situation, self._situation.menu.eligible(self._shape)
+        most = (
+            min((o.cost for o in options if o.cost), default=0) * situation.rules.max_price_factor
+        )
+        if options and (wanted := self._copies_wanted(options[0].choice)):
+            roomy = [option for option in options if option.cost <= most]
+            roomy.sort(key=lambda o: -min(wanted, o.choice.hardware.copies(self._shape)))
+            options = list(dict.fromkeys(roomy + options))
+        return (o for o in options if o.cost <= most or o.choice in eligible)
+
+    def _copies_wanted(self, best: Choice) -> int | None:
+        """If `max_workers` of the best type would leave work waiting: how many each should hold."""
+        wanted = -(
+            -self._waiting // max(1, best.pool.max_workers - self._fleet.staying[best.pool.name])
+        )
+        return wanted if wanted > best.hardware.copies(self._shape) else None
+
+    def of_room(self, room: Room, busy_for: float) -> float:
+        """A container pays for the time by which it is expected to lengthen the worker's life."""
+        if (
+            room.offer.tenure is Tenure.OWNED
+            or self._fleet.staying[room.pool.name] <= room.pool.min_workers
+        ):
+            return 0
+        sharers, stretch = self._sharing(room.hardware, self._refill)
+        return room.offer.price * self.run_time.beyond(busy_for) * stretch / sharers
+
+
+def busy_for(situation: Situation, room: Room) -> float:
+    """For how long the worker would live on in any case, at an even chance."""
+    now, forecast, worker = situation.now, situation.forecast, room.worker
+    if room.busy_until is None or now > room.busy_until[1]:
+        ages = {a.shape: now - a.assigned_at for a in worker.attempts.values()} if worker else {}
+        ages |= {group.shape: 0 for group in room.bookings}
+        left = max((forecast.run_time(s, now).left(age, 0.5) for s, age in ages.items()), default=0)
+        room.busy_until = now + left, now + left / 4
+    return room.busy_until[0] - now
+
+
+def keep_for(situation: Situation, room: Room, spare: int) -> float:
+    """How much longer to keep an empty worker, of whose type `spare` are empty.
+
+    Keeping it costs its price, and having it ready saves one boot at that price. So it is kept
+    while the work that its type gets should reach it within the time of a boot.
+    """
+    assert room.worker
+    now, worker, timeout = situation.now, room.worker, situation.rules.idle_timeout
+    if timeout is not None:
+        return worker.idle_since + timeout - now
+    boot = situation.forecast.boot(worker.pool)
+    rate = situation.forecast.stream((worker.pool, worker.type_name)).rate(now)
+    saving = boot * (1 + WAIT_WORTH * (not situation.rules.patience))
+    likely = rate * saving >= spare and now < worker.idle_since + saving
+    return max(worker.launched_at + BILLED_AT_LEAST - now, boot / 8 if likely else 0)

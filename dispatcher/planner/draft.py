@@ -1,0 +1,100 @@
+"""A plan while it is being made. Each decision also changes the planner's picture of the fleet."""
+
+from dataclasses import dataclass, field
+
+from dispatcher.model.records import Container, Worker
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import Reason, WorkerState
+from dispatcher.planner.fleet import Fleet
+from dispatcher.planner.menu import Choice
+from dispatcher.planner.precedence import Precedence
+from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Room, new_room
+from dispatcher.planner.situation import Situation
+from dispatcher.planner.turnover import Turnover
+from drivers.contract import Offer
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    container: Container
+    worker: Worker
+    gpus: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Plan:
+    starts: list[Start] = field(default_factory=list)
+    launches: list[tuple[Room, Shape | None]] = field(default_factory=list)
+    """Each new worker's room, and the shape that asked for it."""
+    drains: dict[Worker, Reason] = field(default_factory=dict)
+    retirements: dict[Worker, Reason] = field(default_factory=dict)
+
+
+class Draft:
+    def __init__(self, situation: Situation, fleet: Fleet, precedence: Precedence) -> None:
+        self.situation, self.fleet, self.precedence = situation, fleet, precedence
+        self.plan = Plan()
+        self.turnover = Turnover(situation, fleet)
+        precedence.begin(situation, self.dismiss)
+
+    def start(self, group: Group, room: Room, shape: Shape | None = None) -> None:
+        """Of the group's first container, which leaves the queue."""
+        if (
+            room.worker
+            and self.precedence.is_empty(room)
+            and room.worker.idle_since < self.situation.now
+        ):
+            self._wanted(room)
+        gpus, container = room.take(shape or group.shape), group[0]
+        assert room.worker and gpus is not None
+        self.plan.starts.append(Start(container, room.worker, gpus))
+        self.precedence.started.setdefault(room, []).append((group.shape, gpus))
+        self._taken(group, room)
+        self.situation.queue.take_first(group)
+        self.trim(group)
+
+    def book(self, group: Group, room: Room) -> None:
+        room.take(group.shape)
+        self.fleet.book(group, room)
+        self._taken(group, room)
+
+    def _taken(self, group: Group, room: Room) -> None:
+        now, forecast = self.situation.now, self.situation.forecast
+        self.fleet.shelf_of(room).put(room)
+        self.precedence.served(group)
+        self.turnover.taken(room, group.shape)
+        left = forecast.run_time(group.shape, now).median
+        if room.busy_until and now + left > room.busy_until[0]:
+            room.busy_until = now + left, now + left / 4
+
+    def _wanted(self, room: Room) -> None:
+        """Work has come that no busy worker could take."""
+        kind = room.pool.name, room.offer.instance_type.name
+        self.situation.forecast.stream(kind).add(self.situation.now, float("inf"))
+
+    def trim(self, group: Group) -> None:
+        """Gives up the bookings that it no longer needs, the latest first."""
+        while len(group.bookings) > len(group):
+            self.fleet.unbook(group, room := group.bookings[-1])
+            self.reckon(room)
+
+    def reckon(self, room: Room) -> None:
+        self.fleet.reckon(room, self.precedence.started.get(room, ()))
+
+    def launch(self, choice: Choice, offer: Offer, shape: Shape | None) -> Room:
+        room = new_room(choice, offer, shape)
+        self.plan.launches.append((room, shape))
+        self._wanted(room)
+        self.fleet.load.add(choice.pool.name, offer, WorkerState.LAUNCHING)
+        self.fleet.staying[choice.pool.name] += 1
+        self.fleet.coming.put(room)
+        self.fleet.grown[room] = None
+        return room
+
+    def dismiss(self, room: Room, reason: Reason) -> None:
+        """It takes no more work, and goes as soon as it is empty."""
+        assert room.worker
+        empty = self.precedence.is_empty(room)
+        (self.plan.retirements if empty else self.plan.drains)[room.worker] = reason
+        self.fleet.withdraw(room)

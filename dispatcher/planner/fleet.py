@@ -1,0 +1,174 @@
+"""The planner's picture of the workers. It is told which have changed, and looks at no others."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+
+from dispatcher.model.records import Worker
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import WorkerMode, WorkerState
+from dispatcher.planner.limits import Load
+from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Room
+from dispatcher.planner.shelves import Shelves
+from dispatcher.planner.situation import RECONNECT_GRACE, Situation
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.rooms: dict[Worker, Room] = {}
+        """Of every worker that is not gone."""
+        self.ready, self.coming = Shelves(), Shelves()
+        self.load = Load()
+        self.staying: Counter[str] = Counter()
+        """By pool, those that are neither leaving, drained nor held."""
+        self.going: dict[Worker, None] = {}
+        """Those that are terminating or draining."""
+        self.types = 0
+        """The menu's bits for the types of the workers that take work."""
+        self.grown: dict[Room, None] = {}
+        """Rooms that may take something that they would not before."""
+        self.unbooked: dict[Group, None] = {}
+        """Groups that have lost a booking."""
+        self._bits: Counter[int] = Counter()
+        self._counted: dict[Worker, tuple[WorkerState, bool, int]] = {}
+        self._alarms: list[tuple[float, int, Worker]] = []
+        self._alarm_of: dict[Worker, float] = {}
+
+    def take_unbooked(self) -> dict[Group, None]:
+        groups, self.unbooked = self.unbooked, {}
+        return groups
+
+    def look_again(self, room: Room, at: float) -> None:
+        assert room.worker
+        if at < self._alarm_of.get(room.worker, float("inf")):
+            self._alarm_of[room.worker] = at
+            heapq.heappush(self._alarms, (at, room.serial, room.worker))
+
+    @property
+    def next_alarm(self) -> float:
+        return self._alarms[0][0] if self._alarms else float("inf")
+
+    def due(self, now: float) -> list[Worker]:
+        found = []
+        while self.next_alarm <= now:
+            at, _, worker = heapq.heappop(self._alarms)
+            if self._alarm_of.get(worker) == at:
+                del self._alarm_of[worker]
+                found.append(worker)
+        return found
+
+    def update(self, workers: Iterable[Worker], situation: Situation) -> None:
+        for worker in workers:
+            self._uncount(worker)
+            if worker.state is WorkerState.GONE:
+                self._alarm_of.pop(worker, None)
+                if room := self.rooms.pop(worker, None):
+                    self._close(room)
+                continue
+            pool = situation.rules.pools[worker.pool]
+            if (room := self.rooms.get(worker)) is None:
+                room = self.rooms[worker] = Room(pool, worker.offer, worker.hardware, worker)
+            elif room.hardware is not worker.hardware or room.pool is not pool:
+                room.describe(pool, worker.hardware)
+            room.bit = situation.menu.bit_of(worker)
+            self._shelve(room, worker, situation)
+            self._count(worker, room)
+
+    def enrol(self, room: Room) -> None:
+        """A launch has given it its worker. The launch itself is counted already."""
+        assert room.worker
+        self.rooms[room.worker] = room
+        self.load.add(room.pool.name, room.offer, WorkerState.LAUNCHING, -1)
+        self.staying[room.pool.name] -= 1
+        self._count(room.worker, room)
+
+    def withdraw(self, room: Room) -> None:
+        """This plan is about to drain or retire its worker."""
+        assert room.worker
+        state, _, bit = self._counted[room.worker]
+        self._tally(room.worker, -1)
+        self._counted[room.worker] = state, False, bit
+        self._tally(room.worker, 1)
+        self.going[room.worker] = None
+        self._close(room)
+
+    def _count(self, worker: Worker, room: Room) -> None:
+        stays = worker.mode is WorkerMode.RUN and not worker.state.leaving
+        self._counted[worker] = worker.state, stays, room.bit
+        self._tally(worker, 1)
+        if worker.state.leaving or (worker.mode is WorkerMode.DRAIN and not worker.owned):
+            self.going[worker] = None
+
+    def _uncount(self, worker: Worker) -> None:
+        if worker in self._counted:
+            self._tally(worker, -1)
+            del self._counted[worker]
+            self.going.pop(worker, None)
+
+    def _tally(self, worker: Worker, sign: int) -> None:
+        state, stays, bit = self._counted[worker]
+        self.load.add(worker.pool, worker.offer, state, sign)
+        if stays:
+            self.staying[worker.pool] += sign
+            self._bits[bit] += sign
+            self.types = self.types | bit if self._bits[bit] else self.types & ~bit
+
+    def _shelve(self, room: Room, worker: Worker, situation: Situation) -> None:
+        takes_work = worker.mode is WorkerMode.RUN and not worker.state.leaving
+        if situation.now < worker.rests_until:
+            self.look_again(room, worker.rests_until)
+            takes_work = False
+        room.ready = worker.state is WorkerState.READY and not worker.strays
+        booting = worker.state.starting and not worker.owned
+        awaited = situation.now < worker.since + RECONNECT_GRACE
+        if takes_work and awaited and not (room.ready or booting):
+            self.look_again(room, worker.since + RECONNECT_GRACE)
+        if (
+            takes_work
+            and worker.pool not in situation.paused
+            and (room.ready or booting or awaited)
+        ):
+            (self.coming if room.ready else self.ready).remove(room)
+            self.reckon(room)
+        else:
+            self._close(room)
+
+    def _close(self, room: Room) -> None:
+        self.ready.remove(room)
+        self.coming.remove(room)
+        self.grown.pop(room, None)
+        for group in room.bookings.copy():
+            self._drop(group, room)
+        room.ready = False
+        room.refill(room.worker.attempts.values() if room.worker else ())
+
+    def reckon(self, room: Room, started: Iterable[tuple[Shape, tuple[str, ...]]] = ()) -> None:
+        """Works out its free room anew. `started` is what it has been given in this very plan."""
+        room.refill(room.worker.attempts.values() if room.worker else ())
+        for shape, gpus in started:
+            room.deduct(shape, gpus)
+        for group in room.bookings.copy():
+            if room.take(group.shape) is None:
+                self._drop(group, room)
+        self.shelf_of(room).put(room)
+        self.grown[room] = None
+
+    def shelf_of(self, room: Room) -> Shelves:
+        return self.ready if room.ready else self.coming
+
+    def book(self, group: Group, room: Room) -> None:
+        """The caller has taken the room."""
+        group.bookings.append(room)
+        room.bookings.append(group)
+
+    def _drop(self, group: Group, room: Room) -> None:
+        self.unbook(group, room)
+        self.unbooked[group] = None
+
+    def unbook(self, group: Group, room: Room) -> None:
+        if group.bookings[-1] is room:
+            group.bookings.pop()
+        else:
+            group.bookings.remove(room)
+        room.bookings.remove(group)

@@ -1,0 +1,238 @@
+"""Who may overtake whom, when there is no room and no worker is to be had.
+
+Small jobs go past one that is stuck, but not so as to delay it: room is reserved for it, or a
+worker makes way for the type that it needs.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from dispatcher.model.records import Attempt, Rank, Worker
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import Reason, WorkerState
+from dispatcher.planner.fleet import Fleet
+from dispatcher.planner.limits import Load, quota_scope
+from dispatcher.planner.menu import Choice
+from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Room
+from dispatcher.planner.situation import Situation
+from dispatcher.planner.turnover import CONFIDENCE
+from drivers.contract import Offer, Tenure
+
+MOST_PASSES = 8
+"""How often a job is overtaken, to save a boot or for a scarce worker, before age alone counts."""
+
+_RIVALS_AT_A_LIMIT = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    group: Group
+    blockers: frozenset[Attempt]
+    """Once these have ended, there is room."""
+    due: float
+    """When that is sure to take until, as far as is known."""
+    likely: float
+
+
+class Precedence:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._stuck: list[tuple[Rank, Group]] = []
+        self.claims: dict[Group, tuple[str, Offer]] = {}
+        """The launch for which workers are making way. None behind it may take its place."""
+        self.started: dict[Room, list[tuple[Shape, tuple[str, ...]]]] = {}
+        """In this plan, so not yet among their workers' attempts."""
+
+    def begin(self, situation: Situation, dismiss: Callable[[Room, Reason], None]) -> None:
+        self.situation, self._dismiss, self.started = situation, dismiss, {}
+
+    def stuck(self) -> Iterator[Group]:
+        return (group for _, group in self._stuck)
+
+    def is_empty(self, room: Room) -> bool:
+        worker = room.worker
+        return not (
+            not worker or worker.attempts or worker.strays or room.bookings or room in self.started
+        )
+
+    def mark(self, group: Group, stuck: bool) -> None:
+        place = group[group.covered].rank() if stuck else None
+        if place != group.place:
+            if group.place:
+                del self._stuck[bisect_left(self._stuck, group.place, key=lambda each: each[0])]
+            if place:
+                insort(self._stuck, (place, group), key=lambda each: each[0])
+            group.place = place
+        if not stuck:
+            self.served(group)
+
+    def served(self, group: Group) -> None:
+        group.passed = 0
+        self.claims.pop(group, None)
+        self._release(group)
+
+    def _release(self, group: Group) -> None:
+        if room := group.reserved:
+            group.reserved = room.reservation = None
+            if room in self._fleet.ready:
+                self._fleet.grown[room] = None
+
+    def breadth(self, group: Group) -> int:
+        """How many of the fleet's types can run it. At equal priority the fewest go first."""
+        return (group.types & self._fleet.types).bit_count() if group.passed < MOST_PASSES else -1
+
+    def load_for(self, group: Group, rank: Rank) -> Load:
+        load = self._fleet.load
+        if claims := [
+            c for g, c in self.claims.items() if g is not group and g.place and g.place < rank
+        ]:
+            load = load.without(())
+            for pool, offer in claims:
+                load.add(pool, offer, WorkerState.READY)
+        return load
+
+    def allows(self, group: Group, rank: Rank, room: Room) -> bool:
+        """Whether the group may take room that it fits. This is when reservations are made."""
+        if not self._stuck or self._stuck[0][0] >= rank:
+            return True
+        held = room.reservation
+        if not (held and held.group.place and held.group.place < rank and held.group is not group):
+            held = self._contest(group, rank, room)
+        if room not in self._fleet.ready:
+            return False
+        return held is None or self._backfills(group.shape, room, held)
+
+    def _contest(self, group: Group, rank: Rank, room: Room) -> Reservation | None:
+        for index, (place, rival) in enumerate(self._stuck):
+            if place >= rank:
+                break
+            if rival is group:
+                continue
+            if rival.types & room.bit and room.could_run(rival.shape):
+                if place[0] == rank[0] and self.breadth(group) < self.breadth(rival):
+                    rival.passed += 1
+                    continue
+                return self._reserve(rival, room)
+            if index < _RIVALS_AT_A_LIMIT and self._make_way(rival, room, place[0] < rank[0]):
+                break
+        return None
+
+    def _reserve(self, rival: Group, room: Room) -> Reservation | None:
+        """A group reserves one worker: of those that others have wanted, the first to have room."""
+        new = self._reservation(rival, room)
+        old, now = rival.reserved, self.situation.now
+        usable = old and old in self._fleet.ready and old.could_run(rival.shape)
+        # Moving forfeits what has been kept free, so it must promise much.
+        if old and usable and self._reservation(rival, old).likely - now <= 2 * (new.likely - now):
+            return None
+        self._release(rival)
+        if room.reservation:
+            self._release(room.reservation.group)
+        rival.reserved, room.reservation = room, new
+        return new
+
+    def _reservation(self, rival: Group, room: Room) -> Reservation:
+        assert room.worker
+        now = self.situation.now
+        ends = {attempt: self._ending(attempt) for attempt in room.worker.attempts.values()}
+        order = sorted(ends, key=lambda attempt: ends[attempt][1])
+
+        def enough(ended: int) -> bool:
+            return self._with_started(room, order[ended:]).gpus_for(rival.shape) is not None
+
+        blockers = order[: bisect_left(range(len(order)), True, key=enough)]
+        due, likely = (max((ends[b][n] for b in blockers), default=0) for n in (0, 1))
+        return Reservation(rival, frozenset(blockers), now + due, now + likely)
+
+    def _ending(self, attempt: Attempt) -> tuple[float, float]:
+        """For how long it will surely run, by its history or else its limit, and likely."""
+        now, limit = self.situation.now, attempt.shape.max_runtime
+        age = now - attempt.assigned_at
+        run_time = self.situation.forecast.run_time(attempt.shape, now)
+        most = max(0, limit - age) if limit else float("inf")
+        sure = run_time.left(age, 1 - CONFIDENCE) if run_time.known else most if limit else 0
+        return min(sure, most), min(run_time.left(age, 0.5), most)
+
+    def _with_started(self, room: Room, attempts: list[Attempt]) -> Room:
+        future = room.holding(attempts)
+        for shape, gpus in self.started.get(room, ()):
+            future.deduct(shape, gpus)
+        return future
+
+    def _backfills(self, shape: Shape, room: Room, held: Reservation) -> bool:
+        """It would have ended by the time that the room is there, or it fits beside."""
+        assert room.worker
+        now = self.situation.now
+        run_time = self.situation.forecast.run_time(shape, now)
+        lasts = run_time.left(0, CONFIDENCE) if run_time.known else float("inf")
+        if now + min(lasts, shape.max_runtime or lasts) <= held.due:
+            return True
+        staying = [a for a in room.worker.attempts.values() if a not in held.blockers]
+        future = self._with_started(room, staying)
+        future.deduct(shape, room.gpus_for(shape) or ())
+        return future.gpus_for(held.group.shape) is not None
+
+    def offer_idle(self, room: Room) -> None:
+        """An empty worker that nothing wants goes at once, if that helps any job."""
+        for rival in list(islice(self.stuck(), _RIVALS_AT_A_LIMIT)):
+            if self._make_way(rival, room, urgent=True):
+                return
+
+    def _make_way(self, rival: Group, room: Room, urgent: bool) -> bool:
+        """Drains the worker if the rival's launch needs its place under some limit."""
+        worker, empty = room.worker, self.is_empty(room)
+        if not worker or worker.owned:
+            return False
+        # A drain may take long, so an empty worker does not leave the matter to one.
+        going = [w for w in self._fleet.going if not (empty and w.attempts)]
+        for choice in self.situation.menu.eligible(rival.shape):
+            launches = -(-rival.uncovered // choice.hardware.copies(rival.shape)) if empty else 1
+            limit = self._obstacle(choice, going, min(launches, len(going) + 1))
+            if limit is None:
+                return False
+            if not _relieves(worker, limit.code, choice):
+                continue
+            rented = [other for other in self._fleet.rooms if _may_go(other)]
+            if isinstance(
+                offer := self.situation.offer(choice, self._fleet.load.without(rented)), Reason
+            ):
+                continue
+            if not (urgent and empty) and rival.passed < MOST_PASSES:
+                rival.passed += 1
+                return False
+            self.claims[rival] = choice.pool.name, offer
+            why = f"waiting jobs need a {choice.name}, and there was no room under {limit.code}"
+            self._dismiss(room, Reason("making_way", why))
+            return True
+        return False
+
+    def _obstacle(self, choice: Choice, going: list[Worker], launches: int) -> Reason | None:
+        if choice.tenure is Tenure.OWNED:
+            return Reason("no_room", "")
+        load = self._fleet.load.without(going)
+        for _ in range(launches):
+            if isinstance(offer := self.situation.offer(choice, load), Reason):
+                return offer
+            load.add(choice.pool.name, offer, WorkerState.READY)
+        return None
+
+
+def _may_go(worker: Worker) -> bool:
+    return not worker.owned and worker.mode != "hold"
+
+
+def _relieves(worker: Worker, limit: str, choice: Choice) -> bool:
+    pool = choice.pool.name
+    match limit:
+        case "max_workers":
+            return worker.pool == pool
+        case "max_hourly_cost":
+            return worker.offer.price > 0
+        case "quota":
+            return quota_scope(worker.pool, worker.offer) == quota_scope(pool, choice.offers[0])
+    return False

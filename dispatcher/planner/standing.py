@@ -1,0 +1,99 @@
+"""Workers without work: those that are kept in any case, and when the others go."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from dispatcher.model.records import Worker
+from dispatcher.model.states import Reason, WorkerMode, WorkerState
+from dispatcher.model.units import format_duration
+from dispatcher.planner.costs import keep_for
+from dispatcher.planner.draft import Draft
+from dispatcher.planner.menu import Choice
+from dispatcher.planner.room import Room
+from drivers.contract import Offer, Tenure
+
+
+def keep_standing_workers(draft: Draft) -> None:
+    """Launches each owned machine, and the cheapest type on demand up to `min_workers`."""
+    situation, fleet = draft.situation, draft.fleet
+
+    def launched(choice: Choice) -> bool:
+        if isinstance(offer := situation.offer(choice, fleet.load), Offer):
+            draft.launch(choice, offer, None)
+        return isinstance(offer, Offer)
+
+    for choice in situation.menu.owned:
+        if not fleet.load.has_machine(choice.name):
+            launched(choice)
+    for pool in situation.rules.pools.values():
+        for choice in situation.menu.choices if fleet.staying[pool.name] < pool.min_workers else ():
+            if choice.pool is pool and not choice.spot and choice.tenure is not Tenure.OWNED:
+                while fleet.staying[pool.name] < pool.min_workers and launched(choice):
+                    pass
+
+
+class Idle:
+    def __init__(self) -> None:
+        self._rooms: dict[Room, tuple[str, str]] = {}
+        self._spare: Counter[tuple[str, str]] = Counter()
+        self._postponed: dict[Room, None] = {}
+
+    def review(
+        self, draft: Draft, changed: Iterable[Room], unfinished: bool, stuck_anew: bool
+    ) -> None:
+        """No worker goes while the plan is `unfinished`, since the rest of it may want that one."""
+        self._postponed.update(dict.fromkeys([*changed, *draft.precedence.started]))
+        if unfinished:
+            return
+        rooms, self._postponed = list(self._postponed), {}
+        for room in rooms:
+            self._note(draft, room)
+        if next(draft.precedence.stuck(), None) is not None:
+            for room in _dearest_first(self._rooms if stuck_anew else rooms):
+                if self._note(draft, room):
+                    draft.precedence.offer_idle(room)
+        for room in _dearest_first(rooms):
+            if self._note(draft, room):
+                self._judge(draft, room)
+            elif room.worker and _has_drained(draft, room, room.worker) and room.worker.mode_reason:
+                draft.dismiss(room, room.worker.mode_reason)
+
+    def _note(self, draft: Draft, room: Room) -> bool:
+        """Whether it is empty, ready for work, and ours to let go."""
+        if kind := self._rooms.pop(room, None):
+            self._spare[kind] -= 1
+        worker = room.worker
+        if not worker or worker.owned or worker.state is not WorkerState.READY:
+            return False
+        if worker.mode is not WorkerMode.RUN or worker in draft.plan.retirements:
+            return False
+        if empty := draft.precedence.is_empty(room):
+            self._rooms[room] = kind = worker.pool, worker.type_name
+            self._spare[kind] += 1
+        return empty
+
+    def _judge(self, draft: Draft, room: Room) -> None:
+        assert room.worker
+        situation, pool = draft.situation, room.pool
+        if draft.fleet.staying[pool.name] <= pool.min_workers:
+            draft.fleet.look_again(room, situation.now + max(1, situation.forecast.boot(pool.name)))
+        elif (longer := keep_for(situation, room, self._spare[self._rooms[room]])) > 0:
+            draft.fleet.look_again(room, situation.now + longer)
+        else:
+            idle = format_duration(situation.now - room.worker.idle_since)
+            draft.dismiss(room, Reason("idle", f"it was idle for {idle}"))
+            self._note(draft, room)
+
+
+def _dearest_first(rooms: Iterable[Room]) -> list[Room]:
+    return sorted(rooms, key=lambda room: -room.offer.price)
+
+
+def _has_drained(draft: Draft, room: Room, worker: Worker) -> bool:
+    if worker.mode is not WorkerMode.DRAIN or worker.state.leaving or not worker.instance:
+        return False
+    if not draft.precedence.is_empty(room):
+        return False
+    if worker.owned:  # It stays drained, unless the config no longer has a place for it.
+        return bool(worker.mode_reason and worker.mode_reason.code == "config")
+    return worker.state is WorkerState.READY or not worker.adopted  # Else it may be at work.

@@ -1,0 +1,31 @@
+"""Virtual time, and what is due when."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+
+class Clock:
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self._due: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+
+    @property
+    def next(self) -> float:
+        return self._due[0][0] if self._due else math.inf
+
+    def at(self, time: float, action: Callable[..., object], *arguments: Any) -> None:
+        heapq.heappush(self._due, (time, next(self._order), action, arguments))
+
+    def after(self, seconds: float, action: Callable[..., object], *arguments: Any) -> None:
+        self.at(self.now + seconds, action, *arguments)
+
+    def advance_to(self, time: float) -> None:
+        """Does all that is due by then, each at its time."""
+        while self.next <= time:
+            self.now, _, action, arguments = heapq.heappop(self._due)
+            action(*arguments)
+        self.now = max(self.now, time)

@@ -1,0 +1,149 @@
+"""A cloud that has every type in stock, boots in a fixed time, and may take spot instances back."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from dispatcher.core import effects, events
+from dispatcher.documents.workload import Job
+from dispatcher.model.hardware import LISTED_MEMORY_PERCENT, Hardware
+from dispatcher.model.records import SECONDS_PER_HOUR, PendingLaunch
+from dispatcher.model.rules import Rules
+from dispatcher.planner.menu import listed_offers
+from dispatcher.sim.clock import Clock
+from drivers.contract import Instance, InstanceState, Offer, SshEndpoint
+
+STORE_ID = "simulated"
+
+_UNHURRIED = 600.0
+"""Listings take real time. Far from any limit nothing waits for them, so they are answered late."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    boot: float = 60
+    spot: bool = False
+    interruptions: float = 0
+    """Of each spot worker, in an hour."""
+    seed: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Machine:
+    id: str
+    pool: str
+    offer: Offer
+    instance: Instance
+    launched: float
+    ready: float
+    terminated: float = math.inf
+    worker: str = ""
+    runs: list[Run] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    job: Job
+    attempt: str
+    machine: Machine
+    gpus: tuple[str, ...]
+    waited: float
+    start: float
+    end: float = math.inf
+    preempted: bool = False
+
+
+class Cloud:
+    def __init__(
+        self,
+        settings: Settings,
+        rules: Rules,
+        clock: Clock,
+        tell: Callable[[events.Event], object],
+        on_notice: Callable[[Machine], None],
+    ) -> None:
+        self.settings = settings
+        self.machines: list[Machine] = []
+        self.alive: dict[str, Machine] = {}
+        self.of_worker: dict[str, Machine] = {}
+        self._rules, self._clock, self._tell, self._on_notice = rules, clock, tell, on_notice
+        self._random = random.Random(settings.seed)
+        self._questions: dict[str, float] = {}
+        self._offered: set[str] = set()
+        self._listed: set[str] = set()
+        self._gone: dict[str, list[Machine]] = {name: [] for name in rules.pools}
+        """Those whose termination no listing has shown yet."""
+
+    def perform(self, effect: effects.Effect) -> None:
+        match effect:
+            case effects.ListOffers(pool, asked_at) if pool not in self._offered:
+                self._offered.add(pool)
+                offers = listed_offers(self._rules.pools[pool].instance_types)
+                offers = [offer for offer in offers if self.settings.spot or not offer.spot]
+                self._answer(events.OffersListed(pool, asked_at, offers))
+            case effects.ListInstances(pool, asked_at) if pool not in self._listed:
+                self._listed.add(pool)
+                self._answer(events.InstancesListed(pool, asked_at, []))
+            case effects.ListInstances(pool, asked_at):
+                self._questions[pool] = asked_at
+            case effects.LaunchInstances(launch):
+                made = [self._rent(launch) for _ in range(launch.count)]
+                self._answer(events.Launched(launch.token, made))
+            case effects.Connect(worker, SshEndpoint(host=id)):
+                self.of_worker[worker] = self.alive[id]
+                self.alive[id].worker = worker
+            case effects.TerminateInstances(pool, ids):
+                for machine in filter(None, (self.alive.pop(id, None) for id in ids)):
+                    machine.terminated = self._clock.now
+                    self._gone[pool].append(machine)
+
+    def _answer(self, event: events.Event) -> None:
+        self._clock.after(0, self._tell, event)
+
+    def list_if_needed(self) -> None:
+        for pool, gone in self._gone.items():
+            if not gone:
+                continue
+            most = self._rules.pools[pool].max_workers
+            pressing = (
+                self._rules.max_hourly_cost is not None or len(self.alive) + len(gone) >= most
+            )
+            if pool not in self._questions:
+                if pressing and self._clock.next > self._clock.now + 1:
+                    self._clock.after(1, lambda: None)  # The core asks when it next looks.
+            elif pressing or self._clock.now > self._questions[pool] + _UNHURRIED:
+                listed = [
+                    machine.instance for machine in self.alive.values() if machine.pool == pool
+                ]
+                asked_at = self._questions.pop(pool)
+                self._answer(events.InstancesListed(pool, asked_at, listed))
+                # A list says nothing of instances that are newer than the question.
+                self._gone[pool] = [m for m in self._gone[pool] if m.launched >= asked_at]
+
+    def _rent(self, launch: PendingLaunch) -> Instance:
+        id, now, tags = str(len(self.machines) + 1), self._clock.now, launch.tags(STORE_ID)
+        endpoint = SshEndpoint(id, 22)
+        instance = Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)
+        machine = Machine(id, launch.pool, launch.offer, instance, now, now + self.settings.boot)
+        self.machines.append(machine)
+        self.alive[id] = machine
+        self._clock.at(machine.ready, self._boot, machine)
+        if launch.offer.spot and self.settings.interruptions:
+            life = self._random.expovariate(self.settings.interruptions / SECONDS_PER_HOUR)
+            self._clock.at(machine.ready + life, self._interrupt, machine)
+        return instance
+
+    def _boot(self, machine: Machine) -> None:
+        listed = Hardware.listed(machine.offer.instance_type)
+        memory = listed.memory * LISTED_MEMORY_PERCENT // 100
+        engines = "docker", "podman", "apptainer"
+        hardware = replace(listed, memory=memory, engines=engines, measured=True)
+        self._tell(events.LinkUp(machine.worker, hardware, {}))
+
+    def _interrupt(self, machine: Machine) -> None:
+        if machine.id in self.alive:
+            self._tell(events.PreemptionNotice(machine.worker))
+            self._on_notice(machine)

@@ -1,0 +1,128 @@
+"""Feeds a workload's jobs to the real core, and plays their agents.
+
+A job's duration is known only here. The core learns of it as the daemon would, when the job ends.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from dispatcher.core import effects, events
+from dispatcher.core.changes import Stored, Submission
+from dispatcher.core.core import Core
+from dispatcher.documents.validate import Invalid
+from dispatcher.documents.workload import Job
+from dispatcher.model.rules import Rules
+from dispatcher.model.states import JobState, Outcome
+from dispatcher.sim.clock import Clock
+from dispatcher.sim.cloud import STORE_ID, Cloud, Machine, Run, Settings
+
+_SHORTEST_BOOT = 0.001
+_PATIENCE = 86400.0
+"""With jobs queued and nothing else to come, so long without a start means never."""
+
+
+class Replay:
+    def __init__(self, jobs: Sequence[Job], rules: Rules, settings: Settings) -> None:
+        self.jobs, self.failed = jobs, 0
+        self.runs: list[Run] = []
+        self.clock = Clock(jobs[0].submitted)
+        settings = replace(settings, boot=max(settings.boot, _SHORTEST_BOOT))
+        self.cloud = Cloud(settings, rules, self.clock, self._tell, self._preempt)
+        self._core = Core(Stored(STORE_ID), rules, self.clock.now)
+        self._shapes = {
+            shape: replace(shape, spot="prefer" if settings.spot else "never")
+            for shape in {job.shape for job in jobs}
+        }
+        self._queued: dict[str | None, tuple[Job, float]] = {}
+        """By container, with when it joined the queue."""
+        self._ready: list[Job] = []
+        self._missing = Counter({job.id: 1 + len(job.after) for job in jobs})
+        self._dependents: defaultdict[str, list[Job]] = defaultdict(list)
+        self._ended = 0
+        for job in jobs:
+            if not self._core.state.menu.types_for(self._shapes[job.shape]):
+                raise Invalid(f"line {job.line}: {self._core.state.menu.refusal(job.shape)}")
+            self.clock.at(job.submitted, self._count_down, job)
+            for parent in job.after:
+                self._dependents[parent].append(job)
+
+    def run(self, on_progress: Callable[[int], object] = lambda ended: None) -> "Replay":
+        """Until every job has ended, and every worker is gone that `min_workers` lets go."""
+        clock, core = self.clock, self._core
+        standing = sum(pool.min_workers for pool in core.state.rules.pools.values())
+        news_at = clock.now
+        while self._ended < len(self.jobs) or len(self.cloud.alive) > standing:
+            for effect in core.settle(clock.now)[1]:
+                if isinstance(effect, effects.StartAttempt):
+                    self._start(effect)
+                elif not isinstance(effect, effects.Notice):
+                    self.cloud.perform(effect)
+            self.cloud.list_if_needed()
+            if self._ended == len(self.jobs) and len(self.cloud.alive) <= standing:
+                break
+            news_at = clock.now if clock.next < math.inf else news_at
+            if (
+                due := min(clock.next, core.wake_at)
+            ) > news_at + _PATIENCE and clock.next == math.inf:
+                if not self._queued:
+                    break
+                raise Invalid(self._why_stuck())
+            clock.advance_to(due)
+            self._submit_ready()
+            on_progress(self._ended)
+        for machine in self.cloud.alive.values():
+            machine.terminated = clock.now
+        return self
+
+    def _why_stuck(self) -> str:
+        container = next(iter(self._core.state.containers.values()))
+        reason = self._core.explainer(self.clock.now).why(container)
+        return (
+            f"line {self._queued[container.id][0].line}: it would wait for ever: {reason.message}"
+        )
+
+    def _tell(self, event: events.Event) -> object:
+        return self._core.handle(event, self.clock.now)
+
+    def _count_down(self, job: Job) -> None:
+        self._missing[job.id] -= 1
+        if not self._missing[job.id]:
+            self._ready.append(job)
+
+    def _submit_ready(self) -> None:
+        jobs, self._ready = self._ready, []
+        if jobs:
+            new = [events.NewJob(self._shapes[job.shape]) for job in jobs]
+            submission = self._tell(events.Submitted("simulate", new))
+            assert isinstance(submission, Submission)
+            for container, job in zip(submission.containers, jobs, strict=True):
+                self._queued[container] = job, self.clock.now
+
+    def _start(self, order: effects.StartAttempt) -> None:
+        (job, since), now = self._queued[order.container], self.clock.now
+        machine = self.cloud.of_worker[order.worker]
+        self.runs.append(run := Run(job, order.attempt, machine, order.gpus, now - since, now))
+        machine.runs.append(run)
+        self.clock.after(job.duration, self._end, run, Outcome.SUCCEEDED)
+
+    def _preempt(self, machine: Machine) -> None:
+        """Its attempts stop on the notice, and their work is lost."""
+        for run in machine.runs:
+            self._end(run, Outcome.PREEMPTED)
+
+    def _end(self, run: Run, outcome: Outcome) -> None:
+        if run.end < math.inf:
+            return
+        run.end, run.preempted = self.clock.now, outcome is Outcome.PREEMPTED
+        state = self._core.state
+        container = state.containers[state.attempts[run.attempt].container]
+        self._tell(events.AttemptEnded(run.machine.worker, run.attempt, outcome, 0))
+        self._queued[container.id] = run.job, self.clock.now
+        if container.state.final:
+            del self._queued[container.id]
+            self._ended += 1
+            self.failed += container.state is JobState.FAILED
+            for dependent in self._dependents.pop(run.job.id, ()):
+                self._count_down(dependent)

@@ -1,0 +1,164 @@
+import csv
+import json
+import random
+from collections import defaultdict
+from xml.etree import ElementTree
+
+import pytest
+
+from dispatcher.documents.validate import Invalid
+from dispatcher.documents.workload import read_workload
+from tests.support.daemon import cli
+
+CATALOG = """\
+name,arch,cpus,memory_mib,gpus,gpu_memory_mib,price,spot_price
+arm,arm64,8,32768,0,0,0.01,
+one,amd64,1,4096,0,0,0.06,0.02
+four,amd64,4,16384,0,0,0.18,0.06
+gpu,amd64,8,32768,2,16384,1.2,
+"""
+TYPES = {row["name"]: row for row in csv.DictReader(CATALOG.splitlines())}
+HEADER = "id,submit_s,duration_s,cpus,memory_mib,gpus,gpu_memory_mib,app,after\n"
+SMALL = HEADER + "1,0,90.5,1,1024,0,0,a,\n2,10,30,0.5,2048,0.25,4096,b,1\n"
+
+
+def mixed(count=300):
+    chance = random.Random(1)
+    rows = (
+        [
+            n,
+            n * 7,
+            chance.choice([0, 3, 40, 900]),
+            chance.choice([0, 0.5, 1, 3]),
+            chance.choice([512, 3000]),
+            chance.choice([0, 0, 0, 0.3, 1, 2]),
+            0,
+            chance.choice("abc"),
+            " ".join(map(str, chance.sample(range(n), min(n, chance.choice([0, 0, 2]))))),
+        ]
+        for n in range(count)
+    )
+    return HEADER + "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    def run(workload, *options):
+        (tmp_path / "work.csv").write_text(workload)
+        (tmp_path / "types.csv").write_text(CATALOG)
+        return cli("simulate", tmp_path / "work.csv", "--catalog", tmp_path / "types.csv", *options)
+
+    return run
+
+
+def test_the_schedule_adds_up_to_the_bill_and_breaks_no_rule(simulate, tmp_path):
+    jobs = {row["id"]: row for row in csv.DictReader(mixed().splitlines())}
+    report = json.loads(simulate(mixed(), "--json", "--boot=45s", "--schedule", tmp_path).stdout)
+    workers = {row["id"]: row for row in csv.DictReader((tmp_path / "workers.csv").open())}
+    runs = {row["job"]: row for row in csv.DictReader((tmp_path / "attempts.csv").open())}
+
+    def span(row, start, end):
+        return float(row[f"{start}_s"]), float(row[f"{end}_s"])
+
+    bill = 0
+    for worker in workers.values():
+        launched, terminated = span(worker, "launched", "terminated")
+        bill += (
+            float(TYPES[worker["instance_type"]]["price"]) * max(60, terminated - launched) / 3600
+        )
+        assert float(worker["ready_s"]) == pytest.approx(launched + 45)
+    assert report["cost"] == pytest.approx(bill) == pytest.approx(sum(report["spent_on"].values()))
+    assert (report["jobs"], report["workers"], runs.keys()) == (300, len(workers), jobs.keys())
+
+    waits = []
+    for id, run in runs.items():
+        (start, end), job, worker = span(run, "start", "end"), jobs[id], workers[run["worker"]]
+        parents = [float(runs[parent]["end_s"]) for parent in job["after"].split()]
+        waits.append(start - max([float(job["submit_s"]), *parents]))
+        assert float(worker["ready_s"]) <= start and end <= float(worker["terminated_s"])
+        assert end - start == pytest.approx(float(job["duration_s"]))
+        used, has = defaultdict(float), TYPES[worker["instance_type"]]
+        for other, beside in runs.items():
+            since, until = span(beside, "start", "end")
+            if beside["worker"] == run["worker"] and since <= start < until:
+                used["cpus"] += float(jobs[other]["cpus"]) / float(has["cpus"])
+                used["memory"] += float(jobs[other]["memory_mib"]) / (
+                    float(has["memory_mib"]) * 0.95 - 256
+                )
+                for device in beside["gpus"].split():
+                    used[range(int(has["gpus"]))[int(device)]] += min(1, float(jobs[other]["gpus"]))
+        assert max(used.values(), default=0) <= 1 + 1e-9 and has["arch"] == "amd64"
+    assert min(waits) >= 0 and report["mean_wait"] == pytest.approx(sum(waits) / 300)
+    assert report["p95_wait"] == pytest.approx(sorted(waits)[284])
+
+
+def test_it_says_where_the_money_went_and_draws_the_fleet(simulate, tmp_path):
+    done = simulate(HEADER + "1,0,3540,2,8000,0,0,,\n", "--plot", tmp_path / "fleet.svg")
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert {"cost: $0.1800", "boot: $0.003000 (2%)", "idle: $0.00 (0%)", "mean wait: 60.0s"} < set(
+        lines
+    )
+    words = [each.text for each in ElementTree.parse(tmp_path / "fleet.svg").iterfind("{*}text")]
+    assert {"Workers", "Waiting jobs", "0.18", "1h"} < set(words)
+
+
+def test_spot_is_cheaper_and_its_interruptions_follow_the_seed(simulate):
+    def report(*options):
+        return json.loads(simulate(mixed(100), "--json", *options).stdout)
+
+    stormy = ["--spot", "--interruptions=2"]
+    assert report("--spot")["cost"] < report()["cost"]
+    assert report(*stormy) == report(*stormy) != report(*stormy, "--seed=1")
+    assert report(*stormy)["preemptions"] > 0
+
+
+def test_a_configs_limits_and_scheduling_apply(simulate, tmp_path):
+    def report(scheduling, **pool):
+        pool = {"driver": "ec2", "options": {"region": "us-east-1"}, "include": "one", **pool}
+        config = {"cluster": "c", "scheduling": scheduling, "pools": {"p": pool}}
+        (tmp_path / "c.json").write_text(json.dumps(config))
+        three = HEADER + "".join(f"{n},0,1000,1,512,0,0,,\n" for n in range(3))
+        return simulate(three, "--json", "--config", tmp_path / "c.json")
+
+    serial = json.loads(report({"idle_timeout": "1h"}, max_workers=1).stdout)
+    assert (serial["workers"], serial["p95_wait"]) == (1, 2060)
+    assert serial["spent_on"]["idle"] == pytest.approx(0.06)
+    assert "line 2: it would wait for ever: " in report({"max_hourly_cost": 0.01}).stderr
+
+
+def test_a_job_that_no_type_fits_is_named(simulate):
+    done = simulate(SMALL + "3,0,1,99,512,0,0,,\n")
+    assert (done.returncode, "work.csv: line 4: No instance type" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeffMay's jobs\r\n\r\n"
+        + SMALL.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+        SMALL.replace(HEADER, HEADER.upper()).replace("1024", '"1,024"') + ",,,,,,,,\n",
+    ],
+)
+def test_a_workload_as_a_spreadsheet_saves_it_reads_the_same(saved):
+    def gist(text):
+        return [
+            (j.id, j.submitted, j.duration, j.shape, j.after) for j in read_workload(text.encode())
+        ]
+
+    assert gist(saved) == gist(SMALL)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("b,1", "b,7", "line 3: after: there is no job '7'"),
+        ("a,\n", "a,2\n", "waits for itself"),
+        ("2,10", "1,10", "line 3: id '1' is already on line 2"),
+        ("90.5", "-1", "line 2: duration_s: must be at least 0"),
+        ("90.5", "00:01:30", "line 2: duration_s: '00:01:30' is not a number"),
+        ("0.25", "1.5", "line 3: gpus: must be whole GPUs, or a fraction of one"),
+    ],
+)
+def test_a_mistake_in_a_workload_is_named(old, new, cause):
+    with pytest.raises(Invalid, match=cause):
+        read_workload(SMALL.replace(old, new).encode())
