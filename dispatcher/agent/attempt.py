@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import processes, supervisor
-from .engines import Engine
+from .crew import Crew
 from .folder import Folder
-from .logfile import LogFile
+from .logfile import TAIL, LogFile
 from .protocol import LOG_CHUNK, STREAMS, Order, encode
 
 
@@ -19,25 +19,22 @@ class Attempt:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.pulse: int | None = None
-        """Readable when there is news. None once the supervisor has exited."""
+        """Readable when there is news. None once the supervisor has finished or died."""
         self._offsets: dict[str, int] | None = None
         """How much of each wanted log was sent. None unless the dispatcher awaits more."""
         self._told_started = False
         self._salvaged = False
 
     @classmethod
-    def start(cls, folder: Folder, order: Order, engine: Engine | None) -> Attempt:
+    def start(cls, folder: Folder, order: Order, crew: Crew) -> Attempt:
         folder.path.mkdir()
         folder.write("order.json", order)
         folder.reserve("result.json")
         attempt = cls(folder)
-        # Opened before the fork, so that a stop that comes at once is not missed.
+        # Opened before it begins, so that a stop that comes at once is not missed.
         control = folder.open_fifo("control", os.O_RDWR)
         try:
-            attempt._supervise(
-                lambda pulse: supervisor.Supervisor(folder, order, engine, pulse, control).run(),
-                control,
-            )
+            attempt._supervise(lambda pulse: crew.assign(folder, pulse, control))
         finally:
             os.close(control)
         return attempt
@@ -50,12 +47,15 @@ class Attempt:
         attempt.take_pulse()
         return attempt if attempt.pulse is not None or folder.has("claimed") else None
 
-    def _supervise(self, work: Callable[[int], None], *keep: int) -> None:
+    def _supervise(self, begin: Callable[[int], object]) -> None:
         # Holding it for reading too spares the supervisor SIGPIPE while there is no agent.
         held = self.folder.open_fifo("pulse", os.O_RDWR)
         try:
             self.pulse = self.folder.open_fifo("pulse", os.O_RDONLY)
-            processes.fork(lambda: work(held), keep=[held, *keep])
+            begin(held)
+        except OSError:
+            self.close()
+            raise
         finally:
             os.close(held)
 
@@ -70,7 +70,10 @@ class Attempt:
         unfinished = self.folder.has("claimed") and not self.folder.read("result.json")
         if unfinished and not self._salvaged:
             self._salvaged = True
-            self._supervise(lambda _: supervisor.salvage(self.folder))
+            self._supervise(self._salvage)
+
+    def _salvage(self, pulse: int) -> None:
+        processes.fork(lambda: supervisor.salvage(self.folder), keep=[pulse])
 
     def close(self) -> None:
         if self.pulse is not None:
@@ -107,6 +110,9 @@ class Attempt:
         return encode("ended", attempt=id, ago=ago, **result)
 
     def _log(self, stream: str, offsets: dict[str, int]) -> bytes:
+        # Most looks find nothing, and these two cost far less than a read.
+        if not (self.folder.has(stream) or self.folder.has(f"{stream}{TAIL}")):
+            return b""
         offset, data = LogFile(self.folder.path / stream).read(offsets[stream], LOG_CHUNK)
         if not data:
             return b""

@@ -30,37 +30,47 @@ class Folder:
         self.attempt = path.name
         self.home = path.parent.parent
 
+    def file(self, name: str) -> str:
+        """Text, since making `Path`s was much of what a short attempt cost."""
+        return f"{self.path}/{name}"
+
     def has(self, name: str) -> bool:
-        return (self.path / name).exists()
+        try:
+            os.stat(self.file(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def read(self, name: str) -> Any:
         """None if it is missing, or was cut short by a power failure."""
         try:
-            return json.loads((self.path / name).read_bytes())
+            return json.loads(read_file(self.file(name)).decode())
         except (FileNotFoundError, ValueError):
             return None
 
     def write(self, name: str, value: Any, durable: bool = False) -> None:
-        draft = self.path / f"{name}.new"
-        # Emptying it first would give up the space that `reserve` took.
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-            file.write(json.dumps(value))
-            file.truncate()
+        draft = self.file(f"{name}.new")
+        _overwrite(draft, json.dumps(value).encode())
         if durable:
             sync(draft)
-        draft.replace(self.path / name)
+        os.replace(draft, self.file(name))
         if durable:
             sync(self.path)
 
     def reserve(self, name: str) -> None:
         """Lets the next `write` succeed on a disk that has filled meanwhile."""
         with contextlib.suppress(OSError):
-            (self.path / f"{name}.new").write_bytes(b" " * _RESERVE)
+            _overwrite(self.file(f"{name}.new"), b" " * _RESERVE)
+
+    def claim(self) -> None:
+        os.close(os.open(self.file("claimed"), os.O_WRONLY | os.O_CREAT, 0o666))
+        # Or else a power failure could leave no trace of an attempt that ran.
+        sync(self.file("order.json"), self.path, self.path.parent)
 
     def open_fifo(self, name: str, mode: int) -> int:
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(self.path / name, 0o600)
-        return os.open(self.path / name, mode | os.O_NONBLOCK)
+            os.mkfifo(self.file(name), 0o600)
+        return os.open(self.file(name), mode | os.O_NONBLOCK)
 
     def ask_to_stop(self) -> None:
         with contextlib.suppress(OSError):  # Nobody listens once it has ended.
@@ -71,7 +81,32 @@ class Folder:
                 os.close(control)
 
 
-def sync(*paths: Path) -> None:
+def _overwrite(path: str, data: bytes) -> None:
+    # Emptying it first would give up the space that `reserve` took.
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        written = 0
+        while written < len(data):
+            written += os.write(descriptor, data[written:])
+        if os.fstat(descriptor).st_size > written:
+            os.ftruncate(descriptor, written)
+    finally:
+        os.close(descriptor)
+
+
+def read_file(path: str) -> bytes:
+    """In half the system calls that `open` makes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = b""
+        while more := os.read(descriptor, 2**16):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def sync(*paths: Path | str) -> None:
     """Makes those that exist outlast a power failure, where the file system can."""
     for path in paths:
         with contextlib.suppress(OSError):

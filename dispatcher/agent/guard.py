@@ -4,14 +4,16 @@
 
 home/contact   touched whenever the dispatcher is heard from
 home/held      exists while the machine must stay on
-home/attempts  locked, shared, by each supervisor
+home/attempts  locked, shared, for each running attempt
 """
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 NOTICE_LINK = ".dispatcher-notice"
@@ -20,7 +22,12 @@ NOTICE_LINK = ".dispatcher-notice"
 
 def has_notice(home: Path) -> bool:
     """Whether the cloud is taking this machine back."""
-    return os.path.exists(home.parent.parent / NOTICE_LINK)
+    return os.access(_notice_link(home), os.F_OK)
+
+
+@functools.cache
+def _notice_link(home: Path) -> str:
+    return str(home.parent.parent / NOTICE_LINK)
 
 
 def note_contact(home: Path) -> None:
@@ -35,7 +42,13 @@ def hold(home: Path, held: bool) -> None:
         (home / "held").unlink(missing_ok=True)
 
 
-def keep_machine_on(home: Path) -> None:
-    """For as long as this process lives. Unlike a file, a lock cannot outlast a crash."""
-    with contextlib.suppress(OSError):  # Some network file systems have no such locks.
-        fcntl.flock(os.open(home / "attempts", os.O_RDONLY), fcntl.LOCK_SH)
+@contextlib.contextmanager
+def keeping_machine_on(home: Path) -> Iterator[None]:
+    """Unlike a file, a lock cannot outlast a crash."""
+    attempts = os.open(f"{home}/attempts", os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no such locks.
+            fcntl.flock(attempts, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(attempts)

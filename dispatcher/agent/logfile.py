@@ -10,6 +10,9 @@ import contextlib
 import os
 from pathlib import Path
 
+TAIL = ".tail"
+"""Ends the name of the directory that holds what follows the head."""
+
 _TAIL_PIECES = 8
 """The tail is dropped a piece at a time, so it holds at least seven eighths of its half."""
 
@@ -19,7 +22,7 @@ class LogFile:
 
     def __init__(self, path: Path) -> None:
         self._head = path
-        self._tail = path.with_name(f"{path.name}.tail")
+        self._tail = path.with_name(f"{path.name}{TAIL}")
 
     def pieces(self) -> list[tuple[int, Path]]:
         """Each file, which may be missing, with the offset of its first byte."""

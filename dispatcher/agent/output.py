@@ -11,7 +11,8 @@ _LONGEST_COMPLAINT = 8192
 
 class Output:
     def __init__(self, folder: Folder, cap: int) -> None:
-        self._logs = {stream: LogFile(folder.path / stream) for stream in STREAMS}
+        self._folder = folder
+        self._logs: dict[str, LogFile] = {}
         self._offsets = dict.fromkeys(STREAMS, 0)
         self._cap = cap
         self._complaint: bytes | None = b""
@@ -30,6 +31,8 @@ class Output:
             said = self._complaint + data
             short = stream == "stderr" and len(said) <= _LONGEST_COMPLAINT
             self._complaint = said if short else None
+        if stream not in self._logs:
+            self._logs[stream] = LogFile(self._folder.path / stream)
         try:
             self._logs[stream].write(self._offsets[stream], data, self._cap)
         except OSError as error:

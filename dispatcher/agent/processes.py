@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import select
@@ -13,6 +14,8 @@ import traceback
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from .folder import read_file
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LIBC = ctypes.CDLL(None)
@@ -89,15 +92,23 @@ def call_in_child(work: Callable[[], Any], limit: float) -> Any:
     return read_reply(reply)
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(wanted: bool = True) -> None:
     """From now on no descendant can leave this process's tree, even by daemonising."""
-    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, int(wanted), 0, 0, 0)
+
+
+def watch_children() -> int:
+    """A pipe that turns readable when a child ends."""
+    child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return child_ended
 
 
 def _stat(pid: int) -> list[str] | None:
     """The fields of /proc/PID/stat from the state on."""
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return read_file(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
     except OSError:
         return None
 
@@ -105,7 +116,12 @@ def _stat(pid: int) -> list[str] | None:
 def birth(pid: int) -> str | None:
     """Tells a process from a later one with the same pid, even after a reboot."""
     stat = _stat(pid)
-    return Path("/proc/sys/kernel/random/boot_id").read_text() + stat[19] if stat else None
+    return _boot_id() + stat[19] if stat else None
+
+
+@functools.cache
+def _boot_id() -> str:
+    return read_file("/proc/sys/kernel/random/boot_id").decode()
 
 
 def descendants(ancestor: int) -> list[int]:
@@ -170,5 +186,5 @@ def kill_descendants(patience: float = 10) -> None:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory, anywhere on this machine."""
-    with open("/proc/vmstat") as counters:
-        return next((int(line.split()[1]) for line in counters if line.startswith("oom_kill ")), 0)
+    rest = read_file("/proc/vmstat").partition(b"\noom_kill ")[2]
+    return int(rest.partition(b"\n")[0] or 0)

@@ -16,7 +16,7 @@ from typing import Any
 
 from . import guard, machine, processes, protocol
 from .attempt import Attempt
-from .engines import Engine
+from .crew import Crew
 from .folder import Folder, remove_tree
 from .machine import ENGINES
 from .protocol import encode
@@ -32,7 +32,7 @@ class Refused(Exception):
 
 def serve(base: Path) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children report through pipes, not exit codes.
-    # Each running attempt takes a descriptor here, and jobs are better off with more too.
+    # Each running attempt takes two descriptors here, and jobs are better off with more too.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -82,7 +82,7 @@ class Session:
         self._home: Path | None = None
         self._attempts: dict[str, Attempt] = {}
         self._with_news: dict[str, Attempt] = {}
-        self._engines: dict[str, Engine] = {}
+        self._crew = Crew()
         self._measuring: int | None = None
         self._engine_waits: list[float] = []
         """One for each measurement that is asked for and has not begun."""
@@ -98,11 +98,13 @@ class Session:
             self._begin_measurement()
             pulses = {a.pulse: a for a in self._attempts.values() if a.pulse is not None}
             poller = select.poll()
-            for descriptor in (_INPUT, *pulses, *filter(None, [self._measuring])):
+            for descriptor in (_INPUT, *pulses, *self._crew.busy, *filter(None, [self._measuring])):
                 poller.register(descriptor, select.POLLIN)
             if self._unsent:
                 poller.register(_OUTPUT, select.POLLOUT)
             ready = {descriptor for descriptor, _ in poller.poll(_NOTICE_INTERVAL_MS)}
+            for descriptor in ready.intersection(self._crew.busy):
+                self._crew.take_back(descriptor)
             for descriptor in ready & pulses.keys():
                 pulses[descriptor].take_pulse()
                 self._with_news[pulses[descriptor].folder.attempt] = pulses[descriptor]
@@ -189,12 +191,13 @@ class Session:
         except processes.ChildFailed as error:
             self._unsent += encode("measured", error=str(error))
             return
-        self._engines = {name: ENGINES[name](**facts) for name, facts in found["engines"].items()}
+        engines = {name: ENGINES[name](**facts) for name, facts in found["engines"].items()}
+        self._crew.use_engines(engines)
         self._unsent += encode("measured", machine=found)
 
     def _start(self, path: Path, order: protocol.Order) -> None:
         try:
-            attempt = Attempt.start(Folder(path), order, self._engines.get(order["engine"] or ""))
+            attempt = Attempt.start(Folder(path), order, self._crew)
         except OSError as error:
             remove_tree(path)
             message = f"The worker could not begin it: {error}."

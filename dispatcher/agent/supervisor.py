@@ -1,4 +1,4 @@
-"""The detached process that runs one attempt, and writes its logs and result to disk.
+"""Runs one attempt in a detached process, and writes its logs and result to disk.
 
 It needs neither the agent nor the dispatcher, and by itself enforces `max_runtime` and heeds a
 preemption notice. It imports nothing once it runs, since an upgrade may delete its zipapp.
@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from . import gpus, guard, processes, runners
 from .engines import Engine, EngineError, SetupFailed, last_words
-from .folder import Folder, remove_tree, sync
+from .folder import Folder, remove_tree
 from .machine import ENGINES
 from .output import Output
 from .protocol import Order, Result, Step
@@ -48,7 +48,13 @@ def salvage(folder: Folder) -> None:
 
 class Supervisor:
     def __init__(
-        self, folder: Folder, order: Order, engine: Engine | None, pulse: int, control: int
+        self,
+        folder: Folder,
+        order: Order,
+        engine: Engine | None,
+        pulse: int,
+        control: int,
+        child_ended: int,
     ) -> None:
         self._folder = folder
         self._order = order
@@ -62,16 +68,10 @@ class Supervisor:
         self._grace = order["stop_grace"]
         self._notice_ends = float("inf")
         self._output = Output(folder, order.get("log_size", _LOG_SIZE))
-        self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._child_ended = child_ended
 
     def run(self) -> None:
-        path = self._folder.path
-        guard.keep_machine_on(self._folder.home)
-        (path / "claimed").touch()
-        # Or else a power failure could leave no trace of an attempt that ran.
-        sync(path / "order.json", path, path.parent)
+        self._folder.claim()
         try:
             result = self._run_steps()
         except SetupFailed as error:
