@@ -1,9 +1,9 @@
 """The policy: what a container is expected to add to the bill, here or on a new worker."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from functools import cached_property
+from typing import NamedTuple
 
-from dispatcher.model.hardware import Hardware
 from dispatcher.model.shape import Shape
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.menu import Choice
@@ -18,11 +18,11 @@ WAIT_WORTH = 1
 """Without patience, sparing a job the wait for a boot is worth this many times that boot's cost."""
 
 
-@dataclass(frozen=True, slots=True)
-class Option:
-    choice: Choice
+class Option(NamedTuple):
     cost: float
     """For each container. Costs here are prices times seconds."""
+    copies: int
+    choice: Choice
 
 
 class Costs:
@@ -30,63 +30,53 @@ class Costs:
 
     def __init__(self, situation: Situation, fleet: Fleet, shape: Shape, waiting: int) -> None:
         self._situation, self._fleet = situation, fleet
-        self._shape, self._waiting = shape, max(1, waiting)
+        self._shape, self.waiting = shape, max(1, waiting)
         now, forecast = situation.now, situation.forecast
         self.run_time = forecast.run_time(shape, now)
         stream, mean = forecast.stream(shape.size), self.run_time.mean
+        self._mean, self._straggle = mean, self.run_time.straggle
         arrivals = stream.rate(now) * mean
         # A stream that has flowed for some time is likely to flow for as long again.
         age = now - stream.since if arrivals else 0
         self._refill = age / (age + mean) * arrivals / (1 + arrivals)
-        self._demand = self._waiting + int(arrivals * self._refill)
+        self._demand = self.waiting + int(arrivals * self._refill)
 
-    def _sharing(self, hardware: Hardware, refill: float) -> tuple[int, float]:
-        """How many would share such a machine, and for how much longer than one it would live.
+    def _sharing(self, copies: int, refill: float) -> tuple[int, float]:
+        """How many would share a machine, and how much longer than one of them it would live.
 
         The slowest of them keeps it, unless others come to fill the slots beside that one.
         """
-        sharers = min(hardware.copies(self._shape), self._demand)
-        return sharers, refill + (1 - refill) * self.run_time.stretch(sharers)
+        sharers = min(copies, self._demand)
+        return sharers, refill + (1 - refill) * self._straggle ** math.log2(sharers)
 
+    @cached_property
     def options(self) -> list[Option]:
         """The types to launch, by cost for each container that they would really hold."""
-        situation = self._situation
-        choices = situation.menu.eligible(self._shape)
-        if self._demand > 1:
-            choices = list(dict.fromkeys([*choices, *situation.menu.larger(self._shape)]))
+        menu, factor = self._situation.menu, self._situation.rules.max_price_factor
+        eligible = menu.eligible(self._shape)
+        choices = dict.fromkeys(
+            [*eligible, *(menu.larger(self._shape) if self._demand > 1 else ())]
+        )
         options = [self._option(choice) for choice in choices if choice.tenure is not Tenure.OWNED]
         options.sort(key=lambda option: round(option.cost, 9))
-        return list(self._affordable(options))
+        if not options:
+            return []
+        # A larger type must be within `max_price_factor` of the best, as the eligible ones are.
+        most = factor * next((option.cost for option in options if option.cost), 0)
+        near = [option for option in options if option.cost <= most]
+        pool = options[0].choice.pool
+        places = max(1, pool.max_workers - self._fleet.staying[pool.name])
+        if (wanted := -(-self.waiting // places)) > options[0].copies:
+            near.sort(key=lambda option: -min(wanted, option.copies))  # Or work would be left.
+        return near + [o for o in options if o.cost > most and o.choice in eligible]
 
     def _option(self, choice: Choice) -> Option:
-        pool = choice.pool
-        slots = choice.hardware.copies(self._shape) * max(1, pool.max_workers)
-        sharers, stretch = self._sharing(
-            choice.hardware, max(self._refill, 1 - slots / self._waiting)
-        )
-        overhead = self._situation.forecast.boot(pool.name) + (
-            self._situation.rules.idle_timeout or 0
-        )
-        return Option(choice, choice.price * (overhead + self.run_time.mean * stretch) / sharers)
-
-    def _affordable(self, options: list[Option]) -> Iterator[Option]:
-        """A larger type must be within `max_price_factor` of the best, as the eligible ones are."""
-        situation, eligible = self._situation, self._situation.menu.eligible(self._shape)
-        most = (
-            min((o.cost for o in options if o.cost), default=0) * situation.rules.max_price_factor
-        )
-        if options and (wanted := self._copies_wanted(options[0].choice)):
-            roomy = [option for option in options if option.cost <= most]
-            roomy.sort(key=lambda o: -min(wanted, o.choice.hardware.copies(self._shape)))
-            options = list(dict.fromkeys(roomy + options))
-        return (o for o in options if o.cost <= most or o.choice in eligible)
-
-    def _copies_wanted(self, best: Choice) -> int | None:
-        """If `max_workers` of the best type would leave work waiting: how many each should hold."""
-        wanted = -(
-            -self._waiting // max(1, best.pool.max_workers - self._fleet.staying[best.pool.name])
-        )
-        return wanted if wanted > best.hardware.copies(self._shape) else None
+        situation, pool = self._situation, choice.pool
+        copies = choice.hardware.copies(self._shape)
+        backlog = 1 - copies * max(1, pool.max_workers) / self.waiting
+        sharers, stretch = self._sharing(copies, max(self._refill, backlog))
+        overhead = situation.forecast.boot(pool.name) + (situation.rules.idle_timeout or 0)
+        return Option(choice.price * (overhead + self._mean * stretch) / sharers, copies, choice)
 
     def of_room(self, room: Room, busy_for: float) -> float:
         """A container pays for the time by which it is expected to lengthen the worker's life."""
@@ -95,7 +85,7 @@ class Costs:
             or self._fleet.staying[room.pool.name] <= room.pool.min_workers
         ):
             return 0
-        sharers, stretch = self._sharing(room.hardware, self._refill)
+        sharers, stretch = self._sharing(room.hardware.copies(self._shape), self._refill)
         return room.offer.price * self.run_time.beyond(busy_for) * stretch / sharers
 
 

@@ -24,6 +24,8 @@ class Fleet:
         """By pool, those that are neither leaving, drained nor held."""
         self.going: dict[Worker, None] = {}
         """Those that are terminating or draining."""
+        self.kept: dict[Worker, None] = {}
+        """Those that are owned or held, and so make way for nothing."""
         self.types = 0
         """The menu's bits for the types of the workers that take work."""
         self.grown: dict[Room, None] = {}
@@ -99,12 +101,15 @@ class Fleet:
         self._tally(worker, 1)
         if worker.state.leaving or (worker.mode is WorkerMode.DRAIN and not worker.owned):
             self.going[worker] = None
+        elif worker.owned or worker.mode is WorkerMode.HOLD:
+            self.kept[worker] = None
 
     def _uncount(self, worker: Worker) -> None:
         if worker in self._counted:
             self._tally(worker, -1)
             del self._counted[worker]
             self.going.pop(worker, None)
+            self.kept.pop(worker, None)
 
     def _tally(self, worker: Worker, sign: int) -> None:
         state, stays, bit = self._counted[worker]

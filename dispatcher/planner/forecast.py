@@ -64,10 +64,10 @@ class RunTime:
         z = self._z(seconds)
         return max(0, self.mean * _above(z - self.sigma) - seconds * _above(z))
 
-    def stretch(self, count: int) -> float:
-        """How much longer than one of them the slowest of so many takes, on average."""
-        # Exact for one and for two. Beyond, each doubling is taken to add what the first does.
-        return float((2 * _above(-self.sigma / math.sqrt(2))) ** math.log2(count))
+    @property
+    def straggle(self) -> float:
+        """How much longer than one the slower of two takes. Each doubling is taken to add that."""
+        return 2 * _above(-self.sigma / math.sqrt(2))
 
     def log_given(self, age: float) -> float:
         """The expected logarithm for one that is still running."""

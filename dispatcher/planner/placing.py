@@ -57,7 +57,7 @@ class Placing:
         load = self._draft.precedence.load_for(
             group, group[min(group.covered, len(group) - 1)].rank()
         )
-        for option in self._costs.options():
+        for option in self._costs.options:
             if isinstance(offer := self._situation.offer(option.choice, load), Offer):
                 return option, offer
             if offer.code == "launching":
@@ -105,7 +105,7 @@ class Placing:
             return True
         if self._launch:
             limit = self._launch[0].cost
-        elif self._group.uncovered <= 0 and (options := self._costs.options()):
+        elif self._group.uncovered <= 0 and (options := self._costs.options):
             limit = options[0].cost  # It has a worker on its way.
         else:
             return True
@@ -114,10 +114,16 @@ class Placing:
 
     def _launch_or_wait(self) -> bool:
         draft, group, situation = self._draft, self._group, self._situation
-        for stale in ("_costs", "_launch"):
-            self.__dict__.pop(stale, None)
+        self.__dict__.pop("_launch", None)
+        if not situation.any_launchable(self._fleet.load):
+            return False
+        if 2 * group.uncovered <= self._costs.waiting:  # The rest may call for a smaller type.
+            del self._costs
         if not self._launch:
             return False
+        if self._launch[0].copies > group.uncovered < self._costs.waiting:
+            del self._costs, self._launch
+            return True
         option, offer = self._launch
         boot, patience = situation.forecast.boot(option.choice.pool.name), situation.rules.patience
         waited = situation.now - group[group.covered].queued_at

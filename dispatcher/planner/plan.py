@@ -12,7 +12,7 @@ from dispatcher.planner import standing
 from dispatcher.planner.draft import Draft, Plan
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.placing import Placing
-from dispatcher.planner.precedence import Precedence
+from dispatcher.planner.precedence import MOST_PASSES, Precedence
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
@@ -103,42 +103,59 @@ class Planner:
             if group[0].priority >= outranked_below and room.gpus_for(group.shape) is not None:
                 draft.start(group, room)
 
-    def _takers(self, situation: Situation, grown: list[Room]) -> Iterable[Group]:
-        """The groups that might use the room that has appeared."""
-        groups = situation.queue.groups.values()
-        if len(grown) > _FEW_ROOMS:
-            return groups
-        return [
-            group
-            for room in grown
-            for cpus, memory, gpu, ready in [
-                (room.millicpus, room.memory, room.gpu_room, room.ready)
+    def _takers(self, situation: Situation, grown: list[Room]) -> Iterator[Group]:
+        """In turn, those that might use new room, as far as the ones before have left it."""
+        groups, types = situation.queue.groups.values(), self.fleet.types
+        ranked = []
+        for room in grown:
+            cpus, memory, gpu = room.millicpus, room.memory, room.gpu_room
+            ranked += [
+                (
+                    rank[0],
+                    -1 if g.passed >= MOST_PASSES else (g.types & types).bit_count(),
+                    rank[1],
+                    g,
+                )
+                for g in groups
+                if (shape := g.shape).millicpus <= cpus
+                and shape.memory <= memory
+                and shape.gpu_share <= gpu
+                and (rank := g.place or (room.ready and g[0].rank()))
             ]
-            for group in groups
-            if (shape := group.shape).millicpus <= cpus
-            and shape.memory <= memory
-            and shape.gpu_share <= gpu
-            and (ready or group.uncovered > 0)
-        ]
+        ranked.sort(key=lambda each: each[:3])
+        for group in dict.fromkeys(each[3] for each in ranked):
+            shape = group.shape
+            for room in grown:
+                if shape.millicpus <= room.millicpus and self.precedence.may_fit(group, room):
+                    yield group
+                    break
 
     def _take_turns(self, draft: Draft, budget: int) -> int:
+        situation, active = draft.situation, self._active
         grown, self.fleet.grown = list(self.fleet.grown), {}
-        hopeful = [g for g in self._takers(draft.situation, grown) if g not in self._active]
-        for group in [group for group in self._active if not len(group)]:
-            self._conclude(draft.situation, group)
-        groups = filter(len, dict.fromkeys([*self._active, *hopeful]))
-        turns: list[_Turn] = [(self._order(g, g[0].rank()), g, None) for g in groups]
+        if len(grown) > _FEW_ROOMS:
+            active, grown = active | dict.fromkeys(situation.queue.groups.values()), []
+        for group in [group for group in active if not len(group)]:
+            self._conclude(situation, group)
+        turns: list[_Turn] = [(self._order(g, g[0].rank()), g, None) for g in active if len(g)]
         heapq.heapify(turns)
-        while turns and budget > 0:
-            _, group, steps = heapq.heappop(turns)
-            if steps is None and group not in self._active and _taken_already(group, grown):
-                continue
-            steps, budget = steps or Placing(draft, group).steps(), budget - 1
+        takers = (g for g in self._takers(situation, grown) if g not in active and len(g))
+        taker = None
+        while budget > 0:
+            if taker is None and (taker := next(takers, None)) is not None:
+                heapq.heappush(turns, (self._order(taker, taker[0].rank()), taker, None))
+            if not turns:
+                break
+            _, group, begun = heapq.heappop(turns)
+            steps, budget = begun or Placing(draft, group).steps(), budget - 1
             if rank := next(steps, None):
                 heapq.heappush(turns, (self._order(group, rank), group, steps))
             else:
-                self._conclude(draft.situation, group)
-        self._active = {turn[1]: None for turn in turns} | self.fleet.take_unbooked()
+                self._conclude(situation, group)
+            if group is taker and (begun or not rank):
+                taker = None
+        self._active = dict.fromkeys([*(turn[1] for turn in turns), *takers])
+        self._active |= self.fleet.take_unbooked()
         return budget
 
     def _order(self, group: Group, rank: Rank) -> tuple[int, int, str]:
@@ -171,10 +188,3 @@ class Planner:
         if self._expecting:
             times.append(now + min(map(situation.forecast.boot, situation.rules.pools)) / 16)
         self.wake_at = min(times)
-
-
-def _taken_already(group: Group, grown: list[Room]) -> bool:
-    shape = group.shape
-    return len(grown) <= _FEW_ROOMS and not any(
-        room.millicpus >= shape.millicpus and room.memory >= shape.memory for room in grown
-    )

@@ -29,7 +29,7 @@ MOST_PASSES = 8
 _RIVALS_AT_A_LIMIT = 16
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Reservation:
     group: Group
     blockers: frozenset[Attempt]
@@ -50,6 +50,7 @@ class Precedence:
 
     def begin(self, situation: Situation, dismiss: Callable[[Room, Reason], None]) -> None:
         self.situation, self._dismiss, self.started = situation, dismiss, {}
+        self._spare: dict[Reservation, tuple[int, int]] = {}
 
     def stuck(self) -> Iterator[Group]:
         return (group for _, group in self._stuck)
@@ -95,6 +96,37 @@ class Precedence:
             for pool, offer in claims:
                 load.add(pool, offer, WorkerState.READY)
         return load
+
+    def may_fit(self, group: Group, room: Room) -> bool:
+        """A quick look, which may be too hopeful."""
+        shape, held = group.shape, room.reservation
+        if shape.millicpus > room.millicpus or shape.memory > room.memory:
+            return False
+        if not (held and held.group.place and group.place and not group.bookings):
+            return True
+        if group.place <= held.group.place:
+            return True
+        cpus, memory = self._beside(room, held)
+        return (shape.millicpus <= cpus and shape.memory <= memory) or self._ends_by(
+            shape, held.due
+        )
+
+    def _beside(self, room: Room, held: Reservation) -> tuple[int, int]:
+        assert room.worker
+        if (known := self._spare.get(held)) is None:
+            blocking = [a.shape for a in held.blockers if a.id in room.worker.attempts]
+            cpus = sum(shape.millicpus for shape in blocking) - held.group.shape.millicpus
+            memory = sum(shape.memory for shape in blocking) - held.group.shape.memory
+            known = self._spare[held] = cpus, memory
+        return room.millicpus + known[0], room.memory + known[1]
+
+    def _ends_by(self, shape: Shape, due: float) -> bool:
+        now = self.situation.now
+        if due <= now:
+            return False
+        run_time = self.situation.forecast.run_time(shape, now)
+        lasts = run_time.left(0, CONFIDENCE) if run_time.known else float("inf")
+        return now + min(lasts, shape.max_runtime or lasts) <= due
 
     def allows(self, group: Group, rank: Rank, room: Room) -> bool:
         """Whether the group may take room that it fits. This is when reservations are made."""
@@ -167,10 +199,7 @@ class Precedence:
     def _backfills(self, shape: Shape, room: Room, held: Reservation) -> bool:
         """It would have ended by the time that the room is there, or it fits beside."""
         assert room.worker
-        now = self.situation.now
-        run_time = self.situation.forecast.run_time(shape, now)
-        lasts = run_time.left(0, CONFIDENCE) if run_time.known else float("inf")
-        if now + min(lasts, shape.max_runtime or lasts) <= held.due:
+        if self._ends_by(shape, held.due):
             return True
         staying = [a for a in room.worker.attempts.values() if a not in held.blockers]
         future = self._with_started(room, staying)
@@ -197,11 +226,8 @@ class Precedence:
                 return False
             if not _relieves(worker, limit.code, choice):
                 continue
-            rented = [other for other in self._fleet.rooms if _may_go(other)]
-            if isinstance(
-                offer := self.situation.offer(choice, self._fleet.load.without(rented)), Reason
-            ):
-                continue
+            if isinstance(offer := self.situation.offer(choice, Load(self._fleet.kept)), Reason):
+                continue  # It would not get through even if all made way.
             if not (urgent and empty) and rival.passed < MOST_PASSES:
                 rival.passed += 1
                 return False
@@ -220,10 +246,6 @@ class Precedence:
                 return offer
             load.add(choice.pool.name, offer, WorkerState.READY)
         return None
-
-
-def _may_go(worker: Worker) -> bool:
-    return not worker.owned and worker.mode != "hold"
 
 
 def _relieves(worker: Worker, limit: str, choice: Choice) -> bool:
