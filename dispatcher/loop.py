@@ -16,14 +16,14 @@ from dispatcher.config import Config
 from dispatcher.core import events
 from dispatcher.core.changes import Changes
 from dispatcher.core.core import Core
-from dispatcher.core.effects import Notice
+from dispatcher.core.effects import Notice, StartAttempt
 from dispatcher.core.jobs import Refused
 from dispatcher.fleet.fleet import Fleet
 from dispatcher.fleet.intake import LogIntake
 from dispatcher.fleet.services import Services
 from dispatcher.garbage import Collector
 from dispatcher.store.database import StoreError
-from dispatcher.store.history import History
+from dispatcher.store.history import History, Work
 from dispatcher.store.logs import LogStorage
 from dispatcher.store.store import Store
 from dispatcher.telemetry import Telemetry
@@ -32,6 +32,7 @@ from dispatcher.watchers import Watchers
 log = structlog.get_logger()
 
 TICK = 0.5
+EFFECTS_AT_ONCE = 200
 RECOVERY_WAIT = 2.0
 FIRST_MEASUREMENT_WAIT = 20.0
 
@@ -68,9 +69,7 @@ class Loop:
         self._acquainted = asyncio.Event()
         self._intake = LogIntake(logs, lambda id: self.watchers.wake([id]))
         self._fleet = Fleet(
-            Services(
-                store.identity, history, self._intake, self.tell, self.ask, telemetry.count_call
-            )
+            Services(store.identity, self._intake, self.tell, self.ask, telemetry.count_call)
         )
         self._adopt(config)
         self._collector = Collector()
@@ -161,21 +160,31 @@ class Loop:
         self._note_size()
         with self.telemetry.plan_times.time():
             changes, effects = self.core.settle(now)
-        if changes:
-            await asyncio.to_thread(self.store.commit, changes, self.core.state.last_id)
+        starting = [effect.container for effect in effects if isinstance(effect, StartAttempt)]
+        work = (
+            await asyncio.to_thread(self._commit, changes, starting) if changes or starting else {}
+        )
         for letter in letters:
             letter.deliver(letter.answer)
-        for effect in effects:
+        for count, effect in enumerate(effects, 1):
             if isinstance(effect, Notice):
                 self.telemetry.observe(effect)
             else:
-                self._fleet.perform(effect)
+                starts = isinstance(effect, StartAttempt) and work[effect.container]
+                self._fleet.perform(effect, starts or None)
+            if not count % EFFECTS_AT_ONCE:
+                await asyncio.sleep(0)
         self.watchers.wake(changes.jobs)
         self.watchers.wake(changes.attempts)
         if not self._acquainted.is_set() and (
             self.core.knows_its_machines() or time.monotonic() > self._acquainted_by
         ):
             self._acquainted.set()
+
+    def _commit(self, changes: Changes, starting: list[str]) -> dict[str, Work]:
+        if changes:
+            self.store.commit(changes, self.core.state.last_id)
+        return self.history.work(starting) if starting else {}
 
     async def _recover(self, error: StoreError, letters: list[_Letter]) -> None:
         """The core is ahead of the store, so it is dropped and loaded again, as after a crash."""

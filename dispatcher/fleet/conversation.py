@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
 from typing import NoReturn
 
 from pydantic import ValidationError
@@ -12,9 +11,9 @@ from dispatcher.core import effects, events
 from dispatcher.fleet import messages
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
+from dispatcher.store.history import Work
 
 SILENCE_LIMIT = 60.0
-_LARGEST_BATCH = 500
 
 
 class Conversation:
@@ -22,18 +21,38 @@ class Conversation:
         self._worker = worker
         self._stream = stream
         self._services = services
-        self._orders: asyncio.Queue[effects.AgentOrder] = asyncio.Queue()
+        self._unsent = bytearray()
         self._received = bytearray()
         self._errors = b""
         self._hello: messages.Hello | None = None
         self.established = False
         self._followed: dict[str, bool] = {}
         """Attempts, and whether we take their logs. A worker can write to no other log."""
+        self._unsealed: set[str] = set()
 
-    def send(self, order: effects.AgentOrder) -> None:
+    def send(self, order: effects.AgentOrder, work: Work | None) -> None:
         """Before the link is up an order is dropped: the core then derives it anew."""
-        if self.established:
-            self._orders.put_nowait(order)
+        match order:
+            case _ if not self.established:
+                pass
+            case effects.StartAttempt(attempt=attempt) if work:
+                self._followed[attempt] = True
+                self._write("start", attempt=attempt, order=messages.order_for(order, *work))
+            case effects.FollowAttempt(attempt=attempt):
+                self._followed[attempt] = order.logs
+                self._unsealed.add(attempt)
+                sizes = {name: self._services.logs.size(attempt, name) for name in protocol.STREAMS}
+                self._write("follow", attempt=attempt, offsets=sizes if order.logs else None)
+            case effects.StopAttempt():
+                self._write("stop", attempt=order.attempt)
+            case effects.ForgetAttempt():
+                self._followed.pop(order.attempt, None)
+                self._unsealed.discard(order.attempt)
+                self._write("forget", attempt=order.attempt)
+            case effects.SetHold():
+                self._write("hold", held=order.held)
+            case effects.Measure():
+                self._write("measure", engine_wait=0)
 
     async def hold(self, engine_wait: float, ping_interval: float) -> NoReturn:
         """Ends only by an exception."""
@@ -44,7 +63,7 @@ class Conversation:
         try:
             async with asyncio.TaskGroup() as tasks:
                 errors = tasks.create_task(self._collect_errors())
-                tasks.create_task(self._speak(ping_interval))
+                tasks.create_task(self._ping(ping_interval))
                 while line := await self._read_line():
                     await self._hear(line)
                 await asyncio.wait([errors], timeout=1)
@@ -54,52 +73,25 @@ class Conversation:
             raise group.exceptions[0] from None
 
     def _write(self, op: str, **fields: object) -> None:
+        """The orders of one turn go out together, since each packet costs as much as many."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent += protocol.encode(op, **fields)
+
+    def _flush(self) -> None:
+        data, self._unsent = bytes(self._unsent), bytearray()
         # If the agent has ended, the reading side finds that out, and why.
-        with contextlib.suppress(ConnectionError):
-            self._stream.writer.write(protocol.encode(op, **fields))
+        with contextlib.suppress(OSError):
+            self._stream.writer.write(data)
 
     async def _collect_errors(self) -> None:
         while self._stream.errors and (data := await self._stream.errors.read(4096)):
             self._errors = (self._errors + data)[-1000:]
 
-    async def _speak(self, ping_interval: float) -> NoReturn:
+    async def _ping(self, interval: float) -> NoReturn:
         while True:
-            try:
-                async with asyncio.timeout(ping_interval):
-                    batch = [await self._orders.get()]
-            except TimeoutError:
-                batch = []
-            while not self._orders.empty() and len(batch) < _LARGEST_BATCH:
-                batch.append(self._orders.get_nowait())
-            await self._give(batch)
+            await asyncio.sleep(interval)
             self._write("ping")
-            with contextlib.suppress(ConnectionError):
-                await self._stream.writer.drain()
-
-    async def _give(self, orders: Sequence[effects.AgentOrder]) -> None:
-        services = self._services
-        starting = [order.container for order in orders if isinstance(order, effects.StartAttempt)]
-        work = await asyncio.to_thread(services.history.work, starting) if starting else {}
-        for order in orders:
-            match order:
-                case effects.StartAttempt(attempt=attempt):
-                    job, spec = work[order.container]
-                    self._followed[attempt] = True
-                    wanted = messages.order_for(order, job, spec)
-                    self._write("start", attempt=attempt, order=wanted)
-                case effects.FollowAttempt(attempt=attempt):
-                    self._followed[attempt] = order.logs
-                    sizes = {name: services.logs.size(attempt, name) for name in protocol.STREAMS}
-                    self._write("follow", attempt=attempt, offsets=sizes if order.logs else None)
-                case effects.StopAttempt():
-                    self._write("stop", attempt=order.attempt)
-                case effects.ForgetAttempt():
-                    self._followed.pop(order.attempt, None)
-                    self._write("forget", attempt=order.attempt)
-                case effects.SetHold():
-                    self._write("hold", held=order.held)
-                case effects.Measure():
-                    self._write("measure", engine_wait=0)
 
     async def _read_line(self) -> bytes | None:
         while (end := self._received.find(b"\n")) < 0:
@@ -135,6 +127,7 @@ class Conversation:
             case messages.Started() if message.attempt in self._followed:
                 tell(events.AttemptStarted(self._worker, message.attempt, message.ago))
             case messages.Log() if self._followed.get(message.attempt):
+                self._unsealed.add(message.attempt)
                 await logs.write(message.attempt, message.stream, message.offset, message.data)
             case messages.Ended() if message.attempt in self._followed:
                 await self._finish(message)
@@ -152,7 +145,8 @@ class Conversation:
 
     async def _finish(self, end: messages.Ended) -> None:
         del self._followed[end.attempt]
-        await self._services.logs.seal(end.attempt)
+        if end.attempt in self._unsealed:
+            await self._services.logs.seal(end.attempt)
         self._services.tell(
             events.AttemptEnded(
                 self._worker, end.attempt, end.outcome, end.exit_code, end.message, end.ago

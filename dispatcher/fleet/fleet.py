@@ -10,6 +10,7 @@ from dispatcher.fleet.calls import PoolCalls
 from dispatcher.fleet.link import Link
 from dispatcher.fleet.pacing import Buckets
 from dispatcher.fleet.services import Services
+from dispatcher.store.history import Work
 
 
 class Fleet:
@@ -29,10 +30,12 @@ class Fleet:
     def perform(
         self,
         effect: effects.AgentOrder | effects.DriverCall | effects.Connect | effects.Disconnect,
+        work: Work | None,
     ) -> None:
+        """An order to start an attempt needs its `work`."""
         if isinstance(effect, effects.AgentOrder):
             if effect.worker in self._links:
-                self._links[effect.worker][0].send(effect)
+                self._links[effect.worker][0].send(effect, work)
         elif isinstance(effect, effects.DriverCall):
             if calls := self._pools.get(effect.pool):
                 self._spawn(calls.perform(effect))

@@ -14,6 +14,7 @@ from dispatcher.fleet.conversation import Conversation
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
 from dispatcher.store.database import StoreError
+from dispatcher.store.history import Work
 from drivers.contract import ProcessEndpoint, SocketEndpoint, SshEndpoint, Tenure
 
 log = structlog.get_logger()
@@ -34,9 +35,9 @@ class Link:
         self._host_key = target.host_key
         self._conversation: Conversation | None = None
 
-    def send(self, order: AgentOrder) -> None:
+    def send(self, order: AgentOrder, work: Work | None) -> None:
         if self._conversation:
-            self._conversation.send(order)
+            self._conversation.send(order, work)
 
     async def keep(self) -> None:
         retrying = tenacity.AsyncRetrying(

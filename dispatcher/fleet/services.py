@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 from dispatcher.core.events import Event
 from dispatcher.fleet.intake import LogIntake
-from dispatcher.store.history import History
 from dispatcher.store.store import Identity
 
 
 @dataclass(frozen=True, slots=True)
 class Services:
     identity: Identity
-    history: History
     logs: LogIntake
     tell: Callable[[Event], None]
     """Hands the core an event."""

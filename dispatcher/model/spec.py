@@ -132,6 +132,10 @@ class Requires(Section):
     labels: fields.Labels = Field(default_factory=dict)
 
 
+_ANYWHERE = Requires()
+"""Shared, since a plain default would be copied for each job."""
+
+
 class JobSpec(Section):
     name: ShortText | None = None
     app: ShortText | None = None
@@ -141,7 +145,7 @@ class JobSpec(Section):
     env: Annotated[dict[EnvName, Text], Field(max_length=10_000)] = Field(default_factory=dict)
     workdir: Workdir | None = None
     resources: Resources = Resources()
-    requires: Requires = Requires()
+    requires: Requires = Field(default_factory=lambda: _ANYWHERE)
     spot: Annotated[Literal["never", "prefer", "only"], fields.Lowercase] = "never"
     priority: Priority = 100
     retries: Annotated[fields.Whole, Field(ge=0, le=100)] = 0

@@ -1,54 +1,56 @@
-"""Statements that are run for many rows at once, from tuples, which is several times quicker."""
+"""Statements for many rows at once, from tuples.
 
-import re
+Each carries many rows as one VALUES list. Row by row, Python's lock would change hands with the
+event loop for every one, which takes longer than the writing.
+"""
+
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from sqlalchemy import Connection, Select, Table, bindparam, insert, update
-from sqlalchemy.dialects import sqlite
-from sqlalchemy.sql import ClauseElement
+from sqlalchemy import Connection, Select, Table
 
-_AT_ONCE = 5000
+_MOST_ROWS = 256
 
 
 class Bulk:
-    def __init__(self, statement: ClauseElement, columns: str) -> None:
-        """Rows give their values in the order of `columns`."""
-        compiled = statement.compile(dialect=sqlite.dialect(paramstyle="named"))
-        numbers = {name: number for number, name in enumerate(columns.split(), 1)}
-        self._sql = re.sub(r":v_(\w+)", lambda match: f"?{numbers[match[1]]}", str(compiled))
+    def __init__(self, before: str, width: int, after: str = "") -> None:
+        self._before, self._after = before, after
+        self._row = f"({','.join('?' * width)})"
 
     def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
         remaining = iter(rows)
-        while some := list(islice(remaining, _AT_ONCE)):
-            db.exec_driver_sql(self._sql, some)
+        while some := list(islice(remaining, _MOST_ROWS)):
+            sql = f"{self._before} VALUES {','.join([self._row] * len(some))} {self._after}"
+            db.exec_driver_sql(sql, tuple(chain.from_iterable(some)))
+
+
+def _names(table: Table, columns: str) -> list[str]:
+    return [f'"{table.c[name].name}"' for name in columns.split()]
+
+
+def inserting(table: Table, columns: str, on_conflict: str = "") -> Bulk:
+    names = _names(table, columns)
+    return Bulk(f"INSERT INTO {table.name} ({', '.join(names)})", len(names), on_conflict)
+
+
+def upserting(table: Table, columns: str, fixed: str = "") -> Bulk:
+    """The first column is the key. Those that are `fixed` keep their first value."""
+    key, *others = _names(table, columns)
+    fresh = [f"{name} = excluded.{name}" for name in others if name not in _names(table, fixed)]
+    return inserting(table, columns, f"ON CONFLICT ({key}) DO UPDATE SET {', '.join(fresh)}")
+
+
+def updating(table: Table, columns: str) -> Bulk:
+    """The first column is the key."""
+    key, *others = _names(table, columns)
+    fresh = ", ".join(f"{name} = new.column{number}" for number, name in enumerate(others, 2))
+    where = f") AS new WHERE {table.name}.{key} = new.column1"
+    return Bulk(f"UPDATE {table.name} SET {fresh} FROM (", 1 + len(others), where)
 
 
 def each_row(db: Connection, query: Select[Any]) -> Iterator[Sequence[Any]]:
     """As the driver gives them, and never all at once."""
     result = db.execute(query)
-    while some := result.cursor.fetchmany(_AT_ONCE):
+    while some := result.cursor.fetchmany(_MOST_ROWS):
         yield from some
-
-
-def _values(columns: str) -> dict[str, Any]:
-    return {name: bindparam(f"v_{name}") for name in columns.split()}
-
-
-def inserting(table: Table, columns: str) -> Bulk:
-    return Bulk(insert(table).values(_values(columns)), columns)
-
-
-def updating(table: Table, columns: str) -> Bulk:
-    """The first column is the key."""
-    (key, value), *changed = _values(columns).items()
-    return Bulk(update(table).where(table.c[key] == value).values(dict(changed)), columns)
-
-
-def upserting(table: Table, columns: str, fixed: str = "") -> Bulk:
-    """The first column is the key. Those that are `fixed` keep their first value."""
-    key, *others = columns.split()
-    statement = sqlite.insert(table).values(_values(columns))
-    fresh = {name: statement.excluded[name] for name in others if name not in fixed.split()}
-    return Bulk(statement.on_conflict_do_update(index_elements=[key], set_=fresh), columns)

@@ -42,7 +42,11 @@ def open_database(state_dir: Path) -> Iterator[Engine]:
 @contextmanager
 def open_file(path: Path) -> Iterator[Engine]:
     path.touch(mode=0o600)  # It holds the SSH key. SQLite gives its journals the same mode.
-    engine = create_engine(URL.create("sqlite", database=str(path)), hide_parameters=True)
+    engine = create_engine(
+        URL.create("sqlite", database=str(path)),
+        hide_parameters=True,
+        connect_args={"cached_statements": 512},
+    )
     event.listen(engine, "connect", _configure)
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
     try:

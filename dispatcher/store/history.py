@@ -79,6 +79,9 @@ class EarlierSubmission:
 _JOBS = rows.Rows[JobRecord](JobRecord, jobs, state=JobState, reason=rows.REASON)
 
 
+Work = tuple[str, JobSpec]
+"""The job that a container was made for, and its spec."""
+
 _WORK = (
     select(containers.c.id, jobs.c.id, specs.c.spec, jobs.c.element)
     .join(jobs, jobs.c.id == containers.c.origin)
@@ -156,10 +159,11 @@ class History:
         with self.reading() as db:
             return _spec(*db.execute(query).one())
 
-    def work(self, wanted: Sequence[str]) -> dict[str, tuple[str, JobSpec]]:
-        """For each container, the job that it was made for and that job's spec."""
+    def work(self, wanted: Sequence[str]) -> dict[str, Work]:
+        """By container."""
         with self.reading() as db:
-            found = db.execute(_WORK, {"wanted": wanted}).all()
+            parts = (wanted[start : start + 10_000] for start in range(0, len(wanted), 10_000))
+            found = [row for part in parts for row in db.execute(_WORK, {"wanted": part})]
         return {container: (job, _spec(spec, element)) for container, job, spec, element in found}
 
     def submission(self, user: str, idempotency_key: str) -> EarlierSubmission | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -45,16 +46,22 @@ class Rows(Generic[T]):
         self._names = [field.name for field in dataclasses.fields(kind) if field.name in table.c]
         self.columns = " ".join(self._names)
         self._dumps = {name: each.dump for name, each in codecs.items() if isinstance(each, Json)}
+        self._get = operator.attrgetter(*self._names)
+        self._dumps_at = [(self._names.index(name), dump) for name, dump in self._dumps.items()]
         self._loads: dict[str, Callable[[Any], Any]] = {
             name: each.load if isinstance(each, Json) else each for name, each in codecs.items()
         }
 
     def dump(self, record: T) -> dict[str, Any]:
-        return _convert({name: getattr(record, name) for name in self._names}, self._dumps)
+        return dict(zip(self._names, self.values(record), strict=True))
 
     def values(self, record: T) -> tuple[Any, ...]:
         """In the order of `columns`."""
-        return tuple(self.dump(record).values())
+        values = list(self._get(record))
+        for index, dump in self._dumps_at:
+            if values[index] is not None:
+                values[index] = dump(values[index])
+        return tuple(values)
 
     def load(self, row: Mapping[Any, Any], **others: Any) -> T:
         values = _convert({name: row[name] for name in self._names}, self._loads)
