@@ -16,6 +16,7 @@ from dispatcher.store.history import Work
 class Fleet:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._turnstile = asyncio.Lock()
         self._buckets: Buckets = {}
         self._pools: dict[str, PoolCalls] = {}
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
@@ -43,7 +44,7 @@ class Fleet:
             if effect.worker in self._links:
                 self._links.pop(effect.worker)[1].cancel()
             if isinstance(effect, effects.Connect):
-                link = Link(effect, self._services)
+                link = Link(effect, self._services, self._turnstile)
                 self._links[effect.worker] = link, self._spawn(link.keep())
 
     async def abandon(self) -> None:

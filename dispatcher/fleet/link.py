@@ -1,5 +1,6 @@
 """Keeps a connection to one worker's agent, making it again whenever it breaks."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager
 
 import asyncssh
@@ -19,6 +20,7 @@ from drivers.contract import ProcessEndpoint, SocketEndpoint, SshEndpoint, Tenur
 
 log = structlog.get_logger()
 
+TURN = 0.002
 PING_INTERVAL = 15.0
 
 ENGINE_WAIT = 120.0
@@ -29,7 +31,8 @@ LONGEST_RETRY_WAIT = 3.0
 
 
 class Link:
-    def __init__(self, target: Connect, services: Services) -> None:
+    def __init__(self, target: Connect, services: Services, turnstile: asyncio.Lock) -> None:
+        self._turnstile = turnstile
         self._target = target
         self._services = services
         self._host_key = target.host_key
@@ -52,6 +55,9 @@ class Link:
 
     async def _connect_once(self) -> None:
         worker = self._target.worker
+        # Handshakes are dear. Links begin them one at a time, and more slowly the busier we are.
+        async with self._turnstile:
+            await asyncio.sleep(TURN)
         try:
             async with await self._open() as stream:
                 self._conversation = Conversation(worker, stream, self._services)

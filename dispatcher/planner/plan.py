@@ -48,7 +48,8 @@ class Planner:
             self._active.update(dict.fromkeys(self.precedence.stuck()))
         self._active |= self._expecting | self.fleet.take_unbooked()
         emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
-        budget, stuck_anew = STEPS_AT_ONCE, bool(self._active)
+        # Taking up a plan again costs a little for each group, so with many it goes on for longer.
+        budget, stuck_anew = max(STEPS_AT_ONCE, len(self._active)), bool(self._active)
         while (self._active or self.fleet.grown) and budget > 0:
             emptied.update(self.fleet.grown)
             budget = self._take_turns(draft, budget)
