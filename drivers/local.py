@@ -2,22 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from drivers.contract import (
     BadConfiguration,
     DriverOptions,
-    Instance,
-    InstanceState,
+    Endpoint,
     InstanceType,
-    Launch,
     Offer,
     PoolContext,
     ProcessEndpoint,
     SocketEndpoint,
     Tenure,
 )
-from drivers.records import Records
+from drivers.records import RecordingDriver
 
 # Nothing is listed for it: its agent's measurement is all that counts.
 _THIS_MACHINE = InstanceType(name="local", cpus=0, memory=0, price=0)
@@ -28,18 +27,15 @@ class LocalOptions(DriverOptions):
     """Of `dispatcher agent`. The systemd unit supplies it as DISPATCHER_AGENT_SOCKET."""
 
 
-class LocalDriver:
-    """An instance is a directory, which holds its tags and in which its agent works."""
+class LocalDriver(RecordingDriver):
+    """An instance's agent works in its directory."""
 
     Options: ClassVar[type[DriverOptions]] = LocalOptions
-    cloud: ClassVar[bool] = False
-    listing_delay: ClassVar[float] = 0
-    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {}
 
     def __init__(self, options: LocalOptions, context: PoolContext) -> None:
         if options.socket and context.instance_types:
             raise BadConfiguration("socket is for a pool without instance_types; remove one")
-        self._records = Records(context.directory)
+        super().__init__(context.directory)
         socket = options.socket or os.environ.get("DISPATCHER_AGENT_SOCKET")
         self._socket = None if context.instance_types else socket
 
@@ -55,20 +51,5 @@ class LocalDriver:
             if price is not None
         ] or [Offer(instance_type=_THIS_MACHINE, price=0, tenure=Tenure.OWNED)]
 
-    def launch(self, launch: Launch) -> Sequence[Instance]:
-        return [self._instance(id, launch.tags) for id in self._records.add(launch)]
-
-    def instances(self) -> Sequence[Instance]:
-        return [self._instance(id, tags) for id, tags in self._records.tags().items()]
-
-    def tag(self, instance: str, tags: Mapping[str, str]) -> None:
-        self._records.tag(instance, tags)
-
-    def terminate(self, instances: Sequence[str]) -> None:
-        for id in instances:
-            self._records.remove(id)
-
-    def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
-        home = str(self._records.home(id))
-        endpoint = SocketEndpoint(self._socket) if self._socket else ProcessEndpoint(home)
-        return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)
+    def endpoint(self, home: Path, tags: Mapping[str, str]) -> Endpoint:
+        return SocketEndpoint(self._socket) if self._socket else ProcessEndpoint(str(home))

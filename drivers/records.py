@@ -1,56 +1,72 @@
-"""Instances that no cloud keeps track of. Each is a directory with a small file in it."""
+"""The common part of drivers whose instances no cloud keeps track of."""
 
 import json
 import os
 import shutil
 import threading
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
-from drivers.contract import BadConfiguration, Launch
+from drivers.contract import BadConfiguration, Endpoint, Instance, InstanceState, Launch
 
 _RECORD = "instance.json"
 
 
-class Records:
+class RecordingDriver(ABC):
+    """Each instance is a directory, with a small file in it that holds its tags."""
+
+    cloud: ClassVar[bool] = False
+    listing_delay: ClassVar[float] = 0
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {}
+
     _lock = threading.Lock()
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
-    def home(self, id: str) -> Path:
-        return self._directory / id
+    @abstractmethod
+    def endpoint(self, home: Path, tags: Mapping[str, str]) -> Endpoint | None: ...
 
-    def add(self, launch: Launch) -> list[str]:
-        """The same token gives the same ids."""
+    def launch(self, launch: Launch) -> Sequence[Instance]:
+        """The same token gives the same ids. The offer's details are kept as tags."""
         ids = [f"{launch.token}-{index}" for index in range(launch.count)]
+        tags = {**launch.tags, **dict(launch.offer.details)}
         with self._lock:
             try:
                 for id in ids:
-                    self.home(id).mkdir(parents=True, exist_ok=True)
-                    self._write(id, launch.tags)
+                    (self._directory / id).mkdir(parents=True, exist_ok=True)
+                    self._write(id, tags)
             except OSError as error:
                 raise BadConfiguration(str(error)) from error
-        return ids
+        return [self._instance(id, tags) for id in ids]
 
-    def tags(self) -> dict[str, dict[str, str]]:
-        """By id."""
+    def instances(self) -> Sequence[Instance]:
         with self._lock:
-            records = sorted(self._directory.glob(f"*/{_RECORD}"))
-            return {record.parent.name: json.loads(record.read_bytes()) for record in records}
+            ids = sorted(record.parent.name for record in self._directory.glob(f"*/{_RECORD}"))
+            return [self._instance(id, self._read(id)) for id in ids]
 
-    def tag(self, id: str, tags: Mapping[str, str]) -> None:
+    def tag(self, instance: str, tags: Mapping[str, str]) -> None:
         with self._lock:
-            self._write(id, {**json.loads((self.home(id) / _RECORD).read_bytes()), **tags})
+            self._write(instance, {**self._read(instance), **tags})
 
-    def remove(self, id: str) -> None:
-        with self._lock:
-            (self.home(id) / _RECORD).unlink(missing_ok=True)
-        shutil.rmtree(self.home(id), ignore_errors=True)
+    def terminate(self, instances: Sequence[str]) -> None:
+        for id in instances:
+            with self._lock:
+                (self._directory / id / _RECORD).unlink(missing_ok=True)
+            shutil.rmtree(self._directory / id, ignore_errors=True)
+
+    def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
+        endpoint = self.endpoint(self._directory / id, tags)
+        return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)
+
+    def _read(self, id: str) -> dict[str, str]:
+        return dict(json.loads((self._directory / id / _RECORD).read_bytes()))
 
     def _write(self, id: str, tags: Mapping[str, str]) -> None:
-        with (draft := self.home(id) / f"{_RECORD}.new").open("w") as file:
+        with (draft := self._directory / id / f"{_RECORD}.new").open("w") as file:
             json.dump(dict(tags), file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.home(id) / _RECORD)
+        draft.replace(draft.with_name(_RECORD))

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -14,16 +13,14 @@ from drivers.contract import (
     TYPE_TAG,
     BadConfiguration,
     DriverOptions,
-    Instance,
-    InstanceState,
+    Endpoint,
     InstanceType,
-    Launch,
     Offer,
     PoolContext,
     SshEndpoint,
     Tenure,
 )
-from drivers.records import Records
+from drivers.records import RecordingDriver
 
 _PLACE_TAG = "dispatcher-place"
 
@@ -72,13 +69,10 @@ class StaticOptions(DriverOptions):
     ssh_key_file: str
 
 
-class StaticDriver:
+class StaticDriver(RecordingDriver):
     """Each host is an instance type of its own. To launch or terminate one only keeps a record."""
 
     Options: ClassVar[type[DriverOptions]] = StaticOptions
-    cloud: ClassVar[bool] = False
-    listing_delay: ClassVar[float] = 0
-    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {}
 
     location = "on the lab's machines"
 
@@ -89,7 +83,7 @@ class StaticDriver:
         if twice := Counter(host.name for host in options.hosts) - Counter(list(self._hosts)):
             raise BadConfiguration(f"host {min(twice)} is listed twice; keep one")
         self._key_file = _checked_key(context.config_directory, options.ssh_key_file)
-        self._records = Records(context.directory)
+        super().__init__(context.directory)
 
     def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
         return [
@@ -102,30 +96,16 @@ class StaticDriver:
             for name, host in self._hosts.items()
         ]
 
-    def launch(self, launch: Launch) -> Sequence[Instance]:
-        launch = replace(launch, tags={**launch.tags, **dict(launch.offer.details)})
-        return [self._instance(id, launch.tags) for id in self._records.add(launch)]
-
-    def instances(self) -> Sequence[Instance]:
-        return [self._instance(id, tags) for id, tags in self._records.tags().items()]
-
-    def tag(self, instance: str, tags: Mapping[str, str]) -> None:
-        self._records.tag(instance, tags)
-
-    def terminate(self, instances: Sequence[str]) -> None:
-        for id in instances:
-            self._records.remove(id)
-
-    def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
+    def endpoint(self, home: Path, tags: Mapping[str, str]) -> Endpoint | None:
         """A host that has left the config or moved has none, so it drains at its old endpoint."""
-        endpoint = None
-        if (host := self._hosts.get(tags[TYPE_TAG])) and host.place == tags[_PLACE_TAG]:
-            # Lab machines often share their home directories.
-            directory = f"{host.directory or '.dispatcher-agent'}/{host.name.replace(':', '_')}"
-            endpoint = SshEndpoint(
-                host.address, host.port, host.user, host.host_key, self._key_file, directory
-            )
-        return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=endpoint)
+        host = self._hosts.get(tags[TYPE_TAG])
+        if host is None or host.place != tags[_PLACE_TAG]:
+            return None
+        # Lab machines often share their home directories.
+        directory = f"{host.directory or '.dispatcher-agent'}/{host.name.replace(':', '_')}"
+        return SshEndpoint(
+            host.address, host.port, host.user, host.host_key, self._key_file, directory
+        )
 
 
 def _checked_key(base: Path, name: str) -> str:

@@ -65,11 +65,11 @@ def simulate(
             replay = Replay(jobs, rules, settings).run(lambda ended: show(ended, len(jobs), "jobs"))
     except Invalid as error:
         fail(f"{workload}: {error}")
+    (print_json if as_json else _print)(report.summarise(replay))
     if schedule:
         report.write_schedule(replay, schedule)
     if plot:
         plot.write_text(draw(replay))
-    (print_json if as_json else _print)(report.summarise(replay))
 
 
 def _read(path: Path, reader: Callable[[bytes], T]) -> T:

@@ -1,4 +1,4 @@
-"""Reads CSV as spreadsheets save it: any usual separator, title and empty rows, decimal commas."""
+"""Reads CSV as spreadsheets save it: any separator or decimal mark; title, empty and total rows."""
 
 import csv
 import io
@@ -14,6 +14,7 @@ from dispatcher.model.units import quote
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
+_TOTALS = ("total", "totals", "grand total")
 
 _PLAIN = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
@@ -87,7 +88,10 @@ def _rows(
         advice = suggest(name, absent, cutoff=0.85)
         if name not in (*required, *optional) and advice.startswith("did you mean"):
             raise Invalid(f"line {line}: the column {quote(name)} is not known; {advice}")
-    for line, cells in lines:
+    body = list(lines)
+    if body and body[-1][1][0].lower().rstrip(":") in _TOTALS:
+        del body[-1]
+    for line, cells in body:
         if any(cells[len(header) :]):
             raise Invalid(f"line {line}: it has more cells than the header; check its separators")
         yield Row(line, {name: cell for name, cell in zip(header, cells, strict=False) if cell})

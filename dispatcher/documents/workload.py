@@ -4,6 +4,7 @@ import csv
 import graphlib
 import io
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
@@ -72,8 +73,13 @@ def _job(row: Row) -> Job:
         gpu=gpu.need(),
         app=line.app,
     )
-    after = tuple(dict.fromkeys(line.after.split()))
-    return Job(line.id, row.line, line.submit_s, line.duration_s, shape, after)
+    after = tuple(dict.fromkeys(map(_id, line.after.split())))
+    return Job(_id(line.id), row.line, line.submit_s, line.duration_s, shape, after)
+
+
+def _id(text: str) -> str:
+    """A column of numbers with gaps in it is often saved with a point: 7.0 for 7."""
+    return re.sub(r"^(\d+)[.,]0$", r"\1", text)
 
 
 def _check_order(jobs: dict[str, Job]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dispatcher.model.shape import Shape
 from dispatcher.planner.fleet import Fleet
+from dispatcher.planner.forecast import MEMORY
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
@@ -93,9 +94,12 @@ def busy_for(situation: Situation, room: Room) -> float:
     """For how long the worker would live on in any case, at an even chance."""
     now, forecast, worker = situation.now, situation.forecast, room.worker
     if room.busy_until is None or now > room.busy_until[1]:
-        ages = {a.shape: now - a.assigned_at for a in worker.attempts.values()} if worker else {}
-        ages |= {group.shape: 0 for group in room.bookings}
-        left = max((forecast.run_time(s, now).left(age, 0.5) for s, age in ages.items()), default=0)
+        attempts = list(worker.attempts.values()) if worker else []
+        ages = [
+            (a.shape, now - a.assigned_at) for a in attempts[:MEMORY] + attempts[MEMORY:][-MEMORY:]
+        ]
+        ages += {group.shape: 0.0 for group in room.bookings}.items()
+        left = max((forecast.run_time(s, now).left(age, 0.5) for s, age in ages), default=0)
         room.busy_until = now + left, now + left / 4
     return room.busy_until[0] - now
 

@@ -35,6 +35,7 @@ class Draft:
     def __init__(self, situation: Situation, fleet: Fleet, precedence: Precedence) -> None:
         self.situation, self.fleet, self.precedence = situation, fleet, precedence
         self.plan = Plan()
+        self.dismissed: list[Room] = []
         self.turnover = Turnover(situation, fleet)
         precedence.begin(situation, self.dismiss)
 
@@ -98,3 +99,4 @@ class Draft:
         empty = self.precedence.is_empty(room)
         (self.plan.retirements if empty else self.plan.drains)[room.worker] = reason
         self.fleet.withdraw(room)
+        self.dismissed.append(room)

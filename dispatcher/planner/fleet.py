@@ -31,7 +31,7 @@ class Fleet:
         self.grown: dict[Room, None] = {}
         """Rooms that may take something that they would not before."""
         self.unbooked: dict[Group, None] = {}
-        """Groups that have lost a booking."""
+        """Groups to look at again, as when they have lost a booking."""
         self._bits: Counter[int] = Counter()
         self._counted: dict[Worker, tuple[WorkerState, bool, int]] = {}
         self._alarms: list[tuple[float, int, Worker]] = []

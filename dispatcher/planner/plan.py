@@ -41,12 +41,12 @@ class Planner:
 
     def plan(self, situation: Situation, changed: Iterable[Worker]) -> Plan:
         """`changed` are the workers that have, since the last plan was `applied`."""
-        draft = Draft(situation, self.fleet, self.precedence)
+        draft, resumed = Draft(situation, self.fleet, self.precedence), bool(self._active)
         workers = self._catch_up(draft, [*changed, *self.fleet.due(situation.now)])
         eased = self._limits != self._what_limits(situation)
         if eased and situation.any_launchable(self.fleet.load):
             self._active.update(dict.fromkeys(self.precedence.stuck()))
-        self._active |= self._expecting | self.fleet.take_unbooked()
+        self._active |= self.fleet.take_unbooked() | ({} if resumed else self._expecting)
         emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
         # Taking up a plan again costs a little for each group, so with many it goes on for longer.
         budget, stuck_anew = max(STEPS_AT_ONCE, len(self._active)), bool(self._active)
@@ -187,5 +187,6 @@ class Planner:
         if self._active or self.fleet.grown:
             times.append(now)
         if self._expecting:
-            times.append(now + min(map(situation.forecast.boot, situation.rules.pools)) / 16)
+            boot = max(map(situation.forecast.boot, situation.rules.pools))
+            times.append(now + max(1, boot / 16))
         self.wake_at = min(times)

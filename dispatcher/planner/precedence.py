@@ -14,6 +14,7 @@ from itertools import islice
 from dispatcher.model.records import Attempt, Rank, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
+from dispatcher.planner.costs import busy_for
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.limits import Load, quota_scope
 from dispatcher.planner.menu import Choice
@@ -74,7 +75,8 @@ class Precedence:
 
     def served(self, group: Group) -> None:
         group.passed = 0
-        self.claims.pop(group, None)
+        if self.claims.pop(group, None):
+            self._fleet.unbooked.update(dict.fromkeys(self.stuck()))  # They may have its place.
         self._release(group)
 
     def _release(self, group: Group) -> None:
@@ -217,8 +219,13 @@ class Precedence:
         worker, empty = room.worker, self.is_empty(room)
         if not worker or worker.owned:
             return False
-        # A drain may take long, so an empty worker does not leave the matter to one.
-        going = [w for w in self._fleet.going if not (empty and w.attempts)]
+        # A drain that is under way is counted on, unless this one promises half the time.
+        patience = 0 if empty else 2 * busy_for(self.situation, room)
+        going = [
+            other
+            for other in self._fleet.going
+            if not other.attempts or busy_for(self.situation, self._fleet.rooms[other]) <= patience
+        ]
         for choice in self.situation.menu.eligible(rival.shape):
             launches = -(-rival.uncovered // choice.hardware.copies(rival.shape)) if empty else 1
             limit = self._obstacle(choice, going, min(launches, len(going) + 1))

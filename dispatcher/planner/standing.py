@@ -37,21 +37,30 @@ class Idle:
         self._rooms: dict[Room, tuple[str, str]] = {}
         self._spare: Counter[tuple[str, str]] = Counter()
         self._postponed: dict[Room, None] = {}
+        self._standing: dict[str, dict[Room, None]] = {}
+        """By pool, those that are kept for `min_workers`."""
 
     def review(
         self, draft: Draft, changed: Iterable[Room], unfinished: bool, stuck_anew: bool
     ) -> None:
         """No worker goes while the plan is `unfinished`, since the rest of it may want that one."""
-        self._postponed.update(dict.fromkeys([*changed, *draft.precedence.started]))
+        self._postponed.update(
+            dict.fromkeys([*changed, *draft.precedence.started, *draft.dismissed])
+        )
         if unfinished:
             return
+        for name, pool in draft.situation.rules.pools.items():
+            if draft.fleet.staying[name] > pool.min_workers:
+                self._postponed |= self._standing.pop(name, {})
         rooms, self._postponed = list(self._postponed), {}
         for room in rooms:
             self._note(draft, room)
         if next(draft.precedence.stuck(), None) is not None:
             for room in _dearest_first(self._rooms if stuck_anew else rooms):
-                if self._note(draft, room):
+                if room in self._rooms:
                     draft.precedence.offer_idle(room)
+                    if room.worker in draft.plan.retirements:
+                        self._note(draft, room)
         for room in _dearest_first(rooms):
             if self._note(draft, room):
                 self._judge(draft, room)
@@ -62,6 +71,7 @@ class Idle:
         """Whether it is empty, ready for work, and ours to let go."""
         if kind := self._rooms.pop(room, None):
             self._spare[kind] -= 1
+            self._standing.get(kind[0], {}).pop(room, None)
         worker = room.worker
         if not worker or worker.owned or worker.state is not WorkerState.READY:
             return False
@@ -76,7 +86,7 @@ class Idle:
         assert room.worker
         situation, pool = draft.situation, room.pool
         if draft.fleet.staying[pool.name] <= pool.min_workers:
-            draft.fleet.look_again(room, situation.now + max(1, situation.forecast.boot(pool.name)))
+            self._standing.setdefault(pool.name, {})[room] = None
         elif (longer := keep_for(situation, room, self._spare[self._rooms[room]])) > 0:
             draft.fleet.look_again(room, situation.now + longer)
         else:

@@ -19,8 +19,6 @@ from dispatcher.sim.clock import Clock
 from dispatcher.sim.cloud import STORE_ID, Cloud, Machine, Run, Settings
 
 _SHORTEST_BOOT = 0.001
-_PATIENCE = 86400.0
-"""With jobs queued and nothing else to come, so long without a start means never."""
 
 
 class Replay:
@@ -52,7 +50,9 @@ class Replay:
         """Until every job has ended, and every worker is gone that `min_workers` lets go."""
         clock, core = self.clock, self._core
         standing = sum(pool.min_workers for pool in core.state.rules.pools.values())
-        news_at = clock.now
+        # With jobs queued and nothing else to come, so long without a start means never.
+        rules, news_at = core.state.rules, clock.now
+        hopeless_after = 86400 + rules.patience + (rules.idle_timeout or 0)
         while self._ended < len(self.jobs) or len(self.cloud.alive) > standing:
             for effect in core.settle(clock.now)[1]:
                 if isinstance(effect, effects.StartAttempt):
@@ -63,12 +63,11 @@ class Replay:
             if self._ended == len(self.jobs) and len(self.cloud.alive) <= standing:
                 break
             news_at = clock.now if clock.next < math.inf else news_at
-            if (
-                due := min(clock.next, core.wake_at)
-            ) > news_at + _PATIENCE and clock.next == math.inf:
-                if not self._queued:
-                    break
+            due = min(clock.next, core.wake_at)
+            if self._queued and clock.next == math.inf and due > news_at + hopeless_after:
                 raise Invalid(self._why_stuck())
+            if due == math.inf:
+                break
             clock.advance_to(due)
             self._submit_ready()
             on_progress(self._ended)
@@ -122,7 +121,17 @@ class Replay:
         self._queued[container.id] = run.job, self.clock.now
         if container.state.final:
             del self._queued[container.id]
-            self._ended += 1
-            self.failed += container.state is JobState.FAILED
-            for dependent in self._dependents.pop(run.job.id, ()):
-                self._count_down(dependent)
+            self._finish(run.job, container.state is JobState.SUCCEEDED)
+
+    def _finish(self, job: Job, succeeded: bool) -> None:
+        """What waits for a job that has failed is cancelled, and counted as failed."""
+        ended = [job]
+        for each in ended:
+            for dependent in self._dependents.pop(each.id, ()):
+                if succeeded:
+                    self._count_down(dependent)
+                elif self._missing[dependent.id] > 0:
+                    self._missing[dependent.id] = -1  # It never reaches zero.
+                    ended.append(dependent)
+        self._ended += len(ended)
+        self.failed += 0 if succeeded else len(ended)

@@ -49,7 +49,7 @@ def _finished(db: Connection, selection: Selection, query: Any) -> list[Any]:
 def to_rerun(
     history: History, selection: Selection, most: int
 ) -> tuple[list[NewJob], list[Sequence[int | str]]]:
-    """The finished ones, or over `most` of them. They wait for each other as they did before."""
+    """The finished ones, or over `most`. They wait as before, but not for what has ended."""
     query = select(jobs.c.id, jobs.c.submission, jobs.c.entry, jobs.c.element, specs.c.gate)
     with history.reading() as db:
         found = _finished(db, selection, query.limit(most + 1))
@@ -57,9 +57,9 @@ def to_rerun(
             db, {(row.submission, row.gate) for row in found if row.gate is not None}
         )
         position = {row.id: index for index, row in enumerate(found)}
-        gates = {
-            key: [position[id] for id in ids if id in position] for key, ids in parents.items()
-        }
+        others = history.states({id for ids in parents.values() for id in ids} - position.keys())
+        awaited = position | {id: id for id, state in others.items() if not state.final}
+        gates = {key: [awaited[id] for id in ids if id in awaited] for key, ids in parents.items()}
         numbers = {key: number for number, key in enumerate(key for key in gates if gates[key])}
         return list(_entries(db, found, numbers)), [gates[key] for key in numbers]
 

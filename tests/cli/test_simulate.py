@@ -136,6 +136,7 @@ def test_a_job_that_no_type_fits_is_named(simulate):
     [
         "\ufeffMay's jobs\r\n\r\n"
         + SMALL.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+        SMALL.replace("b,1", "b,1.0") + "Total,10,120.5,1.5,3072,0.25,4096,,\n",
         SMALL.replace(HEADER, HEADER.upper()).replace("1024", '"1,024"') + ",,,,,,,,\n",
     ],
 )
@@ -162,3 +163,12 @@ def test_a_workload_as_a_spreadsheet_saves_it_reads_the_same(saved):
 def test_a_mistake_in_a_workload_is_named(old, new, cause):
     with pytest.raises(Invalid, match=cause):
         read_workload(SMALL.replace(old, new).encode())
+
+
+def test_what_waits_for_a_job_that_fails_does_not_run(simulate, tmp_path):
+    (config := tmp_path / "c.yaml").write_text("scheduling: {max_fault_retries: 0}")
+    chain = HEADER + "a,0,90000,1,512,0,0,,\nb,0,1,1,512,0,0,,a\nc,0,1,1,512,0,0,,a b\n"
+    report = json.loads(
+        simulate(chain, "--json", "--spot", "--interruptions=1", "--config", config).stdout
+    )
+    assert (report["failed"], report["preemptions"], report["workers"]) == (3, 1, 1)

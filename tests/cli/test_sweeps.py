@@ -128,6 +128,20 @@ def test_rerun_submits_a_sweeps_failed_jobs_and_what_waited_for_them(daemon, tmp
     assert "no finished job" in daemon.cli("rerun", "--app=none").stderr
 
 
+def test_a_job_that_is_run_again_still_waits_for_its_unfinished_dependencies(daemon):
+    failing, held, merge = daemon.client.submit(
+        [
+            shell("false", name="a"),
+            shell("true", name="b", priority=0),
+            shell("true", after=["a", "b"]),
+        ]
+    ).ids
+    daemon.ended(merge)
+    (again,) = daemon.client.rerun(ids=[merge]).ids
+    reason = daemon.client.job(again)["reason"]["message"]
+    assert held in reason and failing not in reason
+
+
 def test_an_array_of_100000_is_one_request(serve):
     daemon = serve()
     daemon.client.command_pools("pause")

@@ -110,3 +110,17 @@ def test_a_job_that_waits_for_a_slot_is_told_so(make_world):
         world.end(ending)
     waiting = world.submit(3)[-1]
     assert world.why(waiting).code == "slot_soon"
+
+
+def test_a_straggler_on_the_worker_that_makes_way_does_not_hold_up_the_large_job():
+    types = machine("four", 4, 0.2), machine("sixteen", 16, 2)
+    stream = [(20 * n, 100) for n in range(1, 500)]
+    done = replay([(0, 20_000), (1000, 100, 16), *stream], types=types, max_workers=2)
+    (large,) = (run for run in done.runs if run.job.shape.millicpus == 16_000)
+    assert large.waited < 1000
+
+
+def test_a_long_idle_timeout_is_billed_to_its_end():
+    assert (
+        replay([(0, 100)], idle_timeout=48 * 3600).cloud.machines[0].terminated == 160 + 48 * 3600
+    )
