@@ -34,7 +34,7 @@ def test_its_secrets_are_for_its_own_user_and_stay_out_of_the_log(serve):
     daemon.run("true", env={"KEY": "hunter2"})
     for name in ("token", "store.db", "store.db-wal"):
         assert stat.S_IMODE((daemon.state_dir / name).stat().st_mode) == 0o600
-    assert daemon.log("job ended")
+    assert daemon.log("attempt ended")
     assert not any(secret in daemon.log_file.read_text() for secret in (daemon.token, "hunter2"))
 
 
