@@ -41,7 +41,8 @@ def header(change):
         header(lambda line: line.upper().replace("_", " ")),
         header(lambda line: line + ",notes"),
         CLEAN.replace("amd64", "X86_64").replace("cuda", "CUDA"),
-        CLEAN + "arm,arm64,2,8192,0,0,,,0,,0.077,\namd,amd64,4,16384,0,1,rocm,V520,8192,gfx1011,0.4,\n",
+        CLEAN
+        + "arm,arm64,2,8192,0,0,,,0,,0.077,\namd,amd64,4,16384,0,1,rocm,V520,8192,gfx1011,0.4,\n",
     ],
 )
 def test_a_catalog_as_a_spreadsheet_saves_it_reads_the_same(saved):

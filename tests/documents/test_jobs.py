@@ -81,7 +81,10 @@ def test_how_many_gpus_a_request_means(gpu, count):
         ("command: [x]\nresources: {cpus: -1}", "resources.cpus: must be at least 0"),
         ("command: [x]\nresources: {cpus: .nan}", "resources.cpus: '.nan' is not a number"),
         ("command: [x]\nresources: {arch: sparc}", "use 'amd64' or 'arm64'"),
-        ("command: [x]\nresources: {gpu: {count: 1.5}}", "gpu.count: must be whole GPUs, or a fraction of one"),
+        (
+            "command: [x]\nresources: {gpu: {count: 1.5}}",
+            "gpu.count: must be whole GPUs, or a fraction of one",
+        ),
         ("command: echo hi", "command: must be a list such as [echo, hello]"),
         ("command: [echo, a: b]", "command[1]: must be a single value; put quotes"),
         ('command: ["a\\0"]', "command[0]: holds a NUL"),
