@@ -3,12 +3,14 @@
 To the agent:
 
     hello    protocol, store, epoch      always first
-    measure  engine_wait                 answered by `measured`; may be asked again at any time
+    measure  engine_wait, volumes        answered by `measured`; may be asked again at any time.
+                                         Of those `Volume`s, its `missing_volumes` has the sources
     start    attempt, order              runs an `Order` once, however often sent, and follows it
     follow   attempt, offsets            sends its logs from these offsets on, then its result;
                                          with null for offsets, only the result
     stop     attempt                     TERM, and KILL after its grace
     forget   attempt                     kills what is left of it, and deletes it
+    answer   serial, and a `Reply`       to an `ask`; they may come in any order
     hold     held                        whether this machine must stay on without a dispatcher
     ping
 
@@ -19,6 +21,10 @@ From the agent:
     refused  message                     instead of `hello`
     measured machine, or error
     started  attempt, ago
+    uploading attempt, ago               its steps are over, and its outputs are on their way
+    ask      attempt, serial, question   see `questions.py`; only for an attempt that is followed
+    cached   marks                       the bytes that it holds for each mark; after `measured`
+                                         and before `ended`, whenever they have changed
     log      attempt, stream, offset, data (base64); offsets skip what `log_size` has dropped
     ended    attempt, ago, and a `Result`; follows the last of its logs
     notice                               the cloud is taking this machine back; once a connection
@@ -50,6 +56,74 @@ class Step(TypedDict):
     ignore_failure: bool
 
 
+class Source(TypedDict):
+    """One place to pull an image from."""
+
+    reference: str
+    registry: str
+    login: bool
+    """Whether the dispatcher has credentials for it."""
+    insecure: bool
+
+
+class Image(TypedDict):
+    sources: list[Source]
+    """Mirrors first."""
+    mark: str
+    """What the dispatcher knows a cached thing by."""
+
+
+class Input(TypedDict):
+    """Paths of jobs are normalised, hold no `..`, and if relative start at the workdir."""
+
+    path: str
+    content: str | None
+    """If there is none, the dispatcher is asked."""
+    url: str | None
+    """For messages."""
+    mark: str | None
+
+
+class Output(TypedDict):
+    path: str
+    """May be a pattern."""
+    directory: bool
+    """Whether it is made before the job begins."""
+    optional: bool
+    always: bool
+    """Whether it is also uploaded after `failed`, `out_of_memory` and `timed_out`."""
+
+
+class Volume(TypedDict):
+    source: str
+    target: str
+    read_only: bool
+
+
+class Secret(TypedDict):
+    """A variable or a file. Values are asked for, and so are never part of an order."""
+
+    name: str
+    env: str | None
+    path: str | None
+
+
+class Checkpoint(TypedDict):
+    path: str
+    every: float
+    restore: bool
+    """Whether an earlier attempt may have saved one."""
+
+
+class Data(TypedDict):
+    inputs: list[Input]
+    outputs: list[Output]
+    volumes: list[Volume]
+    secrets: list[Secret]
+    checkpoint: Checkpoint | None
+    aws_role: bool
+
+
 class Order(TypedDict):
     """What an attempt is to do: steps in turn, within one set of limits."""
 
@@ -57,9 +131,15 @@ class Order(TypedDict):
     steps: list[Step]
     mounts: list[str]
     """Paths at which every step with an image sees the same, initially empty, directories."""
+    data: Data | None
+    images: dict[str, Image]
+    """By the steps' names for them. One that is left out is pulled by that name."""
+    cache_size: int | None
+    """None is half of what the disk would have free with nothing cached."""
     engine: str | None
     cpus: float
     memory: int
+    disk: int
     gpus: list[str]
     max_runtime: float | None
     stop_grace: float
@@ -67,10 +147,25 @@ class Order(TypedDict):
     """The cap on each stream."""
 
 
-class Result(TypedDict):
+class _Ending(TypedDict):
     outcome: str
     exit_code: int | None
     message: str | None
+
+
+class Result(_Ending, total=False):
+    uploaded: bool
+    """There were outputs to upload for this outcome, and every one of them is staged."""
+    transfer_failed: bool
+    """It failed on the way from or to a URL, which another job's URLs might not."""
+
+
+class Reply(TypedDict, total=False):
+    answer: Any
+    error: str
+    """Instead: a whole sentence, which names the URL."""
+    retry: bool
+    """Whether that may pass."""
 
 
 def encode(op: str, **fields: Any) -> bytes:
