@@ -14,14 +14,17 @@ import structlog
 from dispatcher import systemd
 from dispatcher.config import Config
 from dispatcher.core import events
+from dispatcher.core.attempts import wanted_by
 from dispatcher.core.changes import Changes
 from dispatcher.core.core import Core
 from dispatcher.core.effects import Notice, StartAttempt
 from dispatcher.core.jobs import Refused
+from dispatcher.data.depot import Depot
 from dispatcher.fleet.fleet import Fleet
 from dispatcher.fleet.intake import LogIntake
 from dispatcher.fleet.services import Services
 from dispatcher.garbage import Collector
+from dispatcher.model.records import Attempt
 from dispatcher.store.database import StoreError
 from dispatcher.store.history import History, Work
 from dispatcher.store.logs import LogStorage
@@ -68,8 +71,9 @@ class Loop:
         self._mail = asyncio.Event()
         self._acquainted = asyncio.Event()
         self._intake = LogIntake(logs, lambda id: self.watchers.wake([id]))
+        data = self._intake, Depot(config, store, history), self._wanted
         self._fleet = Fleet(
-            Services(store.identity, self._intake, self.tell, self.ask, telemetry.count_call)
+            Services(store.identity, *data, self.tell, self.ask, telemetry.count_call)
         )
         self._adopt(config)
         self._collector = Collector()
@@ -102,6 +106,10 @@ class Loop:
         letter.reply = asyncio.get_running_loop().create_future()
         self._post(letter)
         return await letter.reply
+
+    def _wanted(self, id: str) -> Attempt | None:
+        attempt = self.core.state.attempts.get(id)
+        return attempt if attempt and wanted_by(self.core.state, attempt) else None
 
     def _post(self, letter: _Letter) -> None:
         self._inbox.append(letter)
@@ -143,7 +151,7 @@ class Loop:
         self.tell(events.Tick())
 
     def _note_size(self) -> None:
-        self._collector.note(len(self.core.state.containers) + len(self.core.state.blocked))
+        self._collector.note(len(self.core.state.containers) + len(self.core.state.unbound))
 
     async def _turn(self, letters: list[_Letter]) -> None:
         now = time.time()

@@ -62,12 +62,18 @@ class Telemetry:
         self._operations = self._counter(
             "driver_operations", "Calls to drivers.", "pool", "operation", "result"
         )
+        self._reuse = self._counter(
+            "reuse", "Jobs that asked for reuse, by what they got.", "result"
+        )
+        self._saved = self._counter("reuse_saved_dollars", "What reused jobs would have cost.")
         self.reloads = self._counter("config_reloads", "Reloads of the config.", "result")
         self._waits = self._histogram("queue_wait", "From joining the queue to placement.", _WAITS)
         self._boot_times = self._histogram("boot", "From launch until ready.", _BOOTS)
         self.plan_times = self._histogram("plan", "Making and applying one plan.", _PLANS)
         for outcome in Outcome:
             self._attempts.labels(outcome)
+        for result in ("success", "shared", "miss", "unpinned"):
+            self._reuse.labels(result)
 
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"dispatcher_{name}", help, labels, registry=self.registry)
@@ -79,7 +85,15 @@ class Telemetry:
     def expect(self, pools: Iterable[str]) -> None:
         """Starts series at zero, since Prometheus cannot see a rise from nothing."""
         for pool in pools:
-            for outcome in ("ready", "unfit", "gpu_fault", "boot_script", "timeout", "disappeared"):
+            for outcome in (
+                "ready",
+                "unfit",
+                "gpu_fault",
+                "volume",
+                "boot_script",
+                "timeout",
+                "disappeared",
+            ):
                 self._boots.labels(pool, outcome)
             for result in ("passed", "mismatch", "failed"):
                 self._verifications.labels(pool, result)
@@ -100,6 +114,10 @@ class Telemetry:
                 self._waits.observe(fields["waited"])
             case "attempt ended":
                 self._attempts.labels(fields["outcome"]).inc()
+            case "job resolved":
+                self._reuse.labels(fields["result"]).inc()
+            case "job reused":
+                self._saved.inc(fields["saved"])
             case "gpus verified":
                 self._verifications.labels(fields["pool"], fields["result"]).inc()
             case "boot ended":

@@ -43,6 +43,13 @@ def run(
     pool: Annotated[list[str] | None, _option("NAME", "Only in this pool. Repeatable.")] = None,
     env: Annotated[list[str] | None, _option("K=V", "Repeatable.")] = None,
     workdir: Annotated[str | None, _option("PATH", "On the worker, or in the image.")] = None,
+    input: Annotated[list[str] | None, _option("PATH=URL", "Repeatable.")] = None,
+    output: Annotated[list[str] | None, _option("PATH=URL", "Repeatable.")] = None,
+    volume: Annotated[list[str] | None, _option("NAME=PATH", "Repeatable.")] = None,
+    secret: Annotated[list[str] | None, _option("VARIABLE=NAME", "Repeatable.")] = None,
+    reuse: Annotated[
+        bool, typer.Option("--reuse", help="Take an identical job's result, if there is one.")
+    ] = False,
     keep_entrypoint: Annotated[
         bool, typer.Option("--keep-entrypoint", help="Pass CMD to the image's entrypoint.")
     ] = False,
@@ -71,6 +78,11 @@ def run(
         "keep_entrypoint": keep_entrypoint,
         "env": pairs("--env", env or ()),
         "workdir": workdir,
+        "inputs": _entries("--input", input, "path", "url"),
+        "outputs": _entries("--output", output, "path", "url"),
+        "secrets": _entries("--secret", secret, "env", "name"),
+        "volumes": pairs("--volume", volume or ()),
+        "reuse": reuse,
         "resources": {"cpus": cpus, "memory": memory, "disk": disk, "arch": arch, "gpu": gpu},
         "requires": {"pools": pool},
         "priority": priority,
@@ -88,6 +100,10 @@ def run(
         invalid = isinstance(error, ApiError) and error.code == "invalid"
         fail(error, BAD_INPUT if invalid else NO_EXIT_CODE)
     _exit(code)
+
+
+def _entries(flag: str, given: list[str] | None, *keys: str) -> list[dict[str, str]]:
+    return [dict(zip(keys, pair, strict=True)) for pair in pairs(flag, given or ()).items()]
 
 
 def _exit(code: int) -> None:
@@ -130,9 +146,11 @@ def _see_through(client: Client, id: str, patience: float | None) -> int:
         client.cancel(ids=[id])
         say(f"cancelled {id}")
         raise
+    if job["reused"]:
+        say(job["reuse"]["message"])
     if job["state"] == "succeeded":
         return 0
-    if job["reason"]["code"] != "failed":
+    if job["reason"]["code"] != "failed" or any(a["message"] for a in job["attempts"][-1:]):
         say(f"{id} {job['state']}: {job['reason']['message']}")
     return int(job["exit_code"] or NO_EXIT_CODE)
 

@@ -13,6 +13,7 @@ from dispatcher.client import Client
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 
 _ROWS_SHOWN = 100
+_DOING = {"prepare": "is being prepared", "run": "runs", "upload": "uploads its outputs"}
 
 
 def jobs(
@@ -61,7 +62,7 @@ def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
         len(last.get("gpus", ())) or None,
         elapsed(last.get("started_at"), last.get("ended_at")),
         dollars(job["cost"]),
-        job["reason"] and job["reason"]["code"],
+        job["reason"]["code"] if job["reason"] else "reused" if job["reused"] else None,
     )
 
 
@@ -82,8 +83,13 @@ def show(id: JobId, as_json: AsJson = False) -> None:
             "priority": job["priority"],
             "submitted": job["submitted_at"],
             "cost": dollars(job["cost"]),
+            "reuse": job["reuse"] and job["reuse"]["message"],
         }
     )
+    if job["outputs"]:
+        print()
+        rows = ((f["path"], f["url"], f"{f['size']:,}", f["sha256"]) for f in job["outputs"])
+        print_table(("output", "url", "bytes", "sha256"), rows)
     if job["attempts"]:
         print()
         header = "attempt", "worker", "type", "started", "time", "outcome", "exit", "gpus"
@@ -101,14 +107,20 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
 
 
 def why(id: JobId, as_json: AsJson = False) -> None:
-    """Say why a job waits, or why it ended as it did."""
+    """Say why a job waits, or ended as it did, or was not reused."""
     job = Client().job(id)
     if as_json:
-        print_json({key: job[key] for key in ("id", "state", "reason")})
-    elif reason := job["reason"]:
+        print_json({key: job[key] for key in ("id", "state", "reason", "reuse")})
+        return
+    if reason := job["reason"]:
         print(plain(f"{job['state']} ({reason['code']}): {reason['message']}"))
     else:
         last = job["attempts"][-1]
-        doing = {"prepare": "is being prepared", "run": "runs", "ended": "ran"}[last["phase"]]
         gpus = f", with {', '.join(last['gpus'])}" if last["gpus"] else ""
-        print(f"{job['state']}: It {doing} on {last['worker']} ({last['instance_type']}){gpus}.")
+        where = f"on {last['worker']} ({last['instance_type']}){gpus}"
+        then = " Its outputs are being put in their places." * (
+            bool(last["ended_at"]) and not job["ended_at"]
+        )
+        print(f"{job['state']}: It {_DOING.get(last['phase'], 'ran')} {where}.{then}")
+    if job["reuse"]:
+        print(plain(job["reuse"]["message"]))

@@ -1,10 +1,10 @@
 """The config's keys, each with its type and default."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from dispatcher.config.data import DataSettings, HostPath
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.rules import OrphanTimeout, PoolRules, Retention, Rules
@@ -39,14 +39,6 @@ def _fits_user_data(script: str) -> str:
     return script
 
 
-def _path(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise ValueError(f"{quote(text)} names a user who has no home; write it in full") from None
-
-
-_Path = Annotated[Path, fields.scalar(_path)]
 _Period = Annotated[fields.Duration, Field(gt=0)]
 _Price = Annotated[fields.Number, Field(ge=0)]
 
@@ -88,6 +80,12 @@ class OrphanTimeoutSection(Section):
         return OrphanTimeout(idle, self.with_results)
 
 
+class VolumeSection(Section):
+    path: Annotated[fields.Text, fields.matching(r"/[^\n]*", "an absolute path on the workers")]
+    read_only: bool = True
+    version: fields.ShortText | None = None
+
+
 class PoolSection(Section):
     driver: Annotated[str, fields.Lowercase]
     options: dict[str, Any] = Field(default_factory=dict)
@@ -99,8 +97,11 @@ class PoolSection(Section):
     boot_timeout: _Period = _POOL.boot_timeout
     orphan_timeout: OrphanTimeoutSection = OrphanTimeoutSection()
     labels: fields.Labels = Field(default_factory=dict)
+    volumes: dict[fields.Name, VolumeSection] = Field(default_factory=dict)
+    shared_filesystem: bool = False
+    cache_size: fields.Size | None = None
     instance_types: dict[fields.Name, InstanceTypeSection] = Field(default_factory=dict)
-    catalog: _Path | None = None
+    catalog: HostPath | None = None
     include: Annotated[tuple[fields.ShortText, ...], fields.OneOrMore] = ()
 
 
@@ -123,10 +124,10 @@ class RetentionSection(Section):
     log_size: Annotated[fields.Size, Field(ge=1024)] = Retention().log_size
 
 
-class ConfigFile(Section):
+class ConfigFile(DataSettings):
     cluster: fields.Name | None = None
     listen: Annotated[Address, PlainValidator(_address)] = Address("127.0.0.1", 9006)
-    state_dir: _Path | None = None
+    state_dir: HostPath | None = None
     scheduling: SchedulingSection = SchedulingSection()
     retention: RetentionSection = RetentionSection()
     pools: dict[fields.Name, PoolSection] = Field(default_factory=dict)

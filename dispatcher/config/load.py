@@ -7,18 +7,19 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from dispatcher.config.data import LONGEST_SECRET, DataSettings
 from dispatcher.config.keys import Address, ConfigFile, PoolSection
 from dispatcher.documents.catalog import included, read_catalog
 from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable, parse
 from dispatcher.documents.validate import Invalid, mistake, suggest, validate
 from dispatcher.model import fields
-from dispatcher.model.rules import PoolRules, Retention, Rules
+from dispatcher.model.rules import PoolRules, Retention, Rules, Volume
 from dispatcher.model.units import format_size, quote
 from dispatcher.statedir import default_state_dir
 from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext, Tenure
 
 _THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=True)}
-_RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout")
+_RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout", "volumes")
 
 
 class ConfigError(Exception):
@@ -32,6 +33,7 @@ class Config:
     state_dir: Path
     rules: Rules
     drivers: Mapping[str, Driver]
+    data: DataSettings
 
 
 def load_config(
@@ -81,8 +83,8 @@ class _Loader:
     def __init__(self, path: Path | None, state_dir: Path | None, catalogs: bool) -> None:
         self._catalogs = catalogs
         self._document = _document(path) if path else {}
-        self._file = file = validate(ConfigFile, self._document)
         self._base = path.parent.absolute() if path else Path.cwd()
+        self._file = file = validate(ConfigFile, self._document, context=self._base)
         named = file.state_dir and self._base / file.state_dir
         self._state_dir = (state_dir or named or default_state_dir()).absolute()
         self._cluster = file.cluster or "local"
@@ -99,10 +101,11 @@ class _Loader:
             except Invalid as error:
                 mistakes += error.mistakes
         mistakes += [mistake(self._document, *each) for each in _shared_machines(pools, drivers)]
+        mistakes += [mistake(self._document, *each) for each in _exposed(file, self._state_dir)]
         if mistakes:
             raise Invalid(*dict.fromkeys(mistakes))
         rules = Rules(pools, Retention(**dict(file.retention)), **dict(file.scheduling))
-        return Config(self._cluster, file.listen, self._state_dir, rules, drivers)
+        return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file)
 
     def _mistake(self, path: list[str], message: str) -> Invalid:
         return Invalid(mistake(self._document, path, message))
@@ -134,6 +137,7 @@ class _Loader:
             cloud=driver.cloud,
             listing_delay=driver.listing_delay,
             orphan_timeout=pool.orphan_timeout.after(pool.boot_timeout),
+            volumes={name: Volume(**dict(volume)) for name, volume in pool.volumes.items()},
             **{key: value for key, value in pool if key not in _RESOLVED},
         )
         return rules, driver
@@ -164,6 +168,22 @@ class _Loader:
             problem = f"the driver does not load ({error}); reinstall its package"
             raise self._mistake([*at, "driver"], problem) from None
         return kind
+
+
+def _exposed(file: ConfigFile, state_dir: Path) -> Iterator[tuple[list[str], str]]:
+    """Private files that are not there, or that any job could read or replace."""
+    roots = {root.resolve() for root in file.storage.file_roots}
+    private = [(["storage", "file_roots"], state_dir), *file.private_files()]
+    for at, path in private:
+        if within := next((root for root in roots if path.resolve().is_relative_to(root)), None):
+            yield at, f"{path} is within the file root {within}, where jobs can reach it; move it"
+    for at, path in file.private_files():
+        try:
+            with path.open("rb") as secret:
+                if len(secret.read(LONGEST_SECRET + 1)) > LONGEST_SECRET:
+                    yield at, f"{path} is over the limit of {LONGEST_SECRET:,} bytes"
+        except OSError as error:
+            yield at, f"{path}: {error.strerror}"
 
 
 def _shared_machines(

@@ -1,8 +1,8 @@
 """The lives of attempts."""
 
 from dispatcher.core import jobs, measurements, retries
-from dispatcher.core.effects import ForgetAttempt, StartAttempt
-from dispatcher.core.events import AttemptEnded, AttemptStarted
+from dispatcher.core.effects import DiscardUploads, ForgetAttempt, StartAttempt
+from dispatcher.core.events import AttemptEnded, AttemptStarted, AttemptUploading
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container, Worker
 from dispatcher.model.states import Outcome, Phase
@@ -36,7 +36,7 @@ def record(
     state.notice(
         "attempt placed",
         attempt=id,
-        job=container.jobs[0],
+        job=container.lead,
         worker=worker.id,
         gpus=list(gpus),
         waited=state.now - container.queued_at,
@@ -52,6 +52,7 @@ def send(state: State, worker: Worker, attempt: Attempt) -> None:
             container=attempt.container,
             number=attempt.number,
             memory=attempt.shape.memory,
+            disk=attempt.shape.disk,
             gpus=attempt.gpus,
             engine=worker.hardware.engine(state.rules.pools[worker.pool].engine),
             default_max_runtime=state.rules.default_max_runtime,
@@ -68,11 +69,20 @@ def started(state: State, event: AttemptStarted) -> None:
         state.changes.attempts[attempt.id] = attempt
 
 
+def uploading(state: State, event: AttemptUploading) -> None:
+    attempt = state.attempts.get(event.attempt)
+    if attempt and attempt.worker == event.worker and attempt.phase is Phase.RUN:
+        attempt.phase = Phase.UPLOAD
+        state.changes.attempts[attempt.id] = attempt
+
+
 def ended(state: State, worker: Worker, event: AttemptEnded) -> None:
     if attempt := worker.attempts.get(event.attempt):
         if event.outcome is Outcome.GPU_FAULT:
             measurements.condemn(state, worker, attempt.gpus, event.message or "it failed")
-        end(state, attempt, event.outcome, event.message, event.exit_code, event.ago)
+        attempt.uploaded = event.uploaded
+        ending = event.message, event.exit_code, event.ago, event.transfer_failed
+        end(state, attempt, event.outcome, *ending)
     worker.strays.discard(event.attempt)
     state.changes.workers[worker.id] = worker
     state.effects.append(ForgetAttempt(worker.id, event.attempt))
@@ -85,6 +95,7 @@ def end(
     message: str | None,
     exit_code: int | None = None,
     ago: float = 0,
+    transfer_failed: bool = False,
 ) -> None:
     attempt.phase = Phase.ENDED
     attempt.outcome, attempt.exit_code, attempt.message = outcome, exit_code, message
@@ -100,13 +111,15 @@ def end(
     state.notice(
         "attempt ended",
         attempt=attempt.id,
-        job=container and container.jobs[0],
+        job=container and container.lead,
         worker=worker.id,
         outcome=outcome,
         exit_code=exit_code,
     )
+    if outcome is not Outcome.SUCCEEDED or not container:
+        state.effects.append(DiscardUploads())
     if container:
-        retries.conclude(state, container, attempt, outcome)
+        retries.conclude(state, container, attempt, transfer_failed)
 
 
 def wanted_by(state: State, attempt: Attempt) -> Container | None:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.core.events import Submitted
+from dispatcher.model.data import OutputFile
 from dispatcher.model.hardware import Measurement
-from dispatcher.model.records import Attempt, Blocked, Container, Gate, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, Container, Delivery, Gate, Need, PendingLaunch, Worker
+from dispatcher.model.sameness import Pin
 from dispatcher.model.states import JobState, Reason
 
 
@@ -37,8 +39,10 @@ class Changes:
 
     submissions: list[Submission] = field(default_factory=list)
     jobs: dict[str, JobStatus] = field(default_factory=dict)
-    bindings: dict[str, str] = field(default_factory=dict)
-    """The containers of jobs that have become ready."""
+    bindings: dict[str, str | None] = field(default_factory=dict)
+    """The containers of jobs that have become ready, or that must look for another."""
+    pins: dict[str, Pin] = field(default_factory=dict)
+    outputs: dict[str, Sequence[OutputFile]] = field(default_factory=dict)
     containers: dict[str, Container] = field(default_factory=dict)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     workers: dict[str, Worker] = field(default_factory=dict)
@@ -64,7 +68,8 @@ class Stored:
     store_id: str
     last_id: int = 0
     containers: Sequence[Container] = ()
-    blocked: Mapping[str, Blocked] = field(default_factory=dict)
+    unbound: Mapping[str, Need] = field(default_factory=dict)
+    deliveries: Mapping[str, Delivery] = field(default_factory=dict)
     gates: Sequence[Gate] = ()
     attempts: Sequence[Attempt] = ()
     workers: Sequence[Worker] = ()

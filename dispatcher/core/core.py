@@ -12,15 +12,17 @@ from dispatcher.core import (
     launches,
     measurements,
     pools,
+    publishing,
+    reuse,
     silence,
     submissions,
     workers,
 )
 from dispatcher.core.changes import Changes, Stored
-from dispatcher.core.effects import Effect
+from dispatcher.core.effects import Deliver, DiscardUploads, Effect
 from dispatcher.core.state import Launching, State
 from dispatcher.model.rules import Rules
-from dispatcher.model.states import JobState, Reason, WorkerState
+from dispatcher.model.states import JobState, Phase, Reason, WorkerState
 from dispatcher.planner.plan import Planner
 from dispatcher.planner.why import Explainer
 
@@ -65,7 +67,7 @@ class Core:
                 return submissions.submit(state, event)
             case events.Cancelled():
                 return self._cancel(event.jobs)
-            case events.Reprioritised() if event.job in state.blocked:
+            case events.Reprioritised() if event.job in state.unbound:
                 dependencies.reprioritise(state, event.job, event.priority)
             case events.Reprioritised():
                 jobs.reprioritise(state, event.job, event.priority)
@@ -87,6 +89,12 @@ class Core:
                 launches.answered(state, event)
             case events.ConsoleRead():
                 state.changes.consoles[event.worker] = event.text
+            case events.Resolved():
+                reuse.resolved(state, event)
+            case events.Published():
+                publishing.published(state, event)
+            case events.Delivered():
+                reuse.delivered(state, event)
             case _:
                 self._from_worker(event)
         return None
@@ -152,6 +160,11 @@ class Core:
                 workers.preempt(state, worker)
             case events.AttemptStarted():
                 attempts.started(state, event)
+            case events.AttemptUploading():
+                attempts.uploading(state, event)
+            case events.Cached():
+                worker.cached = event.marks
+                state.changes.workers[worker.id] = worker
             case events.AttemptEnded():
                 workers.attempt_ended(state, worker, event)
 
@@ -164,10 +177,16 @@ class Core:
 
     def _cancel(self, ids: Iterable[str]) -> int:
         state = self.state
-        found = [id for id in dict.fromkeys(ids) if id in state.container_of or id in state.blocked]
+
+        def in_time(job: str) -> bool:
+            """Once outputs are being published there is nothing left to stop."""
+            container = state.container_of.get(job)
+            return container.id not in state.publishing if container else job in state.unbound
+
+        found = list(filter(in_time, dict.fromkeys(ids)))
 
         def cancel(job: str) -> None:
-            if job in state.blocked:
+            if job in state.unbound:
                 dependencies.cancel(state, job, jobs.CANCELLED)
             else:
                 jobs.cancel(state, job)
@@ -180,7 +199,7 @@ class Core:
     def _wind_down(self) -> None:
         state = self.state
         state.winding_down = True
-        self._cancel([*state.blocked, *state.container_of])
+        self._cancel([*state.unbound, *state.container_of])
         for worker in state.workers.values():
             workers.drain(state, worker, Reason("stopping", "the dispatcher is stopping"))
 
@@ -216,9 +235,18 @@ def _restore(state: State, stored: Stored) -> None:
     for gate in stored.gates:
         for parent in gate.parents:
             dependencies.await_job(state, gate, parent)
-    for job, blocked in stored.blocked.items():
-        dependencies.block(state, job, blocked)
+    for job, need in stored.unbound.items():
+        if need.gate and need.gate.parents:
+            dependencies.block(state, job, need, need.gate)
+        else:
+            reuse.resolve(state, job, need)
+    state.deliveries.update(stored.deliveries)
+    state.effects += [Deliver(job, each.container) for job, each in stored.deliveries.items()]
+    state.effects.append(DiscardUploads())
     for attempt in stored.attempts:
+        if attempt.phase is Phase.PUBLISH:
+            publishing.begin(state, state.containers[attempt.container], attempt)
+            continue
         state.attempts[attempt.id] = state.workers[attempt.worker].attempts[attempt.id] = attempt
         state.forecast.began(attempt)
         if wanted_by := state.containers.get(attempt.container):

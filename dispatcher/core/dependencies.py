@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from dispatcher.core import jobs
+from dispatcher.core import jobs, reuse
 from dispatcher.core.changes import JobStatus
 from dispatcher.core.state import State
-from dispatcher.model.records import Blocked, Gate
+from dispatcher.model.records import Gate, Need
 from dispatcher.model.states import JobState, Reason
 from dispatcher.model.units import count
+from dispatcher.planner.why import HELD
 
 
 def await_job(state: State, gate: Gate, parent: str) -> None:
@@ -17,9 +18,9 @@ def await_job(state: State, gate: Gate, parent: str) -> None:
     state.gates_after.setdefault(parent, []).append(gate)
 
 
-def block(state: State, job: str, blocked: Blocked) -> None:
-    state.blocked[job] = blocked
-    blocked.gate.jobs.append(job)
+def block(state: State, job: str, need: Need, gate: Gate) -> None:
+    state.unbound[job], need.gate = need, gate
+    gate.jobs.append(job)
 
 
 def follow(state: State) -> Iterator[None]:
@@ -39,28 +40,32 @@ def follow(state: State) -> Iterator[None]:
 
 def _open(state: State, gate: Gate) -> Iterator[str]:
     waiting, gate.jobs = gate.jobs, []
-    return (job for job in waiting if job in state.blocked)
+    return (job for job in waiting if job in state.unbound)
 
 
 def _release(state: State, job: str) -> None:
-    blocked = state.blocked.pop(job)
-    container = jobs.bind(state, job, blocked.shape, blocked.priority, blocked.retries)
-    state.changes.bindings[job] = container
+    if container := reuse.ready(state, job, state.unbound.pop(job)):
+        state.changes.bindings[job] = container
 
 
 def cancel(state: State, job: str, reason: Reason) -> None:
-    priority = state.blocked.pop(job).priority
-    state.changes.jobs[job] = JobStatus(JobState.CANCELLED, priority, state.now, None, reason)
-    if job in state.gates_after:
-        state.ended_jobs.append((job, JobState.CANCELLED))
+    priority = state.unbound.pop(job).priority
+    state.resolving.pop(job, None)
+    jobs.end(state, job, JobStatus(JobState.CANCELLED, priority, state.now, None, reason))
 
 
 def reprioritise(state: State, job: str, priority: int) -> None:
-    state.blocked[job].priority = priority
+    need = state.unbound[job]
+    need.priority = priority
     state.changes.jobs[job] = JobStatus(JobState.QUEUED, priority)
+    if priority and not need.gate and job not in state.resolving:
+        reuse.resolve(state, job, need)
 
 
-def why(blocked: Blocked) -> Reason:
-    parents = blocked.gate.parents
+def why(need: Need) -> Reason:
+    if need.gate is None:
+        looking = "Its image and inputs are being pinned, to look for an identical container."
+        return Reason("resolving", looking) if need.priority else HELD
+    parents = need.gate.parents
     named = ", ".join(islice(parents, 3)) + (" and others" if len(parents) > 3 else "")
     return Reason("after", f"It waits for {count(len(parents), 'job')} to succeed: {named}.")

@@ -50,6 +50,7 @@ class Connect:
     """Keep a link to this worker, reconnecting as needed, until told to disconnect."""
 
     worker: str
+    pool: str
     endpoint: Endpoint
     offer: Offer
     launch: str
@@ -70,6 +71,7 @@ class StartAttempt:
     container: str
     number: int
     memory: int
+    disk: int
     gpus: tuple[str, ...]
     engine: str | None
     default_max_runtime: float | None
@@ -112,6 +114,33 @@ class Measure:
     worker: str
 
 
+@dataclass(frozen=True, slots=True)
+class Resolve:
+    """Pin a job that is ready, unless it is pinned, and look for an identical success."""
+
+    job: str
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    container: str
+    attempt: str
+    files: int
+
+
+@dataclass(frozen=True, slots=True)
+class Deliver:
+    """Copy the outputs of a job's container to the job's own destinations."""
+
+    job: str
+    container: str
+
+
+@dataclass(frozen=True, slots=True)
+class DiscardUploads:
+    """Those of attempts that have ended without being published."""
+
+
 Level = Literal["info", "warning", "error"]
 
 
@@ -126,4 +155,6 @@ class Notice:
 
 AgentOrder = StartAttempt | FollowAttempt | StopAttempt | ForgetAttempt | SetHold | Measure
 DriverCall = ListOffers | ListInstances | LaunchInstances | TerminateInstances | ReadConsole
-Effect = AgentOrder | DriverCall | Connect | Disconnect | Notice
+StorageCall = Resolve | Publish | Deliver | DiscardUploads
+Action = AgentOrder | DriverCall | StorageCall | Connect | Disconnect
+Effect = Action | Notice

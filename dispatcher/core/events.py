@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dispatcher.model import arrays
+from dispatcher.model.data import OutputFile
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.rules import Rules
+from dispatcher.model.sameness import Pin
 from dispatcher.model.shape import Shape
 from dispatcher.model.spec import JobSpec
-from dispatcher.model.states import JobState, Outcome
+from dispatcher.model.states import JobState, Outcome, Reason
 from drivers.contract import DriverError, Instance, Offer
 
 
@@ -27,12 +29,15 @@ class NewJob:
     elements: Sequence[arrays.Element] = ()
     gate: int | None = None
     """Which of its submission's it waits behind."""
+    wants: tuple[str, ...] = ()
+    reuse: bool = False
 
     @classmethod
     def of(cls, spec: JobSpec, gate: int | None = None) -> "NewJob":
         elements = arrays.elements(spec.array) if spec.array else ()
         about = spec.name, spec.app, spec.labels
-        return cls(spec.shape(), spec.priority, spec.retries, *about, spec.stored(), elements, gate)
+        need = spec.shape(), spec.priority, spec.retries
+        return cls(*need, *about, spec.stored(), elements, gate, spec.wants(), spec.reuse)
 
     @property
     def count(self) -> int:
@@ -179,6 +184,12 @@ class AttemptStarted:
 
 
 @dataclass(frozen=True, slots=True)
+class AttemptUploading:
+    worker: str
+    attempt: str
+
+
+@dataclass(frozen=True, slots=True)
 class AttemptEnded:
     """Its logs are already stored."""
 
@@ -188,6 +199,51 @@ class AttemptEnded:
     exit_code: int | None = None
     message: str | None = None
     ago: float = 0
+    uploaded: int = 0
+    transfer_failed: bool = False
+    """For the sake of its lead's URLs, so the other jobs of its container need not fail."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cached:
+    worker: str
+    marks: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Success:
+    """An ended container, whose outputs and logs were there when someone looked."""
+
+    container: str
+    cost: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    job: str
+    key: str | None = None
+    """Among the jobs that it may share with. None if it cannot be pinned."""
+    success: Success | None = None
+    pin: Pin | None = None
+    """To be stored, if it is new."""
+    failure: Reason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Published:
+    container: str
+    job: str | None = None
+    """The one at whose destinations the files are: its lead when the upload began."""
+    files: Sequence[OutputFile] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    job: str
+    files: Sequence[OutputFile] | None = ()
+    """None if there is nothing left to copy from."""
+    error: str | None = None
 
 
 FromWorker = (
@@ -198,8 +254,11 @@ FromWorker = (
     | LinkDown
     | PreemptionNotice
     | AttemptStarted
+    | AttemptUploading
     | AttemptEnded
+    | Cached
 )
+FromStorage = Resolved | Published | Delivered
 FromDriver = OffersListed | InstancesListed | Launched | ConsoleRead
 FromUser = Submitted | Cancelled | Reprioritised | WorkerCommand | PoolCommand
-Event = FromWorker | FromDriver | FromUser | Configured | WindDown | Tick
+Event = FromWorker | FromStorage | FromDriver | FromUser | Configured | WindDown | Tick

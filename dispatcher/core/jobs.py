@@ -3,7 +3,7 @@
 from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import StopAttempt
 from dispatcher.core.state import State
-from dispatcher.model.records import Container
+from dispatcher.model.records import Container, Need, Share
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Reason
 
@@ -15,12 +15,17 @@ class Refused(Exception):
 CANCELLED = Reason("cancelled", "It was cancelled.")
 
 
-def bind(state: State, job: str, shape: Shape, priority: int, retries: int) -> str:
-    """Gives a job that is ready to run a container."""
-    container = Container(state.new_id("c"), shape, priority, state.now, (job,), retries=retries)
+def bind(state: State, job: str, need: Need, key: str | None = None) -> str:
+    """Gives a job that is ready to run a new container, which with a key others may join."""
+    container = Container(state.new_id("c"), need.shape, need.priority, state.now, (job,))
+    container.retries, container.wants = need.retries, need.wants
+    if key:
+        container.share = Share(key)
+        container.share.add(job, need)
+        container.jobs = container.share.needs
     admit(state, container)
     container.asked_memory = container.shape.memory
-    state.forecast.arrived(shape, state.now)
+    state.forecast.arrived(need.shape, state.now)
     state.changes.containers[container.id] = container
     return container.id
 
@@ -29,13 +34,30 @@ def admit(state: State, container: Container) -> None:
     state.containers[container.id] = container
     for job in container.jobs:
         state.container_of[job] = container
+    if container.share:
+        state.sharable.setdefault(container.share.key, []).append(container)
     if container.state is JobState.QUEUED:
         state.queue.add(container)
+
+
+def join(state: State, container: Container, job: str, need: Need) -> None:
+    assert container.share
+    container.share.add(job, need)
+    container.retries = max(container.retries, need.retries - max(0, container.attempts - 1))
+    state.container_of[job] = container
+    state.changes.jobs[job] = JobStatus(container.state, need.priority)
+    _set_priority(state, container, max(container.priority, need.priority))
 
 
 def cancel(state: State, job: str) -> None:
     """A running attempt keeps its room until it stops."""
     container = state.container_of[job]
+    if container.share and len(container.jobs) > 1:
+        del state.container_of[job]
+        priority = container.share.remove(job).priority
+        end(state, job, JobStatus(JobState.CANCELLED, priority, state.now, None, CANCELLED))
+        _set_priority(state, container, max(container.share.priorities))
+        return
     if attempt := container.attempt:
         state.effects.append(StopAttempt(attempt.worker, attempt.id))
     finish(state, container, JobState.CANCELLED, CANCELLED)
@@ -45,17 +67,26 @@ def reprioritise(state: State, job: str, priority: int) -> None:
     container = state.container_of.get(job)
     if container is None:
         raise Refused(f"job {job} has ended, so its priority cannot change")
-    if queued := container.in_queue:
+    state.changes.jobs[job] = JobStatus(container.state, priority)
+    if container.share:
+        container.share.reprioritise(job, priority)
+    _set_priority(
+        state, container, max(container.share.priorities) if container.share else priority
+    )
+
+
+def _set_priority(state: State, container: Container, priority: int) -> None:
+    if moves := container.in_queue and priority != container.priority:
         state.queue.discard(container)
     container.priority = priority
-    if queued:
+    if moves:
         state.queue.add(container)
-    _record(state, container, JobStatus(container.state, priority))
+    state.changes.containers[container.id] = container
 
 
 def mark_running(state: State, container: Container) -> None:
     state.queue.discard(container)
-    _record(state, container, JobStatus(JobState.RUNNING, container.priority))
+    _record(state, container, JobState.RUNNING)
 
 
 def displace(state: State, container: Container) -> None:
@@ -64,7 +95,7 @@ def displace(state: State, container: Container) -> None:
         state.queue.add(container)
 
 
-def _leave_queue(state: State, container: Container) -> None:
+def leave_queue(state: State, container: Container) -> None:
     if container.in_queue:
         state.queue.discard(container)
         container.displaced = False
@@ -72,11 +103,11 @@ def _leave_queue(state: State, container: Container) -> None:
 
 def requeue(state: State, container: Container, shape: Shape) -> None:
     """It keeps its age, and so its place."""
-    _leave_queue(state, container)
+    leave_queue(state, container)
     container.shape, container.attempt = shape, None
     container.queued_at = state.now
     state.queue.add(container)
-    _record(state, container, JobStatus(JobState.QUEUED, container.priority))
+    _record(state, container, JobState.QUEUED)
 
 
 def finish(
@@ -86,19 +117,39 @@ def finish(
     reason: Reason | None,
     exit_code: int | None = None,
 ) -> None:
-    _leave_queue(state, container)
-    _record(state, container, JobStatus(final, container.priority, state.now, exit_code, reason))
-    del state.containers[container.id]
+    """Ends the container, and all its jobs alike."""
+    close(state, container, final)
+    for job in container.jobs:
+        end(state, job, JobStatus(final, _priority(container, job), state.now, exit_code, reason))
+    if final is JobState.FAILED and container.attempts:
+        state.notice("job failed", job=container.lead, reason=reason and reason.message)
+
+
+def close(state: State, container: Container, final: JobState) -> None:
+    """Ends the container. The caller sees to its jobs."""
+    leave_queue(state, container)
+    container.state = final
+    state.changes.containers[container.id] = state.containers.pop(container.id)
     for job in container.jobs:
         del state.container_of[job]
-        if job in state.gates_after:
-            state.ended_jobs.append((job, final))
-        if final is JobState.FAILED and container.attempts:
-            state.notice("job failed", job=job, reason=reason and reason.message)
+    if container.share:
+        state.sharable[key := container.share.key].remove(container)
+        if not state.sharable[key]:
+            del state.sharable[key]
 
 
-def _record(state: State, container: Container, status: JobStatus) -> None:
-    container.state = status.state
+def end(state: State, job: str, status: JobStatus) -> None:
+    state.changes.jobs[job] = status
+    if job in state.gates_after:
+        state.ended_jobs.append((job, status.state))
+
+
+def _priority(container: Container, job: str) -> int:
+    return container.share.needs[job].priority if container.share else container.priority
+
+
+def _record(state: State, container: Container, new: JobState) -> None:
+    container.state = new
     state.changes.containers[container.id] = container
     for job in container.jobs:
-        state.changes.jobs[job] = status
+        state.changes.jobs[job] = JobStatus(new, _priority(container, job))

@@ -35,7 +35,7 @@ def accept(state: State, worker: Worker, measured: Hardware) -> None:
     elif listed.disk is not None and hardware.disk is not None:
         hardware = replace(hardware, disk=min(listed.disk, hardware.disk))
     worker.hardware = hardware
-    faulty = hardware.gpu_faults or hardware.engine_faults
+    faulty = hardware.gpu_faults or hardware.engine_faults or hardware.missing_volumes
     worker.measure_at = state.now + (RECHECK_INTERVAL if faulty else float("inf"))
     _report(state, worker, listed)
     if worker.owned:
@@ -79,7 +79,7 @@ def _share_of_machine(
 
 def _speaks_for_its_type(state: State, worker: Worker, listed: Hardware) -> bool:
     """A sick worker condemns only itself."""
-    if listed.gpus and worker.hardware.gpu_faults:
+    if (listed.gpus and worker.hardware.gpu_faults) or worker.hardware.missing_volumes:
         return False
     # A device that fell off the bus looks just like a wrong listing, so that takes two witnesses.
     scope, found = type_scope(worker.pool, worker.offer), len(worker.hardware.gpus)

@@ -47,7 +47,7 @@ def _reconcile_known(state: State, worker: Worker, attempt: Attempt, present: bo
 
 
 def _still_fits(state: State, worker: Worker, attempt: Attempt) -> bool:
-    if any(map(state.missed_by_backup, worker.strays)):
+    if state.predates_backup(attempt.id) and any(map(state.missed_by_backup, worker.strays)):
         return False  # Its room has since been given to one of those.
     healthy = {gpu.uuid for gpu in worker.hardware.healthy_gpus}
     pool = state.rules.pools[worker.pool]

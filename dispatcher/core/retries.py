@@ -2,31 +2,36 @@
 
 from dataclasses import replace
 
-from dispatcher.core import jobs
+from dispatcher.core import jobs, publishing
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container
 from dispatcher.model.states import JobState, Outcome, Reason
 from dispatcher.planner.fit import fits
 
 
-def conclude(state: State, container: Container, attempt: Attempt, outcome: Outcome) -> None:
-    shape = container.shape
-    message = attempt.message or f"It exited with code {attempt.exit_code}."
-    if outcome is Outcome.SUCCEEDED:
-        jobs.finish(state, container, JobState.SUCCEEDED, None, attempt.exit_code)
+def conclude(state: State, container: Container, attempt: Attempt, transfer_failed: bool) -> None:
+    shape, outcome = container.shape, attempt.outcome
+    assert outcome
+    if (failure := publishing.verdict(attempt)[1]) is None:
+        publishing.begin(state, container, attempt)
     elif outcome.fault and may_survive_a_fault(state, container):
         container.faults += 1
         jobs.requeue(state, container, replace(shape, avoid=attempt.worker))
-    elif not outcome.fault and container.retries:
+    elif outcome.fault:
+        allowed = state.rules.max_fault_retries
+        message = (
+            f"{failure.message} That is more faults than max_fault_retries ({allowed}) allows."
+        )
+        jobs.finish(state, container, JobState.FAILED, Reason(outcome, message), attempt.exit_code)
+    elif container.retries:
         container.retries -= 1
         starved = outcome is Outcome.OUT_OF_MEMORY
         memory = _more_memory(state, container) if starved else shape.memory
         jobs.requeue(state, container, replace(shape, memory=memory))
+    elif transfer_failed:
+        publishing.fail_lead(state, container, attempt, failure)
     else:
-        if outcome.fault:
-            allowed = state.rules.max_fault_retries
-            message += f" That is more faults than max_fault_retries ({allowed}) allows."
-        jobs.finish(state, container, JobState.FAILED, Reason(outcome, message), attempt.exit_code)
+        publishing.begin(state, container, attempt)
 
 
 def may_survive_a_fault(state: State, container: Container) -> bool:

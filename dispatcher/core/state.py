@@ -1,6 +1,6 @@
 """The core's memory, and its outbox of changes and effects."""
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from dispatcher.core import ids
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect, Level, Notice
 from dispatcher.model.hardware import Measurement
-from dispatcher.model.records import Attempt, Blocked, Container, Gate, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, Container, Delivery, Gate, Need, PendingLaunch, Worker
 from dispatcher.model.rules import Rules
 from dispatcher.model.states import JobState, Reason, WorkerState
 from dispatcher.planner.forecast import Forecast
@@ -74,7 +74,18 @@ class State:
         self.containers: dict[str, Container] = {}
         self.container_of: dict[str, Container] = {}
         """By the id of each unfinished job."""
-        self.blocked: dict[str, Blocked] = {}
+        self.unbound: dict[str, Need] = {}
+        """Jobs that wait for others, or to learn whether they need a container of their own."""
+        self.deliveries: dict[str, Delivery] = {}
+        self.publishing: dict[str, Attempt] = {}
+        """By container, the winners whose outputs are being published."""
+        self.sharable: dict[str, list[Container]] = {}
+        """By key."""
+        self.successes = 0
+        self.resolving: OrderedDict[str, int] = OrderedDict()
+        """By job, the count of successes when the store was asked for one like it."""
+        self.succeeded: OrderedDict[str, int] = OrderedDict()
+        """By key, that count at its last success, for as long as an answer may have missed it."""
         self.gates_after: dict[str, list[Gate]] = {}
         """By the job that they wait for."""
         self.ended_jobs: list[tuple[str, JobState]] = []
@@ -109,8 +120,14 @@ class State:
         self.last_id = first + count - 1
         return [ids.spell(kind, number) for number in range(first, first + count)]
 
+    def is_unfinished(self, job: str) -> bool:
+        return job in self.container_of or job in self.unbound or job in self.deliveries
+
     def missed_by_backup(self, id: str) -> bool:
         return ids.number_of(id) in self._missed
+
+    def predates_backup(self, id: str) -> bool:
+        return ids.number_of(id) < self._missed.start
 
     def notice(self, event: str, level: Level = "info", **fields: Any) -> None:
         self.effects.append(Notice(event, level, fields))

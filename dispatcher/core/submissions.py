@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from dispatcher.core import dependencies, jobs
+from dispatcher.core import dependencies, reuse
 from dispatcher.core.changes import Submission
 from dispatcher.core.events import NewJob, Submitted
 from dispatcher.core.jobs import Refused
 from dispatcher.core.state import State
-from dispatcher.model.records import Blocked, Gate
+from dispatcher.model.records import Gate, Need
 from dispatcher.model.shape import Shape
 
 
@@ -32,7 +32,7 @@ def submit(state: State, request: Submitted) -> Submission:
                 raise Impossible(index, state.menu.refusal(job.shape))
             possible.add(job.shape)
     for id in request.earlier:
-        if not (request.earlier[id].final or id in state.container_of or id in state.blocked):
+        if not (request.earlier[id].final or state.is_unfinished(id)):
             raise Stale(f"job {id} has just ended")
     total = sum(job.count for job in request.jobs)
     ids = state.new_ids("j", total)
@@ -73,7 +73,8 @@ def _ids_of(parents: Sequence[int | str], own: Sequence[str]) -> list[str]:
 
 
 def _admit_one(state: State, id: str, job: NewJob, gate: Gate | None) -> str | None:
+    need = Need(job.shape, job.priority, job.retries, job.wants, job.reuse)
     if gate is None:
-        return jobs.bind(state, id, job.shape, job.priority, job.retries)
-    dependencies.block(state, id, Blocked(job.shape, job.priority, job.retries, gate))
+        return reuse.ready(state, id, need)
+    dependencies.block(state, id, need, gate)
     return None

@@ -35,9 +35,8 @@ def enter(state: State, worker: Worker, new: WorkerState, reason: Reason | None 
 def connect(state: State, worker: Worker) -> None:
     if worker.endpoint and not worker.state.leaving:
         idle = state.rules.pools[worker.pool].orphan_timeout.idle
-        state.effects.append(
-            Connect(worker.id, worker.endpoint, worker.offer, worker.launch, worker.host_key, idle)
-        )
+        how = worker.endpoint, worker.offer, worker.launch, worker.host_key
+        state.effects.append(Connect(worker.id, worker.pool, *how, idle))
 
 
 def pin_host_key(state: State, worker: Worker, host_key: str) -> None:
@@ -49,8 +48,8 @@ def link_up(state: State, worker: Worker, event: LinkUp) -> None:
     first_contact = worker.ready_at is None
     booting = first_contact and not worker.adopted
     measurements.accept(state, worker, event.hardware)
-    if booting and _useless(worker) and worker.mode is not WorkerMode.HOLD:
-        fail_boot(state, worker, Reason("gpu_fault", "; ".join(worker.hardware.gpu_faults)))
+    if booting and worker.mode is not WorkerMode.HOLD and (defect := _defect(worker)):
+        fail_boot(state, worker, defect)
         return
     worker.idle_since = state.now
     enter(state, worker, WorkerState.READY)
@@ -71,14 +70,19 @@ def measured_again(state: State, worker: Worker, hardware: Hardware) -> None:
     drain_if_useless(state, worker)
 
 
-def _useless(worker: Worker) -> bool:
-    """We pay for its GPUs, and none of them works."""
-    return bool(worker.offer.instance_type.gpu) and not worker.hardware.healthy_gpus
+def _defect(worker: Worker) -> Reason | None:
+    """Why a worker that we pay for is not what we pay for."""
+    hardware = worker.hardware
+    if worker.offer.instance_type.gpu and not hardware.healthy_gpus:
+        return Reason("gpu_fault", "; ".join(hardware.gpu_faults))
+    if hardware.missing_volumes and not worker.owned:
+        return Reason("volume", f"it has nothing at {', '.join(hardware.missing_volumes)}")
+    return None
 
 
 def drain_if_useless(state: State, worker: Worker) -> None:
-    if _useless(worker):
-        drain(state, worker, Reason("gpu_fault", "; ".join(worker.hardware.gpu_faults)))
+    if defect := _defect(worker):
+        drain(state, worker, defect)
 
 
 def attempt_ended(state: State, worker: Worker, event: AttemptEnded) -> None:

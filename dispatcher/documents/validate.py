@@ -48,10 +48,12 @@ class Invalid(Exception):
         self.mistakes = mistakes
 
 
-def validate(model: type[M], data: Any, *, root: Any = None, at: Path = ()) -> M:
+def validate(
+    model: type[M], data: Any, *, root: Any = None, at: Path = (), context: Any = None
+) -> M:
     """`data` as a `model`. If it is part of a document, `root` and `at` say where."""
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, context=context)
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
     # A misspelt key often explains the mistakes beside it, so it comes first.

@@ -8,17 +8,25 @@ from pydantic import ValidationError
 
 from dispatcher.agent import protocol
 from dispatcher.core import effects, events
-from dispatcher.fleet import messages
+from dispatcher.data.contract import DataError, Transient
+from dispatcher.data.desk import Desk
+from dispatcher.fleet import messages, orders
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
+from dispatcher.model.records import Attempt
+from dispatcher.model.states import Outcome
+from dispatcher.store.database import StoreError
 from dispatcher.store.history import Work
 
 SILENCE_LIMIT = 60.0
+QUESTIONS_AT_ONCE = 32
 
 
 class Conversation:
-    def __init__(self, worker: str, stream: Stream, services: Services) -> None:
-        self._worker = worker
+    def __init__(self, worker: str, pool: str, stream: Stream, services: Services) -> None:
+        self._worker, self._pool = worker, pool
+        self._desk = Desk(services.depot, pool, self._wanted)
+        self._turns = asyncio.Semaphore(QUESTIONS_AT_ONCE)
         self._stream = stream
         self._services = services
         self._unsent = bytearray()
@@ -35,9 +43,8 @@ class Conversation:
         match order:
             case _ if not self.established:
                 pass
-            case effects.StartAttempt(attempt=attempt) if work:
-                self._followed[attempt] = True
-                self._write("start", attempt=attempt, order=messages.order_for(order, *work))
+            case effects.StartAttempt() if work:
+                self._start(order, work)
             case effects.FollowAttempt(attempt=attempt):
                 self._followed[attempt] = order.logs
                 self._unsealed.add(attempt)
@@ -48,24 +55,55 @@ class Conversation:
             case effects.ForgetAttempt():
                 self._followed.pop(order.attempt, None)
                 self._unsealed.discard(order.attempt)
+                self._desk.forget(order.attempt)
                 self._write("forget", attempt=order.attempt)
             case effects.SetHold():
                 self._write("hold", held=order.held)
             case effects.Measure():
-                self._write("measure", engine_wait=0)
+                self._measure(0)
+
+    def _start(self, start: effects.StartAttempt, work: Work) -> None:
+        depot = self._services.depot
+        try:
+            order = orders.order_for(start, work, depot.rules.pools[self._pool], depot.settings)
+        except DataError as error:
+            ending = self._worker, start.attempt, Outcome.SETUP_FAILED, None, str(error)
+            self._services.tell(events.AttemptEnded(*ending, transfer_failed=True))
+        else:
+            self._followed[start.attempt] = True
+            self._write("start", attempt=start.attempt, order=order)
+
+    def _measure(self, engine_wait: float) -> None:
+        volumes = orders.volumes_of(self._services.depot.rules.pools[self._pool])
+        self._write("measure", engine_wait=engine_wait, volumes=volumes)
+
+    def _wanted(self, id: str) -> Attempt | None:
+        attempt = self._services.wanted(id)
+        return attempt if attempt and attempt.worker == self._worker else None
+
+    async def _answer(self, ask: messages.Ask) -> None:
+        try:
+            reply: protocol.Reply = {"answer": await self._desk.answer(ask.attempt, ask.question)}
+        except (DataError, StoreError) as error:
+            reply = {"error": str(error), "retry": isinstance(error, Transient | StoreError)}
+        self._write("answer", serial=ask.serial, **reply)
+        self._flush()
+        with contextlib.suppress(OSError):
+            await self._stream.writer.drain()
+        self._turns.release()
 
     async def hold(self, engine_wait: float, ping_interval: float) -> NoReturn:
         """Ends only by an exception."""
         identity = self._services.identity
         hello = {"protocol": protocol.VERSION, "store": identity.store_id, "epoch": identity.epoch}
         self._write("hello", **hello)
-        self._write("measure", engine_wait=engine_wait)
+        self._measure(engine_wait)
         try:
             async with asyncio.TaskGroup() as tasks:
                 errors = tasks.create_task(self._collect_errors())
                 tasks.create_task(self._ping(ping_interval))
                 while line := await self._read_line():
-                    await self._hear(line)
+                    await self._hear(line, tasks)
                 await asyncio.wait([errors], timeout=1)
                 last = self._errors.decode(errors="replace").strip().rpartition("\n")[2]
                 raise LinkError(f"the agent ended: {last}" if last else "the connection closed")
@@ -109,7 +147,7 @@ class Conversation:
         del self._received[: end + 1]
         return line
 
-    async def _hear(self, line: bytes) -> None:
+    async def _hear(self, line: bytes, tasks: asyncio.TaskGroup) -> None:
         try:
             message = messages.MESSAGE.validate_json(line)
         except ValidationError:
@@ -126,6 +164,13 @@ class Conversation:
                 tell(events.PreemptionNotice(self._worker))
             case messages.Started() if message.attempt in self._followed:
                 tell(events.AttemptStarted(self._worker, message.attempt, message.ago))
+            case messages.Uploading() if message.attempt in self._followed:
+                tell(events.AttemptUploading(self._worker, message.attempt))
+            case messages.Cached():
+                tell(events.Cached(self._worker, message.marks))
+            case messages.Ask():
+                await self._turns.acquire()
+                tasks.create_task(self._answer(message))
             case messages.Log() if self._followed.get(message.attempt):
                 self._unsealed.add(message.attempt)
                 await logs.write(message.attempt, message.stream, message.offset, message.data)
@@ -147,8 +192,5 @@ class Conversation:
         del self._followed[end.attempt]
         if end.attempt in self._unsealed:
             await self._services.logs.seal(end.attempt)
-        self._services.tell(
-            events.AttemptEnded(
-                self._worker, end.attempt, end.outcome, end.exit_code, end.message, end.ago
-            )
-        )
+        ending = end.outcome, end.exit_code, end.message, end.ago, end.uploaded, end.transfer_failed
+        self._services.tell(events.AttemptEnded(self._worker, end.attempt, *ending))

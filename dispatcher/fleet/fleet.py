@@ -1,7 +1,8 @@
-"""Sends each effect to the driver or the link that it is for, and owns their tasks."""
+"""Sends each effect to the driver, the link or the store that it is for, and owns their tasks."""
 
 import asyncio
 from collections.abc import Coroutine
+from functools import cached_property
 from typing import Any
 
 from dispatcher.config import Config
@@ -10,6 +11,7 @@ from dispatcher.fleet.calls import PoolCalls
 from dispatcher.fleet.link import Link
 from dispatcher.fleet.pacing import Buckets
 from dispatcher.fleet.services import Services
+from dispatcher.fleet.shipping import Shipping
 from dispatcher.store.history import Work
 
 
@@ -22,7 +24,12 @@ class Fleet:
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
+    @cached_property
+    def _shipping(self) -> Shipping:
+        return Shipping(self._services, self._spawn)
+
     def configure(self, config: Config) -> None:
+        self._services.depot.configure(config)
         self._services.logs.cap = config.rules.retention.log_size
         self._pools = {
             name: PoolCalls(name, config, self._services, self._buckets) for name in config.drivers
@@ -30,13 +37,15 @@ class Fleet:
 
     def perform(
         self,
-        effect: effects.AgentOrder | effects.DriverCall | effects.Connect | effects.Disconnect,
+        effect: effects.Action,
         work: Work | None,
     ) -> None:
         """An order to start an attempt needs its `work`."""
         if isinstance(effect, effects.AgentOrder):
             if effect.worker in self._links:
                 self._links[effect.worker][0].send(effect, work)
+        elif isinstance(effect, effects.StorageCall):
+            self._shipping.perform(effect)
         elif isinstance(effect, effects.DriverCall):
             if calls := self._pools.get(effect.pool):
                 self._spawn(calls.perform(effect))
@@ -50,6 +59,7 @@ class Fleet:
     async def abandon(self) -> None:
         """Drops every link and stops waiting for drivers. Attempts and instances go on."""
         self._links.clear()
+        self.__dict__.pop("_shipping", None)
         while tasks := {task for task in self._tasks if not task.done()}:
             for task in tasks:  # Again if need be, since a library may swallow a cancellation.
                 task.cancel()

@@ -60,7 +60,7 @@ class Link:
             await asyncio.sleep(TURN)
         try:
             async with await self._open() as stream:
-                self._conversation = Conversation(worker, stream, self._services)
+                self._conversation = Conversation(worker, self._target.pool, stream, self._services)
                 rented = self._target.offer.tenure is Tenure.RENTED
                 await self._conversation.hold(
                     ENGINE_WAIT if rented else 0,

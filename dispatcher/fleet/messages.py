@@ -1,15 +1,13 @@
-"""The dispatcher's side of the agent protocol: orders out, and checked messages in."""
+"""The dispatcher's side of the agent protocol: the messages that come in, checked."""
 
 from typing import Annotated, Literal
 
 from pydantic import Base64Bytes, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from dispatcher.agent.protocol import Order
-from dispatcher.core.effects import StartAttempt
 from dispatcher.core.events import Claim
+from dispatcher.data.desk import Question
 from dispatcher.model import versions
 from dispatcher.model.hardware import Gpu, Hardware
-from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import MILLICPUS
 
@@ -20,32 +18,6 @@ Bytes = Annotated[int, Field(ge=0, lt=2**62)]
 VersionReading = Annotated[
     str | None, BeforeValidator(lambda text: text if versions.is_version(str(text)) else None)
 ]
-
-
-def order_for(start: StartAttempt, job: str, spec: JobSpec) -> Order:
-    """A plain job is one step."""
-    env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number), "DISPATCHER_JOB_ID": job}
-    return {
-        "container": start.container,
-        "steps": [
-            {
-                "image": spec.image,
-                "argv": list(spec.command),
-                "keep_entrypoint": spec.keep_entrypoint,
-                "env": env,
-                "workdir": spec.workdir,
-                "ignore_failure": False,
-            }
-        ],
-        "mounts": [],
-        "engine": start.engine,
-        "cpus": spec.resources.cpus,
-        "memory": start.memory,
-        "gpus": list(start.gpus),
-        "max_runtime": spec.max_runtime or start.default_max_runtime,
-        "stop_grace": spec.stop_grace,
-        "log_size": start.log_size,
-    }
 
 
 class _Message(BaseModel):
@@ -71,6 +43,7 @@ class Machine(_Message):
     cuda: VersionReading
     driver_version: VersionReading
     gpu_fault: Words | None
+    missing_volumes: Annotated[tuple[Words, ...], Field(max_length=1024)] = ()
 
     def hardware(self) -> Hardware:
         return Hardware(
@@ -84,6 +57,7 @@ class Machine(_Message):
             gpu_fault=self.gpu_fault,
             engines=tuple(self.engines),
             engine_faults=tuple(self.engine_faults.items()),
+            missing_volumes=self.missing_volumes,
             measured=True,
         )
 
@@ -136,6 +110,25 @@ class Ended(_Message):
     exit_code: Annotated[int, Field(ge=-1, le=255)] | None = None
     message: Words | None = None
     ago: Age = 0
+    uploaded: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    transfer_failed: bool = False
+
+
+class Uploading(_Message):
+    op: Literal["uploading"]
+    attempt: Id
+
+
+class Ask(_Message):
+    op: Literal["ask"]
+    attempt: Id
+    serial: Bytes
+    question: Question
+
+
+class Cached(_Message):
+    op: Literal["cached"]
+    marks: Annotated[dict[Id, Bytes], Field(max_length=5000)]
 
 
 class Notice(_Message):
@@ -146,5 +139,7 @@ class Pong(_Message):
     op: Literal["pong"]
 
 
-Message = Hello | Refused | Measured | Started | Log | Ended | Notice | Pong
+Message = (
+    Hello | Refused | Measured | Started | Uploading | Log | Ended | Ask | Cached | Notice | Pong
+)
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="op")])

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from dispatcher.core.events import Event
+from dispatcher.data.depot import Depot
 from dispatcher.fleet.intake import LogIntake
+from dispatcher.model.records import Attempt
 from dispatcher.store.store import Identity
 
 
@@ -12,6 +14,9 @@ from dispatcher.store.store import Identity
 class Services:
     identity: Identity
     logs: LogIntake
+    depot: Depot
+    wanted: Callable[[str], Attempt | None]
+    """Gives an attempt that has not ended, unless nobody wants its result."""
     tell: Callable[[Event], None]
     """Hands the core an event."""
     ask: Callable[[Event], Awaitable[object]]

@@ -24,6 +24,8 @@ class Reader(Protocol):
 class Writer(Protocol):
     def write(self, data: bytes) -> None: ...
 
+    async def drain(self) -> None: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Stream:

@@ -43,6 +43,8 @@ class Hardware:
     """The engines that work, best first."""
     engine_faults: tuple[tuple[str, str], ...] = ()
     """The engines that are installed but do not work, and why."""
+    missing_volumes: tuple[str, ...] = ()
+    """Their paths."""
     measured: bool = False
 
     @classmethod

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from dispatcher.model.hardware import Hardware
@@ -24,7 +26,7 @@ class Container:
     shape: Shape
     priority: int
     queued_at: float
-    jobs: tuple[str, ...]
+    jobs: Collection[str]
     """The unfinished jobs that are bound to it."""
     state: JobState = JobState.QUEUED
     attempts: int = 0
@@ -37,6 +39,14 @@ class Container:
     """The one attempt whose result is wanted."""
     displaced: bool = False
     """Its attempt is being preempted. It is back in the queue, to have room ready in time."""
+    wants: tuple[str, ...] = ()
+    """The marks of its image and inputs."""
+    share: Share | None = None
+
+    @property
+    def lead(self) -> str:
+        """The job whose URLs it uses, and which pays for it."""
+        return next(iter(self.jobs))
 
     @property
     def in_queue(self) -> bool:
@@ -57,13 +67,58 @@ class Gate:
 
 
 @dataclass(slots=True, eq=False)
-class Blocked:
-    """A job that waits for others, and so has no container yet."""
+class Need:
+    """What one job asks of a container, kept while it has none or shares one."""
 
     shape: Shape
     priority: int
     retries: int
-    gate: Gate
+    wants: tuple[str, ...] = ()
+    reuse: bool = False
+    gate: Gate | None = None
+    """While it waits for other jobs."""
+
+
+@dataclass(slots=True, eq=False)
+class Share:
+    """What a container has if identical jobs may join it."""
+
+    key: str
+    needs: OrderedDict[str, Need] = field(default_factory=OrderedDict)
+    """By job. Unlike a dict, it finds its first quickly however many have left."""
+    priorities: Counter[int] = field(default_factory=Counter)
+
+    def add(self, job: str, need: Need) -> None:
+        self.needs[job] = need
+        self.priorities[need.priority] += 1
+
+    def remove(self, job: str) -> Need:
+        need = self.needs.pop(job)
+        self._uncount(need.priority)
+        return need
+
+    def reprioritise(self, job: str, priority: int) -> None:
+        self._uncount(self.needs[job].priority)
+        self.needs[job].priority = priority
+        self.priorities[priority] += 1
+
+    def _uncount(self, priority: int) -> None:
+        self.priorities[priority] -= 1
+        if not self.priorities[priority]:
+            del self.priorities[priority]
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """A job that ends as its container did, once it has copies of the outputs."""
+
+    need: Need
+    container: str
+    final: JobState
+    exit_code: int | None = None
+    reason: Reason | None = None
+    saved: float = 0
+    """What running it would have cost."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -87,6 +142,8 @@ class Attempt:
     outcome: Outcome | None = None
     exit_code: int | None = None
     message: str | None = None
+    uploaded: int = 0
+    """How many files it has staged, if it has finished them all."""
     logs_expired: bool = False
 
     def cost(self, now: float) -> float:
@@ -140,6 +197,8 @@ class Worker:
     measure_at: float = float("inf")
     launched_for: Shape | None = None
     """Until its first attempt."""
+    cached: Mapping[str, int] = field(default_factory=dict)
+    """The bytes that it holds, by mark."""
 
     @property
     def type_name(self) -> str:

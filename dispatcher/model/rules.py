@@ -16,6 +16,14 @@ class OrphanTimeout:
 
 
 @dataclass(frozen=True, slots=True)
+class Volume:
+    path: str
+    read_only: bool = True
+    version: str | None = None
+    """The operator's word for what it holds, without which no job that mounts it is reused."""
+
+
+@dataclass(frozen=True, slots=True)
 class PoolRules:
     name: str
     driver: str = ""
@@ -33,6 +41,9 @@ class PoolRules:
     boot_timeout: float = 600
     orphan_timeout: OrphanTimeout = OrphanTimeout()
     labels: Mapping[str, str] = field(default_factory=dict)
+    volumes: Mapping[str, Volume] = field(default_factory=dict)
+    shared_filesystem: bool = False
+    cache_size: int | None = None
 
     @property
     def boot_digest(self) -> str | None:

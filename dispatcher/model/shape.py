@@ -57,12 +57,14 @@ class Shape(_Derived):
     spot: Literal["never", "prefer", "only"] = "never"
     app: str | None = None
     max_runtime: float | None = None
+    volumes: tuple[str, ...] = ()
     avoid: str | None = None
     """The worker that failed its last attempt."""
 
     def __post_init__(self) -> None:
         gpu_share = self.gpu.count * self.gpu.share if self.gpu else 0
-        traits = self.arch, self.gpu, self.has_image, self.pools, self.labels, self.spot
+        where = self.pools, self.labels, self.volumes, self.spot
+        traits = self.arch, self.gpu, self.has_image, where
         amounts = self.millicpus, self.memory, self.disk, self.app, self.max_runtime, self.avoid
         put = object.__setattr__
         put(self, "gpu_share", gpu_share)

@@ -1,6 +1,7 @@
 """The job spec: what a user asks for."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,29 +13,23 @@ from pydantic import (
     model_validator,
 )
 
-from dispatcher.model import arrays, fields
+from dispatcher.model import arrays, data, fields
+from dispatcher.model.data import MOST_ENTRIES, Entries, EnvName
 from dispatcher.model.fields import Section, ShortText, Text
+from dispatcher.model.places import Place, mark_of, parse_url
 from dispatcher.model.shape import WHOLE_GPU, GpuNeed, Shape
 from dispatcher.model.units import MILLICPUS, MiB
 
 MAX_COMMAND_BYTES = MiB
 """Of the command and environment together: half of what Linux gives a process by default."""
 
+MAX_CONTENT_BYTES = MiB
+"""Of all inline inputs together."""
+
+MOST_WANTS = 8
+
 MAX_ARGUMENT_BYTES = 127 * 1024
 """Linux refuses an argument of 128 KiB, and the engine's option adds a little."""
-
-_SET_FOR_THE_JOB = (
-    "DISPATCHER_ATTEMPT",
-    "DISPATCHER_JOB_ID",
-    "CUDA_VISIBLE_DEVICES",
-    "NVIDIA_VISIBLE_DEVICES",
-)
-
-
-def _not_reserved(name: str) -> str:
-    if name in _SET_FOR_THE_JOB:
-        raise ValueError(f"the dispatcher sets {name} itself; remove it")
-    return name
 
 
 def _argv(value: Any) -> Any:
@@ -56,13 +51,6 @@ def _whole_or_part(count: float) -> float:
     return count if count % 1 else int(count)
 
 
-EnvName = Annotated[
-    Text,
-    fields.matching(
-        r"[A-Za-z_][A-Za-z0-9_.-]{0,255}", "a variable name; use letters, digits and underscores"
-    ),
-    AfterValidator(_not_reserved),
-]
 Image = Annotated[
     Text,
     Field(max_length=512),
@@ -154,6 +142,15 @@ class JobSpec(Section):
     labels: fields.Labels = Field(default_factory=dict)
     array: Annotated[int | tuple[arrays.Element, ...], PlainValidator(_array)] | None = None
     after: Annotated[tuple[ShortText, ...], fields.OneOrMore] = ()
+    inputs: Annotated[tuple[data.Input, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
+    outputs: Annotated[tuple[data.Output, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
+    secrets: Annotated[tuple[data.SecretUse, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
+    volumes: Annotated[dict[fields.Name, data.JobPath], Field(max_length=64)] = Field(
+        default_factory=dict
+    )
+    checkpoint: data.Checkpoint | None = None
+    aws_role: fields.Name | None = None
+    reuse: bool = False
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
@@ -173,7 +170,59 @@ class JobSpec(Section):
                 "command and env may hold 1 MiB together, and 127 KiB in any one value; "
                 "put long text in the image"
             )
+        if self.has_data:
+            self._check_data()
         return self
+
+    @property
+    def has_data(self) -> bool:
+        lists = self.inputs or self.outputs or self.secrets or self.volumes
+        return bool(lists or self.checkpoint or self.aws_role)
+
+    def _check_data(self) -> None:
+        if sum(len((each.content or "").encode()) for each in self.inputs) > MAX_CONTENT_BYTES:
+            raise ValueError("inputs may hold 1 MiB of content together; give larger ones a url")
+        placed = [each.path for each in self.inputs] + [s.path for s in self.secrets if s.path]
+        placed += [*self.volumes.values(), *([self.checkpoint.path] if self.checkpoint else [])]
+        kept = [each.path for each in self.outputs]
+        data.check_layout(placed, kept, self.volumes.values(), self.workdir)
+        if not self.image and (outside := [p for p in placed + kept if p.startswith("/")]):
+            raise ValueError(f"{outside[0]} must be a relative path, since the job has no image")
+        variables = [*self.env, *(each.env for each in self.secrets if each.env)]
+        if len(set(variables)) < len(variables):
+            raise ValueError("a secret's env is set twice; give it a variable of its own")
+        for _ in self.places():
+            pass
+
+    def places(self) -> Iterator[Place]:
+        """Those of the whole array, or of its last job where they differ only in a number."""
+        written = [each.url for each in (*self.outputs, self.checkpoint) if each]
+        read = [each.url for each in self.inputs if each.url is not None]
+        for urls in (read, written):
+            for url in self._every_spelling(urls):
+                yield (place := parse_url(url))
+                if urls is written and place.scheme == "https":
+                    raise ValueError(f"{url} cannot be written to; use s3:// or file://")
+
+    def _every_spelling(self, urls: list[str]) -> Iterator[str]:
+        if not self.array:
+            yield from urls
+            return
+        longest = arrays.longest_values(self.array, urls)
+        for url in urls:
+            if arrays.filled_size(url, longest) > 8192:
+                raise ValueError("a url is over 8,192 bytes once it is filled in; shorten it")
+            varies = isinstance(self.array, tuple) and "{{" in url
+            yield from (
+                arrays.fill(url, e) for e in (arrays.elements(self.array) if varies else [longest])
+            )
+
+    def wants(self) -> tuple[str, ...]:
+        """Marks for what a worker might have already, of what its whole array has in common."""
+        if not (self.image or self.inputs):
+            return ()
+        names = [self.image, *(each.url for each in self.inputs)]
+        return tuple(mark_of(name) for name in names if name and "{{" not in name)[:MOST_WANTS]
 
     @property
     def count(self) -> int:
@@ -182,10 +231,19 @@ class JobSpec(Section):
 
     def filled(self, element: arrays.Element) -> Self:
         """One job of its array."""
+
+        def placed(entry: Any) -> Any:
+            if entry is None or "{{" not in (entry.url or ""):
+                return entry
+            return entry.model_copy(update={"url": arrays.fill(entry.url, element)})
+
         texts = {
             "name": self.name and arrays.fill(self.name, element),
             "command": tuple(arrays.fill(word, element) for word in self.command),
             "env": {key: arrays.fill(value, element) for key, value in self.env.items()},
+            "inputs": tuple(map(placed, self.inputs)),
+            "outputs": tuple(map(placed, self.outputs)),
+            "checkpoint": placed(self.checkpoint),
         }
         return self.model_copy(
             update={k: v for k, v in texts.items() if k in self.model_fields_set}
@@ -204,6 +262,7 @@ class JobSpec(Section):
             spot=self.spot,
             app=self.app,
             max_runtime=self.max_runtime,
+            volumes=tuple(sorted(self.volumes)),
         )
 
     def stored(self) -> str:

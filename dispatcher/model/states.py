@@ -23,6 +23,9 @@ class Phase(enum.StrEnum):
 
     PREPARE = "prepare"
     RUN = "run"
+    UPLOAD = "upload"
+    PUBLISH = "publish"
+    """It has left its worker and is the winner. Its outputs are being put in their places."""
     ENDED = "ended"
 
 

@@ -59,7 +59,15 @@ _makes: WeakValueDictionary[object, Make] = WeakValueDictionary()
 def make_of(pool: PoolRules, offer: Offer, hardware: Hardware) -> Make:
     gpus = tuple((gpu.model, gpu.memory, gpu.capability) for gpu in hardware.gpus if not gpu.fault)
     software = hardware.cuda, hardware.driver_version, hardware.engines, hardware.measured
-    key = id(pool), offer.spot, offer.tenure, hardware.arch, gpus, software
+    key = (
+        id(pool),
+        offer.spot,
+        offer.tenure,
+        hardware.arch,
+        gpus,
+        software,
+        hardware.missing_volumes,
+    )
     return _makes.get(key) or _makes.setdefault(key, Make(pool, offer, hardware))
 
 
@@ -73,6 +81,9 @@ def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> 
     if tenure is Tenure.OWNED and not hardware.measured:
         return  # It has no listing, so nothing is known yet.
     yield from _machine_misfits(shape, hardware, tenure)
+    for name in shape.volumes:
+        if name in pool.volumes and (path := pool.volumes[name].path) in hardware.missing_volumes:
+            yield Misfit("volume", f"has nothing at {path}", f"volume {name}")
     if shape.gpu:
         yield from _gpu_misfits(shape.gpu, hardware)
     if shape.has_image and hardware.engines is not None and not hardware.engine(pool.engine):
@@ -92,6 +103,11 @@ def _pool_misfits(shape: Shape, pool: PoolRules) -> Iterator[Misfit]:
         if pool.labels.get(key) != value:
             has = f"label {key}={pool.labels[key]}" if key in pool.labels else f"no label {key}"
             yield Misfit("labels", f"has {has}", f"{key}={value}")
+    for name in shape.volumes:
+        if name not in pool.volumes:
+            yield Misfit(
+                "volume", f"has no volume {name}", f"it in the volumes of pool {pool.name}"
+            )
     if not shape.has_image and not pool.allow_processes:
         needs = f"an image, or allow_processes: true in pool {pool.name}"
         yield Misfit("image_required", "runs only jobs that have an image", needs)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dispatcher.model.records import Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import WorkerMode, WorkerState
+from dispatcher.planner.holders import Holders
 from dispatcher.planner.limits import Load
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
@@ -32,6 +33,7 @@ class Fleet:
         """Rooms that may take something that they would not before."""
         self.unbooked: dict[Group, None] = {}
         """Groups to look at again, as when they have lost a booking."""
+        self.holders = Holders()
         self._bits: Counter[int] = Counter()
         self._counted: dict[Worker, tuple[WorkerState, bool, int]] = {}
         self._alarms: list[tuple[float, int, Worker]] = []
@@ -67,6 +69,7 @@ class Fleet:
                 self._alarm_of.pop(worker, None)
                 if room := self.rooms.pop(worker, None):
                     self._close(room)
+                    self.holders.note(room, {})
                 continue
             pool = situation.rules.pools[worker.pool]
             if (room := self.rooms.get(worker)) is None:
@@ -74,6 +77,7 @@ class Fleet:
             elif room.hardware is not worker.hardware or room.pool is not pool:
                 room.describe(pool, worker.hardware)
             room.bit = situation.menu.bit_of(worker)
+            self.holders.note(room, worker.cached)
             self._shelve(room, worker, situation)
             self._count(worker, room)
 

@@ -1,6 +1,6 @@
 """Finds room for one group's containers, a step at a time, so that groups take turns by rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -68,15 +68,16 @@ class Placing:
         group = self._group
         starts = shelves is self._fleet.ready and not group.displaced
         while len(group) if starts else group.uncovered > 0:
-            yield (rank := group[0 if starts else group.covered].rank())
-            if (room := self._best(shelves, rank)) is None:
+            container = group[0 if starts else group.covered]
+            yield (rank := container.rank())
+            if (room := self._best(shelves, rank, container.wants)) is None:
                 return
             if starts:
                 self._draft.start(group, room)
             else:
                 self._draft.book(group, room)
 
-    def _best(self, shelves: Shelves, rank: Rank) -> Room | None:
+    def _best(self, shelves: Shelves, rank: Rank, wants: Sequence[str]) -> Room | None:
         shape, precedence = self._shape, self._draft.precedence
         refused: set[Room] = set()
 
@@ -84,8 +85,11 @@ class Placing:
             return room not in refused and room.gpus_for(shape) is not None
 
         while rooms := list(islice(_candidates(shelves.rows(shape), fits), _MOST_COMPARED)):
+            if wants:
+                holding = (r for r in self._fleet.holders.of(wants) if r in shelves and fits(r))
+                rooms = list(dict.fromkeys([*rooms, *holding]))
             if len(rooms) > 1:
-                rooms.sort(key=self._preference)
+                rooms.sort(key=lambda room: self._preference(room, wants))
             for room in rooms:
                 if not self._worth(room, None):
                     self._passed_up = True
@@ -95,10 +99,13 @@ class Placing:
                 refused.add(room)
         return None
 
-    def _preference(self, room: Room) -> tuple[float, bool, float, int]:
-        """Cheap, then without GPUs, then full, so that dear and empty workers can be let go."""
+    def _preference(self, room: Room, wants: Sequence[str]) -> tuple[float, ...]:
+        """Cheap, without GPUs, with the bytes, then full, so that empty workers can be let go."""
         cost = self._costs.of_room(room, busy_for(self._situation, room))
-        return round(cost, 6), bool(room.hardware.gpus), room.offer.price, room.millicpus
+        saved = self._fleet.holders.seconds_saved(room, wants) if wants else 0
+        if saved and cost:
+            cost = max(0, cost - saved * room.offer.price * room.hardware.share_of(self._shape))
+        return round(cost, 6), bool(room.hardware.gpus), -saved, room.offer.price, room.millicpus
 
     def _worth(self, room: Room, busy: float | None) -> bool:
         if room.offer.tenure is Tenure.OWNED:

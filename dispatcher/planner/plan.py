@@ -64,7 +64,8 @@ class Planner:
         for room, _ in plan.launches:
             self.fleet.enrol(room)
         self.fleet.update([*plan.drains, *plan.retirements], situation)
-        if self.fleet.unbooked:
+        # One that goes while it boots makes room among the launches that a breaker allows.
+        if self.fleet.unbooked or any(w.ready_at is None for w in plan.retirements):
             self.wake_at = situation.now
 
     def _catch_up(self, draft: Draft, workers: list[Worker]) -> list[Worker]:

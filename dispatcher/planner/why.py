@@ -18,6 +18,7 @@ from drivers.contract import Tenure
 
 _MOST_CAUSES = 3
 
+HELD = Reason("held", "Its priority is 0; raise it to let the job run.")
 STARTING = Reason("starting", "It is leaving the queue at this moment.")
 
 
@@ -32,7 +33,7 @@ class Explainer:
 
     def why(self, container: Container) -> Reason:
         if not container.priority:
-            return Reason("held", "Its priority is 0; raise it to let the job run.")
+            return HELD
         if (group := self._situation.queue.group_of(container)) is None:
             return STARTING
         position = group.position(container.rank())
@@ -173,7 +174,7 @@ def _no_room(room: Room, shape: Shape) -> Reason:
     free = amounts(room.millicpus, room.memory, room.disk, room.gpu_room)
     needs = amounts(shape.millicpus, shape.memory, shape.disk, shape.gpu_share)
     if (held := room.reservation) and len(held.group) and room.gpus_for(shape) is not None:
-        first = held.group[0].jobs[0]
+        first = held.group[0].lead
         return Reason("no_room", f"the room on {_label(room.worker)} is reserved for {first}")
     return Reason("no_room", f"{_label(room.worker)} has free: {free}; the job needs {needs}")
 

@@ -92,7 +92,7 @@ class Cloud:
             case effects.LaunchInstances(launch):
                 made = [self._rent(launch) for _ in range(launch.count)]
                 self._answer(events.Launched(launch.token, made))
-            case effects.Connect(worker, SshEndpoint(host=id)):
+            case effects.Connect(worker, endpoint=SshEndpoint(host=id)):
                 self.of_worker[worker] = self.alive[id]
                 self.alive[id].worker = worker
             case effects.TerminateInstances(pool, ids):

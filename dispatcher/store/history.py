@@ -1,30 +1,35 @@
 """Reads jobs, attempts and workers, finished or not, as last committed. Its methods block."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Engine, bindparam, func, select
 
 from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.sameness import Pin
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Reason
 from dispatcher.store import rows
 from dispatcher.store.database import translating_errors
+from dispatcher.store.pins import load_pin
 from dispatcher.store.schema import (
     SPEC_OF_JOB,
     attempts,
     containers,
     jobs,
     labels,
+    pins,
     specs,
     submissions,
     workers,
 )
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,8 @@ class JobRecord:
     ended_at: float | None
     exit_code: int | None
     reason: Reason | None
+    reused: bool = False
+    """Its container is another job's."""
     labels: dict[str, str] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)
 
@@ -79,13 +86,24 @@ class EarlierSubmission:
 _JOBS = rows.Rows[JobRecord](JobRecord, jobs, state=JobState, reason=rows.REASON)
 
 
-Work = tuple[str, JobSpec]
-"""The job that a container was made for, and its spec."""
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A job, as it is to be run."""
+
+    job: str
+    user: str
+    spec: JobSpec
+    pin: Pin | None
+
 
 _WORK = (
-    select(containers.c.id, jobs.c.id, specs.c.spec, jobs.c.element)
-    .join(jobs, jobs.c.id == containers.c.origin)
+    select(*jobs.c["id", "user", "element"], specs.c.spec, pins.c.pin)
     .join(specs, SPEC_OF_JOB)
+    .outerjoin(pins, pins.c.job == jobs.c.id)
+)
+_WORK_OF_LEADS = (
+    _WORK.add_columns(containers.c.id.label("led"))
+    .join(containers, containers.c.origin == jobs.c.id)
     .where(containers.c.id.in_(bindparam("wanted", expanding=True)))
 )
 
@@ -96,6 +114,10 @@ def _spec(stored: str, element: str | None) -> JobSpec:
     return _template(stored).filled(json.loads(element)) if element else _template(stored)
 
 
+def _work(row: Any) -> Work:
+    return Work(row.id, row.user, _spec(row.spec, row.element), load_pin(row.pin))
+
+
 class History:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -104,6 +126,11 @@ class History:
     def reading(self) -> Iterator[Connection]:
         with translating_errors(), self._engine.begin() as db:
             yield db
+
+    def ask(self, query: Callable[..., T], *arguments: Any) -> T:
+        """For a function that takes a connection first."""
+        with self.reading() as db:
+            return query(db, *arguments)
 
     def job(self, id: str) -> JobRecord | None:
         return next(iter(self.jobs(Selection(ids=[id]), limit=1)), None)
@@ -116,12 +143,17 @@ class History:
         after: str | None = None,
         newest_first: bool = False,
     ) -> list[JobRecord]:
-        query = select(jobs).where(*selection.conditions()).limit(limit)
+        lead = select(containers.c.origin).where(containers.c.id == jobs.c.container)
+        query = select(jobs, lead.scalar_subquery().label("lead"))
+        query = query.where(*selection.conditions()).limit(limit)
         query = query.order_by(jobs.c.id.desc() if newest_first else jobs.c.id)
         if after:
             query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
         with self.reading() as db:
-            found = {row["id"]: _JOBS.load(row) for row in db.execute(query).mappings()}
+            found = {
+                row["id"]: _JOBS.load(row, reused=row["lead"] not in (None, row["id"]))
+                for row in db.execute(query).mappings()
+            }
             for job, key, value in db.execute(select(labels).where(labels.c.job.in_(found))):
                 found[job].labels[key] = value
             tries = (
@@ -154,17 +186,19 @@ class History:
                 found |= {id: JobState(state) for id, state in db.execute(query)}
         return found
 
-    def spec(self, job: str) -> JobSpec:
-        query = select(specs.c.spec, jobs.c.element).join(jobs, SPEC_OF_JOB).where(jobs.c.id == job)
+    def work_of_job(self, job: str) -> Work:
         with self.reading() as db:
-            return _spec(*db.execute(query).one())
+            return _work(db.execute(_WORK.where(jobs.c.id == job)).one())
+
+    def work_of(self, container: str) -> Work:
+        return self.work([container])[container]
 
     def work(self, wanted: Sequence[str]) -> dict[str, Work]:
-        """By container."""
+        """By container, that of its lead."""
         with self.reading() as db:
             parts = (wanted[start : start + 10_000] for start in range(0, len(wanted), 10_000))
-            found = [row for part in parts for row in db.execute(_WORK, {"wanted": part})]
-        return {container: (job, _spec(spec, element)) for container, job, spec, element in found}
+            found = [row for part in parts for row in db.execute(_WORK_OF_LEADS, {"wanted": part})]
+        return {row.led: _work(row) for row in found}
 
     def submission(self, user: str, idempotency_key: str) -> EarlierSubmission | None:
         query = select(submissions).where(

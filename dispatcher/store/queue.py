@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Connection, select
 
 from dispatcher.core.changes import Changes, Submission
 from dispatcher.model import arrays
-from dispatcher.model.records import Blocked, Container, Gate
+from dispatcher.model.records import Container, Delivery, Gate, Need, Share
 from dispatcher.model.states import JobState
 from dispatcher.store import rows, schema
 from dispatcher.store.bulk import each_row, inserting, updating, upserting
 
 _SUBMISSIONS = inserting(schema.submissions, "id user idempotency_key digest")
-_SPECS = inserting(schema.specs, "submission entry spec shape retries gate")
+_SPECS = inserting(schema.specs, "submission entry spec retries reuse gate shape wants")
 _DEPENDENCIES = inserting(schema.dependencies, "submission gate parent")
 _JOBS = inserting(
     schema.jobs, "id submission entry element user name app priority state container submitted_at"
@@ -24,8 +25,8 @@ _STATUSES = updating(schema.jobs, "id state priority ended_at exit_code reason")
 _BINDINGS = updating(schema.jobs, "id container")
 _CONTAINERS = upserting(
     schema.containers,
-    "id origin shape priority state queued_at attempts retries faults asked_memory",
-    fixed="origin",
+    "id origin key wants shape priority state queued_at attempts retries faults asked_memory",
+    fixed="key wants",
 )
 
 _OPEN = [state.value for state in JobState if not state.final]
@@ -62,8 +63,9 @@ def write(db: Connection, changes: Changes) -> None:
 
 def _spec_rows(submission: Submission) -> Iterator[tuple[Any, ...]]:
     for entry, job in enumerate(submission.request.jobs):
-        shape = None if job.gate is None else rows.SHAPE.dump(job.shape)
-        yield submission.id, entry, job.spec, shape, job.retries, job.gate
+        later = job.reuse or job.gate is not None
+        need = (rows.SHAPE.dump(job.shape), " ".join(job.wants)) if later else (None, None)
+        yield submission.id, entry, job.spec, job.retries, job.reuse, job.gate, *need
 
 
 def _job_rows(submission: Submission) -> Iterator[tuple[Any, ...]]:
@@ -85,51 +87,87 @@ def _label_rows(submission: Submission) -> Iterator[tuple[str, str, str]]:
 
 
 def _container_row(each: Container) -> tuple[Any, ...]:
-    identity = each.id, each.jobs[0], rows.SHAPE.dump(each.shape), each.priority, each.state.value
-    return *identity, each.queued_at, each.attempts, each.retries, each.faults, each.asked_memory
+    identity = each.id, each.lead, each.share and each.share.key, " ".join(each.wants)
+    place = rows.SHAPE.dump(each.shape), each.priority, each.state.value, each.queued_at
+    return *identity, *place, each.attempts, each.retries, each.faults, each.asked_memory
 
 
-def load_containers(db: Connection) -> list[Container]:
-    """The unfinished ones, oldest first. Values that repeat are shared, to save memory."""
+@lru_cache(1024)
+def _marks(stored: str) -> tuple[str, ...]:
+    return tuple(stored.split())
+
+
+def load_containers(db: Connection) -> tuple[list[Container], dict[str, Delivery]]:
+    """The unfinished ones, oldest first, and the jobs that await the outputs of finished ones.
+
+    Values that repeat are shared, to save memory.
+    """
     jobs, table = schema.jobs, schema.containers
-    names = "id shape priority queued_at state attempts retries faults asked_memory"
+    names = "key id shape priority queued_at state attempts retries faults asked_memory wants"
     query = (
         select(jobs.c.id, *(table.c[name] for name in names.split()))
         .join(table, table.c.id == jobs.c.container)
         .where(jobs.c.state.in_(_OPEN))
     )
     states, shared = {state.value: state for state in JobState}, dict[Any, Any]().setdefault
-    found = []
-    for job, id, shape, priority, queued_at, state, *counts, memory in each_row(db, query):
-        place = rows.SHAPE.load(shape), shared(priority, priority), shared(queued_at, queued_at)
+    found, sharable = [], {}
+    for job, key, id, shape, priority, at, state, *counts, memory, wants in each_row(db, query):
+        place = rows.SHAPE.load(shape), shared(priority, priority), shared(at, at)
         container = Container(id, *place, (job,), states[state], *counts)
-        container.asked_memory = shared(memory, memory)
-        found.append(container)
+        container.asked_memory, container.wants = shared(memory, memory), _marks(wants)
+        if key:
+            container.share = Share(key)
+            container.jobs, sharable[id] = container.share.needs, container
+        else:
+            found.append(container)
+    deliveries = _load_sharers(db, sharable) if sharable else {}
+    found += [container for container in sharable.values() if not container.state.final]
     found.sort(key=lambda container: container.id)
-    return found
+    return found, deliveries
 
 
-def load_blocked(db: Connection) -> tuple[dict[str, Blocked], Sequence[Gate]]:
+_NEED = schema.specs.c["shape", "retries", "wants", "reuse"]
+
+
+def _need(row: Any) -> Need:
+    return Need(rows.SHAPE.load(row.shape), row.priority, row.retries, _marks(row.wants), row.reuse)
+
+
+def _load_sharers(db: Connection, containers: dict[str, Container]) -> dict[str, Delivery]:
+    jobs, table = schema.jobs, schema.containers
+    query = (
+        select(*jobs.c["id", "container", "priority", "exit_code", "reason"], *_NEED)
+        .join(schema.specs, schema.SPEC_OF_JOB)
+        .join(table, table.c.id == jobs.c.container)
+        .where(jobs.c.state.in_(_OPEN), table.c.key.is_not(None))
+        .order_by(jobs.c.id != table.c.origin, jobs.c.id)
+    )
+    deliveries = {}
+    for row in db.execute(query):
+        container = containers[row.container]
+        if container.state.final:
+            ending = container.state, row.exit_code, row.reason and rows.REASON.load(row.reason)
+            deliveries[row.id] = Delivery(_need(row), container.id, *ending)
+        elif container.share:
+            container.share.add(row.id, _need(row))
+    return deliveries
+
+
+def load_unbound(db: Connection) -> tuple[dict[str, Need], Sequence[Gate]]:
     jobs, specs, dependencies = schema.jobs, schema.specs, schema.dependencies
     query = (
-        select(
-            jobs.c.id,
-            jobs.c.priority,
-            specs.c.submission,
-            specs.c.gate,
-            specs.c.shape,
-            specs.c.retries,
-        )
+        select(*jobs.c["id", "priority", "submission"], specs.c.gate, *_NEED)
         .join(specs, schema.SPEC_OF_JOB)
         .where(jobs.c.state == JobState.QUEUED, jobs.c.container.is_(None))
         .order_by(jobs.c.id)
     )
-    blocked, gates = {}, dict[tuple[str, int], Gate]()
-    for job, priority, submission, number, shape, retries in db.execute(query):
-        gate = gates.setdefault((submission, number), Gate({}))
-        blocked[job] = Blocked(rows.SHAPE.load(shape), priority, retries, gate)
+    unbound, gates = {}, dict[tuple[str, int], Gate]()
+    for row in db.execute(query):
+        unbound[row.id] = need = _need(row)
+        if row.gate is not None:
+            need.gate = gates.setdefault((row.submission, row.gate), Gate({}))
     unfinished = select(dependencies).join(jobs, jobs.c.id == dependencies.c.parent)
     for submission, number, parent in db.execute(unfinished.where(jobs.c.state.in_(_OPEN))):
         if (submission, number) in gates:
             gates[submission, number].parents[parent] = None
-    return blocked, list(gates.values())
+    return unbound, list(gates.values())

@@ -82,7 +82,7 @@ def workload(history: History, selection: Selection) -> list[Job]:
         .select_from(
             jobs.join(containers, containers.c.id == jobs.c.container).join(attempts, last)
         )
-        .where(attempts.c.ended_at.is_not(None))
+        .where(attempts.c.ended_at.is_not(None), containers.c.origin == jobs.c.id)
     )
     with history.reading() as db:
         found = _finished(db, selection, query)

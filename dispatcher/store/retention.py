@@ -1,12 +1,23 @@
 """Deletes what has outlived its retention period, in batches that let commits go between."""
 
-from sqlalchemy import Connection, delete, exists, insert, select, update
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, Select, delete, exists, insert, select, update
 
 from dispatcher.model.rules import Retention
 from dispatcher.model.states import Phase, WorkerState
 from dispatcher.store import schema
 from dispatcher.store.logs import LogStorage
-from dispatcher.store.schema import attempts, containers, jobs, labels, specs, submissions, workers
+from dispatcher.store.schema import (
+    attempts,
+    containers,
+    jobs,
+    labels,
+    pins,
+    specs,
+    submissions,
+    workers,
+)
 from dispatcher.store.store import Store, spent_on
 
 BATCH = 500
@@ -40,10 +51,12 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     if not found:
         return 0
     ids, their_containers, their_submissions = zip(*found, strict=True)
-    for column in (jobs.c.id, labels.c.job):
+    keys = db.execute(select(pins.c.key).where(pins.c.job.in_(ids))).scalars().all()
+    left = db.execute(_left_behind(keys, ids)).scalars().all() if keys else ()
+    for column in (jobs.c.id, labels.c.job, pins.c.job, schema.outputs.c.job):
         db.execute(delete(column.table).where(column.in_(ids)))
     for column in (containers.c.id, attempts.c.container):
-        db.execute(delete(column.table).where(column.in_(their_containers)))
+        db.execute(delete(column.table).where(column.in_(set(their_containers) - set(left))))
     emptied = select(submissions.c.id).where(
         submissions.c.id.in_(set(their_submissions)),
         ~exists().where(jobs.c.submission == submissions.c.id),
@@ -52,6 +65,12 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     for column in (specs.c.submission, schema.dependencies.c.submission, submissions.c.id):
         db.execute(delete(column.table).where(column.in_(gone)))
     return len(found)
+
+
+def _left_behind(keys: Sequence[str | None], going: Sequence[str]) -> Select[str]:
+    """The containers that other jobs with those keys are bound to."""
+    others = pins.c.key.in_(set(keys)), pins.c.job.not_in(going)
+    return select(jobs.c.container).join(pins, pins.c.job == jobs.c.id).where(*others).distinct()
 
 
 def _delete_workers(db: Connection, cutoff: float) -> int:

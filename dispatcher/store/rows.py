@@ -11,10 +11,10 @@ from pydantic import TypeAdapter
 from sqlalchemy import Table
 
 from dispatcher.model.hardware import Hardware, Measurement
-from dispatcher.model.records import Attempt, Container, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, PendingLaunch, Worker
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
-from dispatcher.model.states import JobState, Outcome, Phase, Reason, WorkerMode, WorkerState
+from dispatcher.model.states import Outcome, Phase, Reason, WorkerMode, WorkerState
 from dispatcher.store import schema
 from drivers.contract import Endpoint, InstanceType, Offer
 
@@ -76,7 +76,6 @@ def _convert(values: dict[str, Any], by: Mapping[str, Callable[[Any], Any]]) -> 
     return values
 
 
-CONTAINERS = Rows[Container](Container, schema.containers, shape=SHAPE, state=JobState)
 ATTEMPTS = Rows[Attempt](
     Attempt,
     schema.attempts,

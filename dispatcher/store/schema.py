@@ -75,9 +75,11 @@ specs = Table(
     Column("entry", Integer, primary_key=True),
     Column("spec", Text, nullable=False),
     Column("retries", Integer, nullable=False),
-    # If its jobs wait for others.
+    Column("reuse", Boolean, nullable=False),
     Column("gate", Integer),
+    # If its jobs do not get containers at once.
     Column("shape", Text),
+    Column("wants", Text),
 )
 
 SPEC_OF_JOB = (specs.c.submission == jobs.c.submission) & (specs.c.entry == jobs.c.entry)
@@ -104,7 +106,9 @@ containers = Table(
     "containers",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("origin", Text, nullable=False),  # The job whose spec it runs.
+    Column("origin", Text, nullable=False),  # The job whose spec it runs, and which pays for it.
+    Column("key", Text),  # If identical jobs may join it.
+    Column("wants", Text, nullable=False),
     Column("shape", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("state", Text, nullable=False),
@@ -135,10 +139,48 @@ attempts = Table(
     Column("outcome", Text),
     Column("exit_code", Integer),
     Column("message", Text),
+    Column("uploaded", Integer, nullable=False),
     Column("logs_expired", Boolean, nullable=False),
     Index("attempts_by_end", "logs_expired", "ended_at"),
     Index("attempts_by_container", "container", "number", unique=True),
     Index("attempts_by_phase", "phase"),
+)
+
+# One for each job that asks for reuse, from when it is ready.
+pins = Table(
+    "pins",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("key", Text),
+    Column("pin", Text, nullable=False),
+    Index("pins_by_key", "key", "job"),
+)
+
+outputs = Table(
+    "outputs",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("output", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("url", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("sha256", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("job", Text, nullable=False),
+    Column("output", Text),
+    Column("name", Text, nullable=False),
+    Column("url", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("sha256", Text, nullable=False),
+    Column("handle", Text, nullable=False),
+    Index("uploads_by_owner", "owner", "output"),
 )
 
 workers = Table(

@@ -23,7 +23,7 @@ from sqlalchemy import (
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.model.records import Worker
 from dispatcher.model.states import Phase, WorkerState
-from dispatcher.store import queue, rows, schema
+from dispatcher.store import pins, queue, rows, schema
 from dispatcher.store.bulk import upserting
 from dispatcher.store.database import StoreError, translating_errors
 
@@ -66,6 +66,7 @@ class Store:
             if not db.exec_driver_sql(_FENCE, (last_id, self.identity.epoch)).rowcount:
                 raise StoreError("another dispatcher has taken over the store")
             queue.write(db, changes)
+            pins.write(db, changes)
             _ATTEMPTS.run(db, map(rows.ATTEMPTS.values, changes.attempts.values()))
             _commit_fleet(db, changes)
 
@@ -79,12 +80,14 @@ class Store:
                 return [kind.load(row) for row in db.execute(query).mappings()]
 
             identity = db.execute(select(schema.identity)).one()
-            blocked, gates = queue.load_blocked(db)
+            unbound, gates = queue.load_unbound(db)
+            containers, deliveries = queue.load_containers(db)
             return Stored(
                 store_id=self.identity.store_id,
                 last_id=identity.last_id,
-                containers=queue.load_containers(db),
-                blocked=blocked,
+                containers=containers,
+                unbound=unbound,
+                deliveries=deliveries,
                 gates=gates,
                 attempts=load(rows.ATTEMPTS, select(attempts).where(unended)),
                 workers=load(rows.WORKERS, select(workers).where(present).order_by(workers.c.id)),

@@ -24,12 +24,15 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         now, core = time.time(), self._loop.core
         state = core.state
-        running = sum(bool(wanted_by(state, attempt)) for attempt in state.attempts.values())
-        containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
         waiting = core.explainer(now).tally()
+        running = sum(bool(wanted_by(state, attempt)) for attempt in state.attempts.values())
+        running += len(state.publishing)
+        containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
         strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
         yield _gauge("containers", "Unfinished containers.", "state", containers)
-        yield _gauge("blocked_jobs", "Jobs that wait for other jobs.", "", {(): len(state.blocked)})
+        yield _gauge(
+            "blocked_jobs", "Jobs that have no container yet.", "", {(): len(state.unbound)}
+        )
         yield _gauge("waiting_containers", "Queued containers, by why.", "reason", waiting)
         yield _gauge(
             "workers", "Workers not yet gone.", "pool instance_type state", _workers(state)

@@ -23,6 +23,7 @@ from dispatcher.web.requests import (
     read_query,
     read_strict_selection,
 )
+from dispatcher.web.results import details
 from dispatcher.web.views import job_views
 
 routes = web.RouteTableDef()
@@ -111,5 +112,5 @@ async def cancel_job(request: web.Request) -> web.Response:
 async def _job_response(request: web.Request) -> web.Response:
     loop, job = request.app[LOOP], await read_job(request)
     (view,) = await job_views(loop, [job])
-    spec = await asyncio.to_thread(loop.history.spec, job.id)
-    return web.json_response({**view, "spec": spec.model_dump(exclude_unset=True)})
+    more = await asyncio.to_thread(details, loop.history, job, loop.config.data.reuse.across_users)
+    return web.json_response(view | more)

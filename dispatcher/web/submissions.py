@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from aiohttp import web
 
+from dispatcher.config.data import DataSettings
 from dispatcher.core.changes import Submission
 from dispatcher.core.events import NewJob, Submitted
 from dispatcher.core.submissions import Impossible, Stale
@@ -79,10 +80,11 @@ class Submissions:
         return earlier.id, earlier.jobs
 
     async def _read(self, body: bytes, json_only: bool) -> Submitted:
+        settings = self._loop.config.data
         if len(body) <= _SMALL_BODY and b"array" not in body.lower():
-            return _request(body, json_only)
+            return _request(body, json_only, settings)
         async with self._parsing:
-            return await asyncio.to_thread(_request, body, json_only)
+            return await asyncio.to_thread(_request, body, json_only, settings)
 
     async def _submit(self, request: Submitted) -> tuple[str, Sequence[str]]:
         await self._loop.acquainted()
@@ -112,7 +114,10 @@ class Submissions:
         return states
 
 
-def _request(body: bytes, json_only: bool) -> Submitted:
+def _request(body: bytes, json_only: bool, settings: DataSettings) -> Submitted:
     specs = list(read_jobs(body, json_only=json_only))
+    for index, spec in enumerate(specs):
+        if spec.has_data and (refusal := next(settings.refusals(spec), None)):
+            raise Invalid(about_job(index, len(specs), refusal))
     order = read_order(specs)
     return Submitted(ADMIN, list(map(NewJob.of, specs, order.gate_of)), gates=order.gates)

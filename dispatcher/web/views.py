@@ -33,11 +33,11 @@ async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any
             "labels": job.labels,
             "priority": job.priority,
             "container": job.container,
-            "reused": False,
+            "reused": job.reused,
             "state": job.state,
             "reason": _plain(_reason(loop, job, explainer)),
-            "exit_code": job.exit_code,
-            "cost": sum((attempt.cost(now) for attempt in job.attempts), 0.0),
+            "exit_code": job.exit_code if job.state.final else None,
+            "cost": sum((attempt.cost(now) for attempt in job.attempts if not job.reused), 0.0),
             "submitted_at": format_time(job.submitted_at),
             "ended_at": format_time(job.ended_at),
             "attempts": [_attempt_view(each, last_output[each.id]) for each in job.attempts],
@@ -48,9 +48,9 @@ async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any
 
 def _reason(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
     if job.state is not JobState.QUEUED:
-        return job.reason
-    if blocked := loop.core.state.blocked.get(job.id):
-        return dependencies.why(blocked)
+        return job.reason if job.state.final else None
+    if need := loop.core.state.unbound.get(job.id):
+        return dependencies.why(need)
     container = loop.core.state.container_of.get(job.id)
     if container and container.state is JobState.QUEUED:
         return explainer.why(container)

@@ -123,6 +123,8 @@ class Daemon:
                 link.connection.send(effect)
         elif isinstance(effect, effects.DriverCall):
             self.sim.cloud.call(effect, self.tell)
+        elif isinstance(effect, effects.StorageCall):
+            self.sim.storage.call(effect, self)
         elif isinstance(effect, effects.Connect | effects.Disconnect):
             if effect.worker in self._links:
                 self._links.pop(effect.worker).close()

@@ -103,7 +103,8 @@ class Machine:
             link.report(events.AttemptStarted(link.worker, id))
             if run.outcome:
                 ago = self.sim.clock.now - run.ended_at
-                link.report(events.AttemptEnded(link.worker, id, run.outcome, 0, None, ago))
+                ending = run.outcome, 0, None, ago, *self.sim.promises.transfers_of(run)
+                link.report(events.AttemptEnded(link.worker, id, *ending))
 
     def drop_link(self):
         if self.link:

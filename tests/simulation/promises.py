@@ -12,6 +12,8 @@ from dispatcher.planner.fit import suits
 from drivers import contract
 from tests.support.oracle import check_nothing_is_overlooked
 
+_COMMITTED = "jobs attempts bindings outputs containers _latest _leaving _leads _priorities"
+
 
 class Promises:
     def __init__(self, sim):
@@ -23,7 +25,11 @@ class Promises:
         self.forgotten = set()
         """Attempts of which a machine has lost all trace."""
         self.restored = False
+        self.keys, self.bindings, self.outputs, self.containers = {}, {}, {}, {}
+        """As committed. Each container has its key and its state."""
+        self.cancelled, self.uploaded_for, self.spoilt_at = set(), {}, None
         self._latest = {}
+        self._leads, self._priorities, self._spot = {}, {}, {}
         self._shapes = {}
         self._executed = set()
         self._real_outcomes = {}
@@ -31,22 +37,31 @@ class Promises:
         self._workers = set()
 
     def back_up(self):
-        self._backup = dict(self.jobs), dict(self.attempts), dict(self._latest), set(self._leaving)
+        self._backup = {name: copy.copy(getattr(self, name)) for name in _COMMITTED.split()}
 
     def restore(self):
         """What was committed since is lost by design."""
-        self.jobs, self.attempts, self._latest, self._leaving = self._backup
+        vars(self).update(self._backup)
         self.forgotten |= self._executed | set(self.attempts)
         self.restored = True
 
     def committed(self, changes, core):
         for submission in changes.submissions:
             self.jobs |= dict.fromkeys(submission.jobs, JobState.QUEUED)
+            self.bindings |= zip(submission.jobs, submission.containers, strict=True)
+            for id, job in zip(submission.jobs, submission.request.jobs, strict=True):
+                self.keys[id], self._spot[id] = job.name, job.shape.spot
+                self._priorities[id] = job.priority
+        self.bindings |= changes.bindings
+        for container in changes.containers.values():
+            self._container_changed(container)
+        self.outputs |= {job: files[0].sha256 for job, files in changes.outputs.items()}
         for attempt in changes.attempts.values():
             self._attempt_changed(attempt, changes)
         for job, status in changes.jobs.items():
             assert not self.jobs[job].final, "1: a job changed after its final state"
-            self.jobs[job] = status.state
+            self.jobs[job], self._priorities[job] = status.state, status.priority
+            self._job_changed(job, status.state)
         for container in changes.containers.values():
             if container.state is JobState.SUCCEEDED:
                 real = self._real_outcomes.get(self._latest[container.id])
@@ -55,9 +70,53 @@ class Promises:
             self._worker_changed(worker, core.state)
         self._check_state(core)
 
+    def _container_changed(self, container):
+        key = container.share and container.share.key
+        if key and container.id not in self.containers and not (self.spoilt_at or self.restored):
+            assert not self._sim.storage.intact_success(key), "reuse: a success was overlooked"
+        self.containers[container.id] = key, container.state
+        self._leads[container.id] = container.lead
+
+    def _job_changed(self, job, state):
+        assert state is not JobState.CANCELLED or job in self.cancelled, "1: nobody cancelled it"
+        if state is JobState.SUCCEEDED and self.keys[job]:
+            maker = self.outputs.get(job)
+            assert maker, "1: it succeeded before its outputs were published"
+            assert maker == self._latest[self.bindings[job]], "3: its outputs are another attempt's"
+            assert self._real_outcomes[maker] is Outcome.SUCCEEDED, "reuse: a failure was reused"
+
+    def transfers_of(self, run):
+        """How many files it has uploaded, and whether that failed."""
+        if not self.containers.get(run.order.container, [None])[0]:
+            return 0, False
+        self.uploaded_for.setdefault(run.order.attempt, self._leads[run.order.container])
+        toss = sum(run.order.attempt.encode()) % 3
+        uploads = run.outcome is Outcome.SUCCEEDED or (run.outcome is Outcome.FAILED and toss == 1)
+        return int(uploads), run.outcome is Outcome.FAILED and toss == 2
+
+    def output_written(self, job, attempt):
+        winner = self.attempts[attempt]
+        assert winner.outcome and self._latest[winner.container] == attempt, (
+            "3: it is not the winner"
+        )
+        assert self.containers[winner.container][0] == self.keys[job], "reuse: it is not identical"
+
+    def _check_sharing(self, state):
+        kinds = Counter()
+        for container in (each for each in state.containers.values() if each.share):
+            assert {self.bindings[job] for job in container.jobs} == {container.id}
+            highest = max(self._priorities[job] for job in container.jobs)
+            assert container.priority == highest, "reuse: it lacks its jobs' highest priority"
+            for job in container.jobs:
+                assert self._spot[job] in ("prefer", container.shape.spot), "reuse: spot policy"
+            if container.id not in state.publishing and container.shape.spot != "prefer":
+                kinds[container.share.key, container.shape.spot] += 1
+        assert max(kinds.values(), default=1) == 1, "reuse: identical jobs run side by side"
+
     def _attempt_changed(self, attempt, changes):
         earlier = self.attempts.get(attempt.id)
-        assert not (earlier and earlier.outcome), "1: a committed result changed"
+        published = earlier and earlier.phase == "publish" and earlier.outcome is attempt.outcome
+        assert published or not (earlier and earlier.outcome), "1: a committed result changed"
         if not earlier:
             if previous := self._latest.get(attempt.container):
                 outcome = changes.attempts.get(previous, self.attempts[previous]).outcome
@@ -102,7 +161,9 @@ class Promises:
         tries = Counter(attempt.container for attempt in state.attempts.values())
         assert max(tries.values(), default=1) == 1, "3: a container has two attempts"
         open_jobs = {job for job, job_state in self.jobs.items() if not job_state.final}
-        assert open_jobs == state.container_of.keys(), "1: the core and the store disagree"
+        known = [*state.container_of, *state.unbound, *state.deliveries]
+        assert sorted(open_jobs) == sorted(known), "1: the core and the store disagree"
+        self._check_sharing(state)
         check_nothing_is_overlooked(core, state.now)
         explainer = core.explainer(state.now)
         for container in state.containers.values():

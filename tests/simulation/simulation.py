@@ -1,6 +1,8 @@
 """One seed: half an hour of work and faults, and then calm until all is done and gone.
 
 python -m tests.simulation.simulation FIRST COUNT
+
+From seed 1,000,000 on, jobs ask for reuse and have outputs.
 """
 
 import random
@@ -19,8 +21,10 @@ from drivers.contract import GpuListing, InstanceType, Offer
 from tests.simulation.cloud import LISTING_DELAY, Cloud
 from tests.simulation.daemon import Daemon
 from tests.simulation.promises import Promises
+from tests.simulation.storage import Storage
 from tests.simulation.store import MemoryStore
 
+SHARING_FROM = 1_000_000
 STORM, CALM = 1800, 6 * 3600
 ORPHAN_TIMEOUT = OrphanTimeout(idle=900, with_results=2700)
 
@@ -58,6 +62,9 @@ class Simulation:
         self.crash_rate = rng.choice([0, 0.02, 0.1])
         self.ssh_down_until = 0
         self.promises = Promises(self)
+        self.storage = Storage(self)
+        self._kinds = [] if seed >= SHARING_FROM else None
+        """Of the jobs that have been submitted."""
         self.cloud = Cloud(self, HOSTS[: rng.choice([0, 0, 1, 2])])
         self.rules = self._first_rules = self._make_rules()
         for tags in ({contract.STORE_TAG: "another"}, {}):
@@ -96,6 +103,8 @@ class Simulation:
         # Each seed has only some kinds of fault, so that one kind does not always hide another.
         faults = [getattr(self, name) for name in dir(self) if name.startswith("_fault_")]
         faults = rng.sample(faults, rng.randint(1, len(faults)))
+        if self._kinds is not None:
+            faults += [self._submit, self._submit, self._fault_cancel, self._spoil_outputs]
         for _ in range(rng.randint(3, 25)):
             self.clock.after(rng.uniform(0, STORM), rng.choice(faults))
         self.clock.advance_to(self.clock.now + STORM)
@@ -134,6 +143,7 @@ class Simulation:
         return {
             "containers": list(state.containers.values()),
             "workers": [w for w in state.workers.values() if not w.owned or w.attempts],
+            "jobs": [*state.unbound, *state.deliveries],
             "launches": list(state.launches),
             "instances": [rental.id for rental in self.cloud.rented(self.store_id)],
             "attempts on hosts": [id for host in self.cloud.hosts.values() for id in host.runs],
@@ -150,7 +160,21 @@ class Simulation:
         job = events.NewJob(
             shape, rng.choice([100, 100, 200]), rng.randint(0, 2), None, None, {}, ""
         )
+        if self._kinds is not None:
+            if not self._kinds or rng.random() < 0.3:
+                self._kinds.append(shape)
+            kind = rng.randrange(len(self._kinds))
+            shape = replace(
+                self._kinds[kind], spot=rng.choice([shape.spot, self._kinds[kind].spot])
+            )
+            job = replace(job, shape=shape, name=f"kind {kind}", reuse=True)
         self.daemon.tell(events.Submitted("admin", [job] * rng.randint(1, 5)))
+
+    def _spoil_outputs(self):
+        self.storage.files = {
+            k: v for k, v in self.storage.files.items() if self.random.random() < 0.2
+        }
+        self.promises.spoilt_at = self.clock.now
 
     def crash(self, outage=None, restore=False):
         if self.daemon.alive:
@@ -242,7 +266,8 @@ class Simulation:
         self.cloud.quota = self.random.choice([0, 4, 16, 1000])
 
     def _fault_cancel(self):
-        self.daemon.tell(events.Cancelled(self._any(self.promises.jobs)))
+        self.promises.cancelled.update(jobs := self._any(self.promises.jobs))
+        self.daemon.tell(events.Cancelled(jobs))
 
     def _fault_priority_changes(self):
         for job in self._any(self.promises.jobs):

@@ -2,26 +2,42 @@
 
 import contextlib
 import copy
-from collections import Counter
+from collections import Counter, namedtuple
+from dataclasses import replace
 
 from dispatcher.core import ids
-from dispatcher.core.changes import Stored
+from dispatcher.core.changes import JobStatus, Stored
+from dispatcher.model.records import Delivery, Need, Share
+from dispatcher.model.states import JobState
 from dispatcher.store import rows
 from dispatcher.store.backup import back_up, restore
 from dispatcher.store.database import open_database
 from dispatcher.store.store import Store
 
+Job = namedtuple("Job", "asked container status")
+
 
 class MemoryStore:
     def __init__(self):
-        self._rows = {name: {} for name in ("containers", "attempts", "workers", "launches")}
+        self._rows = {
+            name: {} for name in ("jobs", "containers", "attempts", "workers", "launches")
+        }
         self._rows |= {"last_id": 0, "measurements": [], "paused": frozenset(), "missed": range(0)}
 
     def commit(self, changes, last_id):
-        kept = self._rows
+        kept, jobs = self._rows, self._rows["jobs"]
         kept["last_id"] = last_id
+        for new in changes.submissions:
+            for id, job, container in zip(new.jobs, new.request.jobs, new.containers, strict=True):
+                jobs[id] = Job(job, container, JobStatus(JobState.QUEUED, job.priority))
+        for id, container in changes.bindings.items():
+            jobs[id] = jobs[id]._replace(container=container)
+        for id, status in changes.jobs.items():
+            jobs[id] = jobs[id]._replace(status=status)
         for id, container in changes.containers.items():
-            kept["containers"][id] = rows.CONTAINERS.dump(container), container.jobs
+            share = container.share and Share(container.share.key)
+            row = replace(container, jobs=(container.lead,), share=share)
+            kept["containers"][id] = replace(row, attempt=None, displaced=False)
         for id, attempt in changes.attempts.items():
             kept["attempts"][id] = rows.ATTEMPTS.dump(attempt)
         for id, worker in changes.workers.items():
@@ -41,12 +57,10 @@ class MemoryStore:
         return Stored(
             store_id="ours",
             last_id=kept["last_id"],
-            containers=[
-                rows.CONTAINERS.load(row, jobs=jobs)
-                for row, jobs in kept["containers"].values()
-                if not row["state"].final
+            **self._load_queue(),
+            attempts=[
+                rows.ATTEMPTS.load(a) for a in kept["attempts"].values() if a["phase"] != "ended"
             ],
-            attempts=[rows.ATTEMPTS.load(a) for a in kept["attempts"].values() if not a["outcome"]],
             workers=[
                 rows.WORKERS.load(w) for w, _ in kept["workers"].values() if w["state"] != "gone"
             ],
@@ -56,6 +70,29 @@ class MemoryStore:
             paused=kept["paused"],
             missed=kept["missed"],
         )
+
+    def _load_queue(self):
+        kept, unbound, deliveries, containers = self._rows["containers"], {}, {}, {}
+        open_jobs = {
+            id: job for id, job in self._rows["jobs"].items() if not job.status.state.final
+        }
+        for id, (asked, bound_to, status) in open_jobs.items():
+            need = Need(asked.shape, status.priority, asked.retries, asked.wants, asked.reuse)
+            if (row := kept.get(bound_to)) is None:
+                unbound[id] = need
+            elif row.state.final:
+                deliveries[id] = Delivery(need, row.id, row.state, status.exit_code, status.reason)
+            elif row.share:
+                share = Share(row.share.key)
+                container = containers.setdefault(
+                    row.id, replace(row, jobs=share.needs, share=share)
+                )
+                container.share.add(id, need)
+                container.share.needs.move_to_end(id, last=id != row.lead)
+            else:
+                containers[row.id] = replace(row)
+        oldest_first = [containers[id] for id in sorted(containers)]
+        return {"containers": oldest_first, "unbound": unbound, "deliveries": deliveries}
 
     def back_up(self):
         self._backup = {name: copy.copy(table) for name, table in self._rows.items()}

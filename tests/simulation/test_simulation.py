@@ -4,16 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher.core import core, listings, recovery, silence
+from dispatcher.core import core, jobs, listings, recovery, reuse, silence
 from dispatcher.planner import room
-from tests.simulation.simulation import Simulation, failures
+from tests.simulation.simulation import SHARING_FROM, Simulation, failures
 from tests.simulation.store import SqliteStore
 
 ONCE_FAILED = list(map(int, Path(__file__).with_name("failed-seeds.txt").read_text().split()))
 """Every seed that has ever failed. Add to it, and never remove one."""
 
 
-@pytest.mark.parametrize("first", range(0, 150, 50))
+@pytest.mark.parametrize("first", [0, 50, SHARING_FROM, SHARING_FROM + 50])
 def test_the_promises_hold(first):
     assert list(failures(range(first, first + 50))) == []
 
@@ -23,7 +23,7 @@ def test_the_seeds_that_once_failed_pass(share):
     assert list(failures(ONCE_FAILED[share::4])) == []
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *range(SHARING_FROM, SHARING_FROM + 4)])
 def test_the_real_store_gives_the_same_history(seed, tmp_path):
     def history(simulation):
         attempts = simulation.run().promises.attempts.values()
@@ -64,6 +64,16 @@ BUGS = {
         ("wanted_by.attempt = attempt", "pass"),
         "it never ends",
     ),
+    "a success that came while the store was being asked is missed": (
+        reuse.resolved,
+        ("state.succeeded.get(key, 0) > asked", "False"),
+        "reuse: a success was overlooked",
+    ),
+    "cancelling one job cancels those that share its container": (
+        jobs.cancel,
+        ("len(container.jobs) > 1", "False"),
+        "1: nobody cancelled it",
+    ),
 }
 
 
@@ -76,4 +86,5 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
     exec(source.replace(right, wrong), function.__globals__, planted)
     monkeypatch.setattr(function, "__code__", planted[function.__name__].__code__)
 
-    assert any(symptom in why for _, why in failures(range(300)))
+    first = SHARING_FROM if function.__module__ in (reuse.__name__, jobs.__name__) else 0
+    assert any(symptom in why for _, why in failures(range(first, first + 300)))

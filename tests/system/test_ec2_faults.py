@@ -174,7 +174,10 @@ def test_an_image_that_never_answers_opens_the_breaker_and_leaves_its_evidence(a
 
     assert aws.states() == ["terminated"] * 3
     assert daemon.client.job(id)["reason"]["code"] == "boot_failures"
-    assert [entry["level"] for entry in daemon.log("launches paused")] == ["error"]
+    paused = [
+        (entry["level"], entry["reason"].split()[0]) for entry in daemon.log("launches paused")
+    ]
+    assert paused == [("error", "m5.xlarge"), ("error", "image")]
     shown = daemon.cli("workers", "show", daemon.client.workers(all=True)[0]["id"]).stdout
     assert re.search(
         r"no contact for .*SSH to ec2-user@127\.10\..*\nconsole:\n.*Linux", shown, re.S

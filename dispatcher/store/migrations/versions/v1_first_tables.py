@@ -1,4 +1,4 @@
-"""Format 1: jobs, containers, attempts, workers, launches and measurements."""
+"""Format 1: jobs, containers, attempts, outputs, workers, launches and measurements."""
 
 from typing import Any
 
@@ -31,6 +31,7 @@ def upgrade() -> None:
     )
     _create_queue()
     _create_work()
+    _create_data()
     _create_fleet()
 
 
@@ -63,8 +64,9 @@ def _create_queue() -> None:
         _key("entry", Integer),
         *_required(Text, "spec"),
         *_required(Integer, "retries"),
+        *_required(Boolean, "reuse"),
         *_optional(Integer, "gate"),
-        *_optional(Text, "shape"),
+        *_optional(Text, "shape wants"),
     )
     op.create_table(
         "dependencies",
@@ -81,7 +83,8 @@ def _create_work() -> None:
     op.create_table(
         "containers",
         _key("id"),
-        *_required(Text, "origin shape state"),
+        *_required(Text, "origin shape state wants"),
+        *_optional(Text, "key"),
         *_required(Integer, "priority attempts retries faults"),
         *_required(BigInteger, "asked_memory"),
         *_required(Double, "queued_at"),
@@ -91,7 +94,7 @@ def _create_work() -> None:
         "attempts",
         _key("id"),
         *_required(Text, "container worker instance_type variant shape gpus phase"),
-        *_required(Integer, "number"),
+        *_required(Integer, "number uploaded"),
         *_required(Double, "price assigned_at"),
         *_required(Boolean, "logs_expired"),
         *_optional(Double, "started_at ended_at"),
@@ -101,6 +104,27 @@ def _create_work() -> None:
     op.create_index("attempts_by_container", "attempts", ["container", "number"], unique=True)
     op.create_index("attempts_by_phase", "attempts", ["phase"])
     op.create_index("attempts_by_end", "attempts", ["logs_expired", "ended_at"])
+
+
+def _create_data() -> None:
+    op.create_table("pins", _key("job"), *_optional(Text, "key"), *_required(Text, "pin"))
+    op.create_index("pins_by_key", "pins", ["key", "job"])
+    op.create_table(
+        "outputs",
+        *map(_key, ("job", "output", "name")),
+        *_required(Text, "url"),
+        *_required(BigInteger, "size"),
+        *_required(Text, "sha256"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "uploads",
+        _key("id"),
+        *_required(Text, "owner job name url sha256 handle"),
+        *_required(BigInteger, "size"),
+        *_optional(Text, "output"),
+    )
+    op.create_index("uploads_by_owner", "uploads", ["owner", "output"])
 
 
 def _create_fleet() -> None:

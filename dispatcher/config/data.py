@@ -1,0 +1,165 @@
+"""The config's keys for jobs' data: what may be named, and with whose credentials."""
+
+import ipaddress
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+
+from dispatcher.documents.validate import suggest
+from dispatcher.model import fields
+from dispatcher.model.fields import Section, ShortText
+from dispatcher.model.places import ImageName, Place, registry_name
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.units import quote
+
+LONGEST_SECRET = 64 * 1024
+
+
+def _expanded(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{quote(text)} names a user who has no home; write it in full") from None
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    return Path(info.context or "", path).absolute()
+
+
+HostPath = Annotated[Path, fields.scalar(_expanded)]
+_OurPath = Annotated[HostPath, AfterValidator(_beside_config)]
+_HOST = r"[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?"
+_Registry = Annotated[
+    ShortText,
+    fields.matching(_HOST, "a registry; write its host alone, such as ghcr.io"),
+    AfterValidator(registry_name),
+]
+_Mirror = Annotated[
+    str,
+    fields.scalar(lambda text: text.removeprefix("https://").rstrip("/")),
+    fields.matching(rf"{_HOST}(/[a-z0-9._/-]+)?", "a mirror; write HOST, or HOST/PATH"),
+]
+_Patterns = Annotated[tuple[ShortText, ...], fields.OneOrMore]
+
+
+class AwsAccess(Section):
+    """What is left out is found as the AWS CLI finds it."""
+
+    region: ShortText | None = None
+    profile: ShortText | None = None
+    endpoint_url: Annotated[ShortText, fields.matching(r"https?://\S+", "a URL")] | None = None
+
+
+class StorageSection(Section):
+    file_roots: Annotated[tuple[_OurPath, ...], fields.OneOrMore] = ()
+    buckets: _Patterns = ("*",)
+    hosts: _Patterns = ("*",)
+    s3: AwsAccess = AwsAccess()
+
+    @property
+    def host_patterns(self) -> list[str]:
+        return [host.lower() for host in self.hosts]
+
+    def refusal(self, place: Place) -> str | None:
+        """Why no job may name it. A file's links are checked only when it is used."""
+        match place.scheme:
+            case "file":
+                key, allowed = "file_roots", [str(root) for root in self.file_roots]
+                named = any(map(Path(place.path).is_relative_to, self.file_roots))
+            case "https":
+                key, allowed = "hosts", self.host_patterns
+                named = any(fnmatchcase(place.host, host) for host in allowed)
+            case "s3":
+                key, allowed = "buckets", list(self.buckets)
+                named = any(_covers(bucket, place) for bucket in allowed)
+        if named:
+            return None
+        return (
+            f"{place} is not within storage.{key} ({', '.join(allowed) or 'the config has none'})"
+        )
+
+
+def _covers(allowed: str, place: Place) -> bool:
+    bucket, _, prefix = allowed.removeprefix("s3://").rstrip("/").partition("/")
+    return fnmatchcase(place.host, bucket) and f"{place.path}/".startswith(prefix and f"{prefix}/")
+
+
+class RegistrySection(AwsAccess):
+    auth: Annotated[Literal["ecr"], fields.Lowercase] | None = None
+    username: ShortText | None = None
+    password_file: _OurPath | None = None
+    mirrors: Annotated[tuple[_Mirror, ...], fields.OneOrMore] = ()
+    insecure: bool = False
+
+    @model_validator(mode="after")
+    def _logs_in_one_way(self) -> Self:
+        if bool(self.username) != bool(self.password_file) or (self.auth and self.username):
+            raise ValueError("give either auth: ecr, or both username and password_file")
+        if not self.auth and (self.region or self.profile or self.endpoint_url):
+            raise ValueError("region, profile and endpoint_url go only with auth: ecr")
+        return self
+
+
+class SecretSection(Section):
+    file: _OurPath
+
+
+class RoleSection(AwsAccess):
+    arn: Annotated[
+        fields.Text, fields.matching(r"arn:[\w-]+:iam::\d{12}:role/\S+", "the ARN of an IAM role")
+    ]
+    duration: Annotated[fields.Duration, Field(ge=3600, le=43_200)] = 3600
+    """At least an hour, since SDKs take credentials with under 15 minutes left for spent."""
+
+
+class ReuseSection(Section):
+    across_users: bool = False
+
+
+class DataSettings(Section):
+    """These are keys at the top of the file."""
+
+    storage: StorageSection = StorageSection()
+    registries: dict[_Registry, RegistrySection] = Field(default_factory=dict)
+    secrets: dict[fields.Name, SecretSection] = Field(default_factory=dict)
+    aws_roles: dict[fields.Name, RoleSection] = Field(default_factory=dict)
+    reuse: ReuseSection = ReuseSection()
+
+    def refusals(self, spec: JobSpec) -> Iterator[str]:
+        """Why a job cannot be taken."""
+        yield from filter(None, map(self.storage.refusal, spec.places()))
+        for key, names in (
+            ("secrets", [each.name for each in spec.secrets]),
+            ("aws_roles", [spec.aws_role] if spec.aws_role else []),
+        ):
+            known = sorted(getattr(self, key))
+            for name in (name for name in names if name not in known):
+                advice = suggest(name, known) if known else "ask the operator to add it"
+                yield f"the config's {key} has no {quote(name)}; {advice}"
+
+    def sources(self, image: ImageName) -> list[ImageName]:
+        registry = self.registries.get(image.registry)
+        return [*map(image.at, registry.mirrors if registry else ()), image]
+
+    def has_login(self, host: str) -> bool:
+        registry = self.registries.get(host)
+        return bool(registry and (registry.auth or registry.username))
+
+    def insecure(self, host: str) -> bool:
+        """As for Docker, one on loopback always may be."""
+        name = host.partition(":")[0]
+        try:
+            loopback = name == "localhost" or ipaddress.ip_address(name).is_loopback
+        except ValueError:
+            loopback = False
+        return loopback or (host in self.registries and self.registries[host].insecure)
+
+    def private_files(self) -> Iterator[tuple[list[str], Path]]:
+        for name, secret in self.secrets.items():
+            yield ["secrets", name, "file"], secret.file
+        for host, registry in self.registries.items():
+            if registry.password_file:
+                yield ["registries", host, "password_file"], registry.password_file

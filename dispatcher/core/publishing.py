@@ -1,0 +1,82 @@
+"""The end of a container's last attempt: its outputs are published, and then its jobs end."""
+
+from dispatcher.core import jobs, reuse
+from dispatcher.core.changes import JobStatus
+from dispatcher.core.effects import Publish
+from dispatcher.core.events import Published
+from dispatcher.core.state import State
+from dispatcher.model.records import Attempt, Container, Delivery
+from dispatcher.model.states import JobState, Outcome, Phase, Reason
+
+
+def verdict(attempt: Attempt) -> tuple[JobState, Reason | None]:
+    assert attempt.outcome
+    if attempt.outcome is Outcome.SUCCEEDED:
+        return JobState.SUCCEEDED, None
+    message = attempt.message or f"It exited with code {attempt.exit_code}."
+    return JobState.FAILED, Reason(attempt.outcome, message)
+
+
+def begin(state: State, container: Container, attempt: Attempt) -> None:
+    """Committing this makes it the winner. No other attempt's uploads are ever published."""
+    if not attempt.uploaded:
+        _finish(state, container, attempt, container.lead)
+        return
+    attempt.phase, container.attempt = Phase.PUBLISH, attempt
+    state.publishing[container.id] = attempt
+    jobs.leave_queue(state, container)
+    state.effects.append(Publish(container.id, attempt.id, attempt.uploaded))
+
+
+def published(state: State, event: Published) -> None:
+    if (attempt := state.publishing.pop(event.container, None)) is None:
+        return
+    container = state.containers[event.container]
+    attempt.phase = Phase.ENDED
+    state.changes.attempts[attempt.id] = attempt
+    if event.job:
+        state.changes.outputs[event.job] = event.files
+        _finish(state, container, attempt, event.job)
+    elif failure := verdict(attempt)[1]:
+        reason = Reason(failure.code, f"{failure.message} {event.error}")
+        jobs.finish(state, container, JobState.FAILED, reason, attempt.exit_code)
+    else:
+        fail_lead(state, container, attempt, Reason("publish_failed", str(event.error)))
+
+
+def fail_lead(state: State, container: Container, attempt: Attempt, reason: Reason) -> None:
+    """Its URLs were at fault. Those that shared its container look for another."""
+    if not container.share:
+        jobs.finish(state, container, JobState.FAILED, reason, attempt.exit_code)
+        return
+    jobs.close(state, container, JobState.FAILED)
+    for job, need in container.share.needs.items():
+        if job == container.lead:
+            ending = state.now, attempt.exit_code, reason
+            jobs.end(state, job, JobStatus(JobState.FAILED, need.priority, *ending))
+            state.notice("job failed", job=job, reason=reason.message)
+        else:
+            reuse.resolve_again(state, job, need)
+
+
+def _finish(state: State, container: Container, attempt: Attempt, served: str) -> None:
+    """Jobs other than `served` have yet to get their copies of the outputs."""
+    final, reason = verdict(attempt)
+    if not container.share:
+        jobs.finish(state, container, final, reason, attempt.exit_code)
+        return
+    jobs.close(state, container, final)
+    if final is JobState.SUCCEEDED:
+        reuse.note_success(state, container.share.key)
+    else:
+        state.notice("job failed", job=container.lead, reason=reason and reason.message)
+    for job, need in container.share.needs.items():
+        if job == served:
+            jobs.end(
+                state, job, JobStatus(final, need.priority, state.now, attempt.exit_code, reason)
+            )
+        else:
+            saved = attempt.cost(state.now) if job != container.lead else 0
+            reuse.deliver(
+                state, job, Delivery(need, container.id, final, attempt.exit_code, reason, saved)
+            )

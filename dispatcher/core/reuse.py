@@ -1,0 +1,121 @@
+"""Finds a container for a job that is ready: an earlier success, one under way, or a new one."""
+
+from dispatcher.core import jobs
+from dispatcher.core.changes import JobStatus
+from dispatcher.core.effects import Deliver, Resolve
+from dispatcher.core.events import Delivered, Resolved
+from dispatcher.core.state import State
+from dispatcher.model.records import Container, Delivery, Need
+from dispatcher.model.states import JobState, Outcome, Reason
+
+
+def ready(state: State, job: str, need: Need) -> str | None:
+    """Returns its container, if that is known at once."""
+    if not need.reuse:
+        return jobs.bind(state, job, need)
+    resolve(state, job, need)
+    return None
+
+
+def resolve(state: State, job: str, need: Need) -> None:
+    need.gate = None
+    state.unbound[job] = need
+    state.resolving[job] = state.successes
+    state.effects.append(Resolve(job))
+
+
+def resolve_again(state: State, job: str, need: Need) -> None:
+    state.changes.bindings[job] = None
+    state.changes.jobs[job] = JobStatus(JobState.QUEUED, need.priority)
+    resolve(state, job, need)
+
+
+def note_success(state: State, key: str) -> None:
+    """The store is asked outside the core, so an answer may be older than this success."""
+    state.successes += 1
+    state.succeeded[key] = state.successes
+    state.succeeded.move_to_end(key)
+    oldest = next(iter(state.resolving.values()), state.successes)
+    while state.succeeded and next(iter(state.succeeded.values())) <= oldest:
+        state.succeeded.popitem(last=False)
+
+
+def resolved(state: State, event: Resolved) -> None:
+    job, key = event.job, event.key
+    if (asked := state.resolving.pop(job, None)) is None:
+        return
+    if event.pin:
+        state.changes.pins[job] = event.pin
+    need = state.unbound.pop(job)
+    if not need.priority:
+        state.unbound[job] = need  # It is pinned, but while it is held nothing may end it.
+    elif event.failure:
+        jobs.end(
+            state, job, JobStatus(JobState.FAILED, need.priority, state.now, None, event.failure)
+        )
+        state.notice("job failed", job=job, reason=event.failure.message)
+    elif key and not event.success and state.succeeded.get(key, 0) > asked:
+        resolve(state, job, need)
+    elif event.success:
+        container, saved = event.success.container, event.success.cost
+        state.changes.bindings[job] = container
+        deliver(state, job, Delivery(need, container, JobState.SUCCEEDED, 0, None, saved))
+        state.notice("job resolved", job=job, result="success", container=container)
+    elif key and (found := _under_way(state, key, need)):
+        state.changes.bindings[job] = found.id
+        jobs.join(state, found, job, need)
+        state.notice("job resolved", job=job, result="shared", container=found.id)
+    else:
+        state.changes.bindings[job] = container = jobs.bind(state, job, need, key)
+        result = "miss" if key else "unpinned"
+        state.notice("job resolved", job=job, result=result, container=container)
+
+
+def _under_way(state: State, key: str, need: Need) -> Container | None:
+    """A running one first, and then the one that is next in the queue."""
+    allowed = (each for each in state.sharable.get(key, ()) if _may_join(need, each))
+    return min(allowed, key=lambda c: (c.state is JobState.QUEUED, c.rank()), default=None)
+
+
+def _may_join(need: Need, container: Container) -> bool:
+    """It must get what it asked for even if all the others leave."""
+    ours, theirs = need.shape, container.shape
+    running = container.state is JobState.RUNNING
+    if running and not container.priority:
+        return False  # Nobody wants it to go on.
+    if container.attempt and container.attempt.outcome not in (None, Outcome.SUCCEEDED):
+        return False  # It has failed, and is publishing what it left.
+    flexible = ours.spot == "prefer" and (running or theirs.spot == "never")
+    return (
+        (ours.spot == theirs.spot or flexible)
+        and ours.max_runtime == theirs.max_runtime
+        and (ours.pools, ours.labels) == (theirs.pools, theirs.labels)
+    )
+
+
+def deliver(state: State, job: str, delivery: Delivery) -> None:
+    """Its stored status holds how it will end, for a restart to find."""
+    state.deliveries[job] = delivery
+    ending = delivery.exit_code, delivery.reason
+    state.changes.jobs[job] = JobStatus(JobState.RUNNING, delivery.need.priority, None, *ending)
+    state.effects.append(Deliver(job, delivery.container))
+
+
+def delivered(state: State, event: Delivered) -> None:
+    job = event.job
+    if (delivery := state.deliveries.pop(job, None)) is None:
+        return
+    final, reason = delivery.final, delivery.reason
+    if final is JobState.SUCCEEDED:
+        if event.error:
+            final, reason = JobState.FAILED, Reason("publish_failed", event.error)
+            state.notice("job failed", job=job, reason=event.error)
+        elif event.files is None:
+            resolve_again(state, job, delivery.need)
+            return
+        else:
+            state.notice("job reused", job=job, container=delivery.container, saved=delivery.saved)
+    if event.files:
+        state.changes.outputs[job] = event.files
+    priority = delivery.need.priority
+    jobs.end(state, job, JobStatus(final, priority, state.now, delivery.exit_code, reason))

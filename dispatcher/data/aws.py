@@ -1,0 +1,90 @@
+"""Calls AWS on behalf of jobs, with the daemon's own credentials."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from dispatcher.config.data import AwsAccess
+from dispatcher.data.contract import DataError, Missing, Transient
+
+_CONFIG = Config(
+    retries={"total_max_attempts": 1},
+    connect_timeout=10,
+    read_timeout=120,
+    max_pool_connections=64,
+    # Or else a presigned URL would ask for a checksum that its user does not send.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_PASSING = ("Throttl", "SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "Expired")
+
+
+@contextlib.contextmanager
+def about(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code, said = (error.response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
+        if status == 404:
+            what = f"The bucket of {subject}" if code == "NoSuchBucket" else subject
+            raise Missing(f"{what} does not exist.") from None
+        if status == 412:
+            raise DataError(f"{subject} changed while it was being read.") from None
+        passing = status >= 500 or status == 429 or any(word in code for word in _PASSING)
+        raise (Transient if passing else DataError)(
+            f"{error.operation_name} for {subject} failed: {said.rstrip('.')} ({code})."
+        ) from None
+    except (
+        exceptions.ConnectionError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+    ) as error:
+        raise Transient(f"{subject} cannot be reached: {str(error).rstrip('.')}.") from None
+    except exceptions.BotoCoreError as error:
+        raise DataError(f"The dispatcher cannot use {subject}: {str(error).rstrip('.')}.") from None
+
+
+class Clients:
+    """Of one service, by region."""
+
+    def __init__(self, service: str, access: AwsAccess) -> None:
+        self._service, self._access = service, access
+        self._clients: dict[str | None, Any] = {}
+        self._lock = threading.Lock()
+
+    def get(self, region: str | None = None) -> Any:
+        with self._lock:  # Clients may be shared between threads, but not made in several.
+            if region not in self._clients:
+                self._clients[region] = self._make(region)
+            return self._clients[region]
+
+    def _make(self, region: str | None) -> Any:
+        access = self._access
+        session = boto3.Session(region_name=region or access.region, profile_name=access.profile)
+        if session.get_credentials() is None:  # A client that found none would never look again.
+            raise exceptions.NoCredentialsError
+        # Left to itself, it presigns with a version that newer buckets refuse.
+        signing = Config(signature_version="s3v4") if self._service == "s3" else Config()
+        return session.client(
+            self._service,
+            session.region_name or "us-east-1",
+            endpoint_url=access.endpoint_url,
+            config=_CONFIG.merge(signing),
+        )
+
+
+def region_of(client: Any, bucket: str) -> str | None:
+    """S3 says so even to one who may not list the bucket."""
+    try:
+        reply = client.head_bucket(Bucket=bucket)
+    except exceptions.ClientError as error:
+        if (reply := error.response)["ResponseMetadata"].get("HTTPStatusCode", 0) >= 500:
+            raise
+    region: str | None = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
+    return region

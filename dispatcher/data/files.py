@@ -1,0 +1,177 @@
+"""Files on the dispatcher's own machine, beneath `storage.file_roots` and nowhere else.
+
+A path is first resolved and checked. It is then opened without following any link, so one that
+appears in between leads nowhere.
+"""
+
+import contextlib
+import errno
+import hashlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from dispatcher.agent.questions import LINK_PART, MOST_FILES
+from dispatcher.data.contract import DataError, Entry, Missing, Transient
+from dispatcher.model.places import Place
+
+STAGED = ".dispatcher-upload-"
+
+_PASSING = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+_STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+@contextlib.contextmanager
+def _about(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Missing(f"{place} does not exist.") from None
+    except OSError as error:
+        kind = Transient if error.errno in _PASSING else DataError
+        raise kind(f"The dispatcher cannot use {place}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def _directory(path: Path, make: bool = False) -> Iterator[int]:
+    here = os.open("/", _STEP)
+    try:
+        for name in path.parts[1:]:
+            if make and not os.access(name, os.F_OK, dir_fd=here):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=here)
+                    _open_up(name, here)
+            here, above = os.open(name, _STEP, dir_fd=here), here
+            os.close(above)
+        yield here
+    finally:
+        os.close(here)
+
+
+def _open_up(name: str, parent: int) -> None:
+    """A service's umask is for its own state. Outputs are for people to read."""
+    made = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        os.fchmod(made, stat.S_IMODE(os.fstat(made).st_mode) | 0o755)
+    finally:
+        os.close(made)
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    with _directory(path.parent) as parent:
+        file = os.open(path.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=parent)
+    try:
+        yield file
+    finally:
+        os.close(file)
+
+
+def _version(facts: os.stat_result) -> str:
+    return f"{facts.st_ino}-{facts.st_size}-{facts.st_mtime_ns}-{facts.st_ctime_ns}"
+
+
+@lru_cache(50_000)
+def _sha256(path: Path, version: str) -> str | None:
+    """None unless it had that version throughout."""
+    with _opened(path) as descriptor, open(descriptor, "rb", closefd=False) as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return digest if _version(os.fstat(descriptor)) == version else None
+
+
+class Files:
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = roots
+
+    def real(self, place: Place) -> Path:
+        """Links are followed for as long as they stay within the roots."""
+        path = Path(os.path.realpath(place.path))
+        if not any(path.is_relative_to(os.path.realpath(root)) for root in self._roots):
+            raise DataError(f"{place} leads outside storage.file_roots.")
+        return path
+
+    def find(self, place: Place, hashed: bool) -> Entry | None:
+        with _about(place):
+            try:
+                with _opened(path := self.real(place), os.O_PATH) as file:
+                    facts = os.fstat(file)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            if stat.S_ISDIR(facts.st_mode):
+                return None
+            if not stat.S_ISREG(facts.st_mode):
+                raise DataError(f"{place} is neither a file nor a directory.")
+            sha256 = _sha256(path, _version(facts)) if hashed else None
+        if hashed and not sha256:
+            raise Transient(f"{place} is being written.")
+        return Entry("", facts.st_size, _version(facts), sha256, f"{path} {_version(facts)}")
+
+    def below(self, place: Place) -> list[Entry] | None:
+        if not self.real(place).is_dir():
+            return None
+        found: list[Entry] = []
+        pending: list[tuple[str, tuple[Path, ...]]] = [("", ())]
+        for count, (folder, above) in enumerate(pending):
+            if (path := self.real(here := place.below(folder))) in above:
+                raise DataError(f"{here} is a link to a directory that holds it; remove it.")
+            with _about(here), _opened(path, os.O_RDONLY | os.O_DIRECTORY) as directory:
+                names = [name for name in os.listdir(directory) if not name.startswith(STAGED)]
+            if len(found) + len(pending) - count + len(names) > MOST_FILES + 1:
+                raise DataError(f"{place} holds over {MOST_FILES:,} files; pack them in one.")
+            for name in (f"{folder}/{name}".lstrip("/") for name in names):
+                if not name.isprintable() and name.encode(errors="replace").decode() != name:
+                    raise DataError(f"{place} holds {name!a}, which is not UTF-8; rename it.")
+                if entry := self.find(place.below(name), hashed=False):
+                    found.append(Entry(name, entry.size, entry.version, None, entry.tag))
+                else:
+                    pending.append((name, (*above, path)))
+        return found
+
+    def read(self, place: Place, version: str, offset: int, length: int) -> Iterator[bytes]:
+        with _about(place), _opened(self.real(place)) as file:
+            for start in range(offset, offset + length, LINK_PART):
+                data = os.pread(file, min(LINK_PART, offset + length - start), start)
+                if _version(os.fstat(file)) != version:
+                    raise DataError(f"{place} changed while it was being read.")
+                yield data
+
+    def stage(self, place: Place, sha256: str) -> str:
+        """Beside the nearest thing that exists, since a rename stays on one file system."""
+        path = self.real(place)
+        if path.is_dir():
+            raise DataError(f"{place} is a directory; end the url with / to put a file in it.")
+        nearest = next(parent for parent in path.parents if parent.exists())
+        if not nearest.is_dir():
+            raise DataError(f"{place} cannot be made, since {nearest} is a file.")
+        return str(self.real(Place("file", "", f"{nearest}/{STAGED}{secrets.token_hex(12)}")))
+
+    def part_size(self, size: int) -> int:
+        return LINK_PART
+
+    def write(self, place: Place, handle: str, size: int, part: int, data: bytes) -> None:
+        with _about(place), _opened(Path(handle), os.O_WRONLY | os.O_CREAT) as descriptor:
+            os.fchmod(descriptor, 0o644)
+            with open(descriptor, "wb", closefd=False) as file:
+                file.seek((part - 1) * LINK_PART)
+                file.write(data)
+            if part * LINK_PART >= size or not part % 128:
+                os.fdatasync(descriptor)
+
+    def publish(self, place: Place, handle: str, size: int, sha256: str) -> None:
+        staged, path = Path(handle), self.real(place)
+        with _about(place):
+            with _opened(staged) as file:
+                os.fsync(file)
+                if _sha256(staged, _version(os.fstat(file))) != sha256:
+                    raise DataError(f"What arrived for {place} is not what the worker sent.")
+            with _directory(staged.parent) as old, _directory(path.parent, make=True) as new:
+                os.replace(staged.name, path.name, src_dir_fd=old, dst_dir_fd=new)
+            with _opened(path.parent / ".", os.O_RDONLY | os.O_DIRECTORY) as directory:
+                os.fsync(directory)
+
+    def discard(self, place: Place, handle: str) -> None:
+        with contextlib.suppress(Missing), _about(place), _directory(Path(handle).parent) as parent:
+            os.unlink(Path(handle).name, dir_fd=parent)

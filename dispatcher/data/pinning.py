@@ -1,0 +1,149 @@
+"""Pins a job that may be reused, and looks for an identical success that is still whole."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import astuple
+from typing import Any, TypeVar
+
+from dispatcher.core.events import Resolved, Success
+from dispatcher.data import web
+from dispatcher.data.blocking import Threads, each, insist
+from dispatcher.data.contract import DataError, Entry, Missing
+from dispatcher.data.delivery import intact_copy
+from dispatcher.data.depot import Depot
+from dispatcher.data.storage import identity_of
+from dispatcher.model.data import Input, bare
+from dispatcher.model.places import ImageName, parse_url
+from dispatcher.model.rules import PoolRules
+from dispatcher.model.sameness import Pin, Versions, digest
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.states import Outcome, Reason
+from dispatcher.store import pins
+
+T = TypeVar("T")
+
+PATIENCE = 20.0
+"""With a store or a registry that does not answer. Then the job runs without being pinned."""
+
+_REMEMBERED = 1024
+
+
+def web_identity(url: str, etag: str) -> str:
+    """An ETag means something only at its own URL."""
+    return digest([url, etag])
+
+
+def volume_versions(spec: JobSpec, pools: Mapping[str, PoolRules]) -> dict[str, str]:
+    """Raises `DataError` unless each pool that could run the job declares the same ones."""
+    able = [
+        pool
+        for name, pool in pools.items()
+        if name in (spec.requires.pools or pools) and spec.volumes.keys() <= pool.volumes.keys()
+    ]
+    versions = {}
+    for name in spec.volumes:
+        declared = {pool.volumes[name].version for pool in able}
+        if len(declared) > 1:
+            raise DataError(f"Volume {name} has different versions in the pools that have it.")
+        if not (version := next(iter(declared), None)):
+            raise DataError(f"Volume {name} has no declared version.")
+        versions[name] = version
+    return versions
+
+
+class Pinning:
+    def __init__(self, depot: Depot) -> None:
+        self._depot, self._threads = depot, Threads(32)
+        self._looks: OrderedDict[Hashable, tuple[float, asyncio.Task[Any]]] = OrderedDict()
+
+    async def _once(self, what: Hashable, since: float, look: Callable[[], Awaitable[T]]) -> T:
+        """Jobs that became ready together share a look, if it began after they did."""
+        if what not in self._looks or self._looks[what][0] < since:
+            task: asyncio.Task[T] = asyncio.create_task(insist(PATIENCE, look))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._looks[what] = time.monotonic(), task
+        self._looks.move_to_end(what)
+        found: asyncio.Task[T] = self._looks[what][1]
+        if len(self._looks) > _REMEMBERED:
+            self._looks.popitem(last=False)
+        try:
+            return await asyncio.shield(found)
+        except DataError as error:
+            raise type(error)(*error.args) from None  # Or one traceback grows with each job.
+
+    async def resolve(self, job: str, since: float) -> Resolved:
+        """`since` is when it became ready, on the monotonic clock."""
+        work = await self._threads(self._depot.history.work_of_job, job)
+        try:
+            pin = work.pin or Pin.of(work.spec, await self._versions(work.spec, since))
+        except Missing as error:
+            return Resolved(job, failure=Reason(Outcome.SETUP_FAILED, f"Its input {error}"))
+        except DataError as error:
+            pin = Pin(problem=str(error))
+        fresh, key = None if work.pin else pin, pin.key
+        if key is None:
+            return Resolved(job, pin=fresh)
+        user = None if self._depot.settings.reuse.across_users else work.user
+        success = None
+        with contextlib.suppress(DataError):
+            success = await self._once((key, user), since, lambda: self._success(key, user))
+        return Resolved(job, f"{key} {user}" if user else key, success, fresh)
+
+    async def _success(self, key: str, user: str | None) -> Success | None:
+        history = self._depot.history
+        if found := await intact_copy(self._depot, self._threads, pins.successes(key, user)):
+            return Success(found[0], await self._threads(history.ask, pins.cost_of, found[0]))
+        return None
+
+    async def _versions(self, spec: JobSpec, since: float) -> Versions:
+        credentials = self._depot.credentials
+        found = await each(lambda entry: self._input(entry, since), spec.inputs)
+        inputs = dict(zip((bare(entry.path) for entry in spec.inputs), found, strict=True))
+        if spec.workdir and not spec.image:
+            raise DataError(f"Its workdir, {spec.workdir}, holds files that have no version.")
+        image, names = spec.image, [entry.name for entry in spec.secrets]
+        values = await each(lambda name: self._threads(credentials.secret, name), names)
+        return Versions(
+            volumes=volume_versions(spec, self._depot.rules.pools),
+            image=image and await self._once(image, since, lambda: self._digest(image)),
+            inputs={path: identity for path, (identity, _) in inputs.items()},
+            handles={path: handle for path, (_, handle) in inputs.items() if handle},
+            secrets=dict(zip(names, map(credentials.fingerprint, values), strict=True)),
+            aws_role=spec.aws_role and credentials.role_arn(spec.aws_role),
+        )
+
+    async def _input(self, entry: Input, since: float) -> tuple[str, str | None]:
+        if url := entry.url:
+            return await self._once(("input", url), since, lambda: self._look_at(url))
+        content = (entry.content or "").encode()
+        return identity_of([Entry("", len(content), "", hashlib.sha256(content).hexdigest())]), None
+
+    async def _look_at(self, url: str) -> tuple[str, str | None]:
+        place = parse_url(url)
+        if place.scheme == "https":
+            if etag := await web.etag_of(place, self._depot.settings.storage):
+                return web_identity(place.path, etag), etag
+            raise DataError(f"{place} has no strong ETag to tell its versions apart.")
+        entries = await self._depot.storage.listing(self._threads, place, hashed=True)
+        kept = len(entries) == 1 and entries[0].kept
+        return identity_of(entries), json.dumps(astuple(entries[0])) if kept else None
+
+    async def _digest(self, reference: str) -> str:
+        """From the same places, and in the same order, as a worker would pull it."""
+        image, settings = ImageName.parse(reference), self._depot.settings
+        if image.pinned:
+            return image.version
+        for source in settings.sources(image):
+            try:
+                login = await self._threads(self._depot.credentials.login, source.registry)
+                return await web.digest_of(source, login, settings.insecure(source.registry))
+            except Missing:
+                failure = DataError(f"{source} is not in its registry.")  # A worker may have it.
+            except DataError as error:
+                failure = error
+        raise failure

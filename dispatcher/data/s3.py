@@ -1,0 +1,133 @@
+"""S3, and stores like it. A staged file is a multipart upload that only the daemon can complete."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dispatcher.agent.questions import MOST_FILES, Request
+from dispatcher.config.data import AwsAccess
+from dispatcher.data.aws import Clients, about, region_of
+from dispatcher.data.contract import DataError, Entry, Missing
+from dispatcher.model.places import Place
+from dispatcher.model.units import MiB
+
+URL_LIFE = 900
+"""S3 checks it when a request begins, so a slow one is not cut off."""
+
+_SMALLEST_PART, _MOST_PARTS = 16 * MiB, 10_000
+_COPIED_PART = 256 * MiB
+_DIGEST = "dispatcher-sha256"
+
+
+def _choosing(version: str, prefix: str = "") -> dict[str, str]:
+    """A version is an ETag, and after a space the version's id if the bucket has such."""
+    etag, _, id = version.partition(" ")
+    return {"VersionId": id} if id else {f"{prefix}IfMatch": etag}
+
+
+class S3:
+    def __init__(self, access: AwsAccess) -> None:
+        self._clients = Clients("s3", access)
+        self._regions: dict[str, str | None] = {}
+
+    def _client(self, place: Place) -> Any:
+        """A presigned URL works only in the region that it was signed for."""
+        if place.host not in self._regions:
+            self._regions[place.host] = region_of(self._clients.get(), place.host)
+        return self._clients.get(self._regions[place.host])
+
+    def _call(self, operation: str, place: Place, **parameters: Any) -> Any:
+        with about(place):
+            method = getattr(self._client(place), operation)
+            return method(Bucket=place.host, Key=place.path, **parameters)
+
+    def _pages(self, operation: str, place: Place, key: str, **parameters: Any) -> Iterator[Any]:
+        with about(place):
+            paginator = self._client(place).get_paginator(operation)
+            for page in paginator.paginate(Bucket=place.host, **parameters):
+                yield from page.get(key, ())
+
+    def _presign(self, operation: str, place: Place, **parameters: Any) -> str:
+        with about(place):
+            parameters |= {"Bucket": place.host, "Key": place.path}
+            return str(self._client(place).generate_presigned_url(operation, parameters, URL_LIFE))
+
+    def find(self, place: Place, hashed: bool) -> Entry | None:
+        """It has a SHA-256 only if we wrote it."""
+        if place.is_directory:
+            return None
+        try:
+            head = self._call("head_object", place)
+        except Missing:
+            return None
+        id = "" if head.get("VersionId") in (None, "null") or not hashed else head["VersionId"]
+        claimed = {key.lower(): value for key, value in head["Metadata"].items()}.get(_DIGEST, "")
+        sha256 = claimed if re.fullmatch("[0-9a-f]{64}", claimed) else None
+        version = f"{head['ETag']} {id}".strip()
+        return Entry("", head["ContentLength"], version, sha256, head["ETag"], bool(id))
+
+    def below(self, place: Place) -> list[Entry] | None:
+        prefix = place.below("_").path[:-1]
+        found, exists = [], False
+        for item in self._pages("list_objects_v2", place, "Contents", Prefix=prefix):
+            exists = True
+            if not item["Key"].endswith("/"):  # Consoles make those, to stand for folders.
+                name = item["Key"].removeprefix(prefix)
+                found.append(Entry(name, item["Size"], item["ETag"], None, item["ETag"]))
+            if len(found) > MOST_FILES:
+                raise DataError(f"{place} holds over {MOST_FILES:,} files; pack them in one.")
+        return found if exists else None
+
+    def reading(self, place: Place, version: str) -> Request:
+        choice = _choosing(version)
+        headers = {"If-Match": choice["IfMatch"]} if "IfMatch" in choice else {}
+        return {"url": self._presign("get_object", place, **choice), "headers": headers}
+
+    def read(self, place: Place, version: str, offset: int, length: int) -> Iterator[bytes]:
+        if length:
+            span = f"bytes={offset}-{offset + length - 1}"
+            reply = self._call("get_object", place, Range=span, **_choosing(version))
+            with about(place), contextlib.closing(reply["Body"]) as body:
+                yield from body.iter_chunks(MiB)
+
+    def stage(self, place: Place, sha256: str) -> str:
+        return str(
+            self._call("create_multipart_upload", place, Metadata={_DIGEST: sha256})["UploadId"]
+        )
+
+    def part_size(self, size: int) -> int:
+        return max(_SMALLEST_PART, -(-size // _MOST_PARTS))
+
+    def writing(self, place: Place, handle: str, part: int) -> Request:
+        url = self._presign("upload_part", place, UploadId=handle, PartNumber=part)
+        return {"url": url, "headers": {}}
+
+    def write(self, place: Place, handle: str, size: int, part: int, data: bytes) -> None:
+        self._call("upload_part", place, UploadId=handle, PartNumber=part, Body=data)
+
+    def copy(self, source: Place, entry: Entry, place: Place, handle: str) -> None:
+        """Within the store, so no byte passes through us. The source must not be empty."""
+        choice = _choosing(entry.version, "CopySource")
+        origin = {"Bucket": source.host, "Key": source.path}
+        if "VersionId" in choice:
+            origin["VersionId"] = choice.pop("VersionId")
+        step = max(_COPIED_PART, self.part_size(entry.size))
+        for part, start in enumerate(range(0, entry.size, step), 1):
+            if entry.size > step:  # S3 refuses a range of a source under 5 MB.
+                choice["CopySourceRange"] = f"bytes={start}-{min(start + step, entry.size) - 1}"
+            where = {"UploadId": handle, "PartNumber": part, "CopySource": origin}
+            self._call("upload_part_copy", place, **where, **choice)
+
+    def publish(self, place: Place, handle: str, size: int, sha256: str) -> None:
+        parts = list(self._pages("list_parts", place, "Parts", Key=place.path, UploadId=handle))
+        if not parts or sum(part["Size"] for part in parts) != size:
+            raise DataError(f"What arrived for {place} is not what the worker sent.")
+        chosen = [{key: part[key] for key in ("PartNumber", "ETag")} for part in parts]
+        self._call(
+            "complete_multipart_upload", place, UploadId=handle, MultipartUpload={"Parts": chosen}
+        )
+
+    def discard(self, place: Place, handle: str) -> None:
+        with contextlib.suppress(Missing):
+            self._call("abort_multipart_upload", place, UploadId=handle)

@@ -1,0 +1,82 @@
+"""Every store that the config allows, behind one face."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dispatcher.config.data import StorageSection
+from dispatcher.data.blocking import Threads, each
+from dispatcher.data.contract import Backend, DataError, Entry, Missing
+from dispatcher.data.files import Files
+from dispatcher.data.s3 import S3
+from dispatcher.model.places import Place
+from dispatcher.model.sameness import digest
+
+
+def identity_of(entries: Sequence[Entry]) -> str:
+    """Of an input: its files' names and contents, wherever they are."""
+    return digest(sorted((entry.name, entry.identity) for entry in entries))
+
+
+class Storage:
+    def __init__(self, settings: StorageSection) -> None:
+        self.settings = settings
+        self.files, self.s3 = Files(settings.file_roots), S3(settings.s3)
+
+    def backend(self, place: Place) -> Backend:
+        """Asked at each use, since a reload may forbid what was allowed at submission."""
+        if refusal := self.settings.refusal(place):
+            raise DataError(f"{refusal}.")
+        return self.holder(place)
+
+    def holder(self, place: Place) -> Backend:
+        return self.s3 if place.scheme == "s3" else self.files
+
+    async def listing(self, threads: Threads, place: Place, hashed: bool) -> list[Entry]:
+        """One entry with no name, if it is a file."""
+        backend = self.backend(place)
+        if entry := await threads(backend.find, place, hashed):
+            return [entry]
+        if (entries := await threads(backend.below, place)) is None:
+            raise Missing(f"{place} does not exist.")
+
+        async def look_closer(listed: Entry) -> Entry:
+            if entry := await threads(backend.find, place.below(listed.name), True):
+                return replace(entry, name=listed.name)
+            raise DataError(f"{place.below(listed.name)} vanished while it was being read.")
+
+        try:
+            for entry in entries:
+                place.below(entry.name)
+        except ValueError as error:
+            raise DataError(f"{error}.") from None
+        return await each(look_closer, entries) if hashed else entries
+
+    def holds(self, place: Place, sha256: str) -> Entry | None:
+        entry = self.backend(place).find(place, True)
+        return entry if entry and entry.sha256 == sha256 else None
+
+    def publish(self, place: Place, handle: str, size: int, sha256: str) -> None:
+        """Harmless to repeat."""
+        try:
+            self.backend(place).publish(place, handle, size, sha256)
+        except Missing:
+            if not self.holds(place, sha256):
+                raise DataError(
+                    f"The upload for {place} was removed before it was published."
+                ) from None
+
+    def fill(self, place: Place, handle: str, source: Place, entry: Entry) -> None:
+        """With a copy of the source."""
+        target, origin = self.backend(place), self.backend(source)
+        if origin is target is self.s3 and entry.size:
+            self.s3.copy(source, entry, place, handle)
+            return
+        step = target.part_size(entry.size)
+        part, pending = 1, bytearray()
+        for data in origin.read(source, entry.version, 0, entry.size):
+            pending += data
+            while len(pending) > step:
+                target.write(place, handle, entry.size, part, bytes(pending[:step]))
+                part += 1
+                del pending[:step]
+        target.write(place, handle, entry.size, part, bytes(pending))

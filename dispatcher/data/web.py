@@ -1,0 +1,119 @@
+"""Asks registries what a tag stands for, and web servers which version of a file they have."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Iterator
+from urllib.parse import urljoin
+from urllib.request import parse_http_list, parse_keqv_list
+
+import aiohttp
+from yarl import URL
+
+from dispatcher.config.data import StorageSection
+from dispatcher.data.contract import DataError, Missing, Transient
+from dispatcher.model.places import ImageName, Place, parse_url
+
+_MANIFESTS = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+_MOST_REDIRECTS = 10
+
+
+@contextlib.contextmanager
+def _about(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientConnectorError, aiohttp.ClientResponseError, ValueError) as error:
+        why = getattr(error, "strerror", None) or getattr(error, "message", None) or error
+        raise DataError(f"The dispatcher cannot reach {subject}: {why}.") from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise Transient(f"{subject} does not answer: {type(error).__name__}.") from None
+
+
+@contextlib.asynccontextmanager
+async def _session(subject: object) -> AsyncIterator[aiohttp.ClientSession]:
+    with _about(subject):
+        timeout = aiohttp.ClientTimeout(total=30)
+        async with aiohttp.ClientSession(timeout=timeout, trust_env=True) as session:
+            yield session
+
+
+def _check(reply: aiohttp.ClientResponse, subject: object) -> None:
+    if reply.status in (404, 410):
+        raise Missing(f"{subject} does not exist.")
+    if reply.status >= 300:
+        kind = Transient if reply.status == 429 or reply.status >= 500 else DataError
+        raise kind(f"The dispatcher was refused {subject}: {reply.status} {reply.reason}.")
+
+
+async def etag_of(place: Place, settings: StorageSection) -> str | None:
+    """If it is a strong one. This is a GET, since a presigned URL is good for nothing else."""
+    at, plain = place, {"Accept-Encoding": "identity"}
+    async with _session(place) as session:
+        for _ in range(_MOST_REDIRECTS):
+            if at.scheme != "https" or settings.refusal(at):
+                raise DataError(f"{place} leads to a host that storage.hosts does not allow.")
+            url = URL(at.path, encoded=True)
+            async with session.get(url, headers=plain, allow_redirects=False) as reply:
+                if reply.status // 100 != 3 or "Location" not in reply.headers:
+                    _check(reply, place)
+                    etag = reply.headers.get("ETag")
+                    return etag if etag and not etag.startswith("W/") else None
+                at = parse_url(urljoin(at.path, reply.headers["Location"]))
+    raise DataError(f"{place} redirects over {_MOST_REDIRECTS} times.")
+
+
+async def digest_of(image: ImageName, login: tuple[str, str] | None, insecure: bool) -> str:
+    """By HEAD, which Docker Hub does not count as a pull."""
+    host = "registry-1.docker.io" if image.registry == "docker.io" else image.registry
+    path = f"{host}/v2/{image.repository}/manifests/{image.version}"
+    try:
+        return await _digest_at(f"https://{path}", image, login, insecure)
+    except DataError as error:
+        if isinstance(error, Missing) or not insecure:
+            raise
+    return await _digest_at(f"http://{path}", image, login, insecure)
+
+
+async def _digest_at(
+    url: str, image: ImageName, login: tuple[str, str] | None, insecure: bool
+) -> str:
+    headers = {"Accept": ", ".join(_MANIFESTS)}
+    async with _session(image) as session:
+        reply = await session.head(url, headers=headers, ssl=not insecure, allow_redirects=True)
+        if reply.status == 401:
+            challenge = reply.headers.get("WWW-Authenticate", "")
+            headers |= await _authorisation(session, challenge, image, login, insecure)
+            reply = await session.head(url, headers=headers, ssl=not insecure, allow_redirects=True)
+    _check(reply, image)
+    if not re.fullmatch(
+        r"sha256:[0-9a-f]{64}", digest := reply.headers.get("Docker-Content-Digest", "")
+    ):
+        raise DataError(f"The registry gives no digest for {image}.")
+    return digest
+
+
+async def _authorisation(
+    session: aiohttp.ClientSession,
+    challenge: str,
+    image: ImageName,
+    login: tuple[str, str] | None,
+    insecure: bool,
+) -> dict[str, str]:
+    scheme, _, rest = challenge.partition(" ")
+    basic = {"Authorization": aiohttp.BasicAuth(*login, "utf-8").encode()} if login else {}
+    if scheme.lower() != "bearer":
+        return basic
+    asked = parse_keqv_list(parse_http_list(rest))
+    if not (realm := asked.get("realm", "")).startswith(("https://", *["http://"] * insecure)):
+        raise DataError(
+            f"The registry of {image} asks for a login at {realm!r}, which is not https."
+        )
+    query = {"service": asked.get("service", ""), "scope": f"repository:{image.repository}:pull"}
+    async with session.get(realm, params=query, headers=basic, ssl=not insecure) as reply:
+        _check(reply, image)
+        granted = await reply.json(content_type=None)
+    return {"Authorization": f"Bearer {granted.get('token') or granted.get('access_token')}"}

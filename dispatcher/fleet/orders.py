@@ -1,0 +1,117 @@
+"""Turns a job into the order that a worker gets. It holds no secret, and no way to reach data."""
+
+from dataclasses import replace
+
+from dispatcher.agent import protocol
+from dispatcher.config.data import DataSettings
+from dispatcher.core.effects import StartAttempt
+from dispatcher.data.contract import DataError
+from dispatcher.model.data import bare
+from dispatcher.model.places import ImageName, mark_of
+from dispatcher.model.rules import PoolRules
+from dispatcher.store.history import Work
+
+
+def order_for(
+    start: StartAttempt, work: Work, pool: PoolRules, settings: DataSettings
+) -> protocol.Order:
+    """A plain job is one step. Raises `DataError` if the config no longer has what it needs."""
+    spec = work.spec
+    env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number)}
+    if not spec.reuse:
+        env["DISPATCHER_JOB_ID"] = work.job
+    return {
+        "container": start.container,
+        "steps": [
+            {
+                "image": spec.image,
+                "argv": list(spec.command),
+                "keep_entrypoint": spec.keep_entrypoint,
+                "env": env,
+                "workdir": spec.workdir,
+                "ignore_failure": False,
+            }
+        ],
+        "mounts": [],
+        "data": _data(start, work, pool) if spec.has_data else None,
+        "images": {spec.image: _image(spec.image, work, settings)} if spec.image else {},
+        "cache_size": pool.cache_size,
+        "engine": start.engine,
+        "cpus": spec.resources.cpus,
+        "memory": start.memory,
+        "disk": start.disk,
+        "gpus": list(start.gpus),
+        "max_runtime": spec.max_runtime or start.default_max_runtime,
+        "stop_grace": spec.stop_grace,
+        "log_size": start.log_size,
+    }
+
+
+def volumes_of(pool: PoolRules) -> list[protocol.Volume]:
+    return [
+        {"source": volume.path, "target": name, "read_only": volume.read_only}
+        for name, volume in pool.volumes.items()
+    ]
+
+
+def _image(reference: str, work: Work, settings: DataSettings) -> protocol.Image:
+    named = ImageName.parse(reference)
+    digest = work.pin and work.pin.versions.image
+    return {
+        "mark": mark_of(reference),
+        "sources": [
+            {
+                # As it was typed, since an engine may have an image of its own by that name.
+                "reference": reference if source == named else str(source),
+                "registry": source.registry,
+                "login": settings.has_login(source.registry),
+                "insecure": settings.insecure(source.registry),
+            }
+            for source in settings.sources(replace(named, version=digest or named.version))
+        ],
+    }
+
+
+def _data(start: StartAttempt, work: Work, pool: PoolRules) -> protocol.Data:
+    spec, saved = work.spec, work.spec.checkpoint
+    return {
+        "inputs": [
+            {
+                "path": bare(i.path),
+                "content": i.content,
+                "url": i.url,
+                "mark": i.url and mark_of(i.url),
+            }
+            for i in spec.inputs
+        ],
+        "outputs": [
+            {
+                "path": bare(output.path),
+                "directory": output.path.endswith("/"),
+                "optional": output.optional,
+                "always": output.when == "always",
+            }
+            for output in spec.outputs
+        ],
+        "volumes": [_volume(name, work, pool) for name in spec.volumes],
+        "secrets": [
+            {"name": s.name, "env": s.env, "path": s.path and bare(s.path)} for s in spec.secrets
+        ],
+        "checkpoint": {"path": bare(saved.path), "every": saved.every, "restore": start.number > 1}
+        if saved
+        else None,
+        "aws_role": spec.aws_role is not None,
+    }
+
+
+def _volume(name: str, work: Work, pool: PoolRules) -> protocol.Volume:
+    if (volume := pool.volumes.get(name)) is None:
+        raise DataError(f"Pool {pool.name} no longer has volume {name}.")
+    pinned = work.pin.versions.volumes.get(name) if work.pin else None
+    if pinned not in (None, volume.version):
+        raise DataError(
+            f"Volume {name} changed from version {pinned} after the job was pinned for reuse; "
+            "`dispatcher rerun` pins it anew."
+        )
+    target = bare(work.spec.volumes[name])
+    return {"source": volume.path, "target": target, "read_only": volume.read_only}

@@ -1,0 +1,153 @@
+"""The parts of a job spec that move data: inputs, outputs, checkpoints and secrets."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dispatcher.model import fields
+from dispatcher.model.fields import Section, Text
+from dispatcher.model.places import Place, parse_url
+from dispatcher.model.units import quote
+
+MOST_ENTRIES = 1000
+"""In each list."""
+
+_SET_FOR_THE_JOB = (
+    "DISPATCHER_ATTEMPT",
+    "DISPATCHER_JOB_ID",
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+)
+
+
+def _not_reserved(name: str) -> str:
+    if name in _SET_FOR_THE_JOB:
+        raise ValueError(f"the dispatcher sets {name} itself; remove it")
+    return name
+
+
+def _job_path(path: str) -> str:
+    """One spelling for each, which keeps a final slash."""
+    if ".." in path.split("/"):
+        raise ValueError(f"{quote(path)} holds ..; write the path without it")
+    tidy = posixpath.normpath(re.sub("^/+", "/", path))
+    if not path or tidy == "/" or "\n" in path:
+        raise ValueError(f"{quote(path)} is not a path for a job's data; write one such as out/")
+    return f"{tidy}/" if path.endswith("/") or tidy == "." else tidy
+
+
+EnvName = Annotated[
+    Text,
+    fields.matching(
+        r"[A-Za-z_][A-Za-z0-9_.-]{0,255}", "a variable name; use letters, digits and underscores"
+    ),
+    AfterValidator(_not_reserved),
+]
+JobPath = Annotated[Text, Field(max_length=1024), AfterValidator(_job_path)]
+Url = Annotated[str, fields.scalar(str.strip), Field(max_length=8192)]
+"""The spec checks it, once an array's parameters are filled in."""
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, dict) else value
+
+
+Entries = BeforeValidator(_as_list)
+
+
+def bare(path: str) -> str:
+    return path.rstrip("/")
+
+
+def is_pattern(path: str) -> bool:
+    return any(wildcard in path for wildcard in "*?[")
+
+
+class Input(Section):
+    path: JobPath
+    url: Url | None = None
+    content: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.url is None) == (self.content is None):
+            raise ValueError("needs either url or content")
+        if self.path == "./":
+            raise ValueError("cannot be the workdir itself; give it a path such as data/")
+        return self
+
+
+class Output(Section):
+    path: JobPath
+    url: Url
+    optional: bool = False
+    when: Annotated[Literal["success", "always"], fields.Lowercase] = "success"
+
+    def destination(self, name: str) -> Place:
+        """Of the file with this name below it. A lone file keeps its name in a directory."""
+        place = parse_url(self.url)
+        return place.below(name or (posixpath.basename(bare(self.path)) * place.is_directory))
+
+    def path_of(self, name: str) -> str:
+        parts = bare(self.path).split("/")
+        fixed = next((index for index, part in enumerate(parts) if is_pattern(part)), None)
+        return posixpath.normpath("/".join([*parts[:fixed], name]))
+
+
+class Checkpoint(Section):
+    path: JobPath
+    url: Url
+    every: Annotated[fields.Duration, Field(ge=1)] = 600
+
+    def place(self, container: str) -> Place:
+        """Each container has its own, so none is ever restored from another's."""
+        return parse_url(self.url).below(f"{container}.tar")
+
+
+class SecretUse(Section):
+    name: fields.Name
+    env: EnvName | None = None
+    path: JobPath | None = None
+
+    @model_validator(mode="after")
+    def _goes_one_way(self) -> Self:
+        if (self.env is None) == (self.path is None):
+            raise ValueError("needs either env, to be a variable, or path, to be a file")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFile:
+    """One file that a job has published."""
+
+    output: str
+    """The path of the spec's entry that it belongs to."""
+    name: str
+    url: str
+    size: int
+    sha256: str
+
+
+def check_layout(
+    placed: Sequence[str], kept: Sequence[str], volumes: Iterable[str], workdir: str | None
+) -> None:
+    """`placed` are the paths where something is put before the job, and `kept` are read after."""
+
+    def whole(path: str) -> str:
+        return bare(posixpath.normpath(posixpath.join(workdir or "", path)))
+
+    for paths in (placed, kept):
+        seen: set[str] = set()
+        for path in map(whole, paths):
+            if path in seen:
+                raise ValueError(f"{quote(path)} is named twice; give each its own path")
+            seen.add(path)
+    mounted = set(map(whole, volumes))
+    for path in map(whole, (*placed, *kept)):
+        parts = path.split("/")
+        if above := mounted & {"/".join(parts[:depth]) for depth in range(1, len(parts))}:
+            raise ValueError(f"{quote(path)} is inside the volume at {above.pop()}; move it out")

@@ -1,0 +1,95 @@
+"""What makes two jobs identical, and the key by which one finds the other.
+
+Stored keys must hold across releases. So a field at its default is left out, and nothing that is
+here may change its spelling.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from dispatcher.model.data import bare
+from dispatcher.model.shape import GpuNeed
+from dispatcher.model.spec import JobSpec
+
+_PLAIN = JobSpec(command=("true",)).shape()
+_NO_GPU = asdict(GpuNeed(0))
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """What the names in a spec stood for when its job became ready."""
+
+    image: str | None = None
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """By path, the identity of its contents."""
+    handles: Mapping[str, str] = field(default_factory=dict)
+    """By path, how to ask for just those contents, where its store has a way."""
+    volumes: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    """Keyed digests, from which no value can be guessed."""
+    aws_role: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    """A job that has been looked at for reuse. Without a key, `problem` says why it has none."""
+
+    key: str | None = None
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """A short digest of each field in the key."""
+    versions: Versions = Versions()
+    problem: str | None = None
+
+    @classmethod
+    def of(cls, spec: JobSpec, versions: Versions) -> "Pin":
+        counted = _counted(spec, versions)
+        return cls(digest(counted), {k: digest(v)[:8] for k, v in counted.items()}, versions)
+
+    def differences(self, other: "Pin") -> list[str]:
+        names = self.fields.keys() | other.fields.keys()
+        return sorted(name for name in names if self.fields.get(name) != other.fields.get(name))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _counted(spec: JobSpec, versions: Versions) -> dict[str, Any]:
+    shape = spec.shape()
+    gpu = asdict(shape.gpu) | {"models": tuple(sorted(shape.gpu.models))} if shape.gpu else {}
+    beside_defaults: dict[str, tuple[object, object]] = {
+        "image": (versions.image, None),
+        "command": (spec.command, ()),
+        "keep_entrypoint": (spec.keep_entrypoint, False),
+        "workdir": (spec.workdir, None),
+        "checkpoint.path": (spec.checkpoint and bare(spec.checkpoint.path), None),
+        "aws_role": (versions.aws_role, None),
+        "resources.cpus": (shape.millicpus, _PLAIN.millicpus),
+        "resources.memory": (shape.memory, _PLAIN.memory),
+        "resources.disk": (shape.disk, _PLAIN.disk),
+        "resources.arch": (shape.arch or "amd64", "amd64"),
+        **{f"resources.gpu.{name}": (value, _NO_GPU[name]) for name, value in gpu.items()},
+    }
+    return {
+        **{name: value for name, (value, default) in beside_defaults.items() if value != default},
+        **{f"env.{name}": value for name, value in spec.env.items()},
+        **{f"inputs.{path}": identity for path, identity in versions.inputs.items()},
+        **{
+            f"outputs.{each.path}": ["optional"] * each.optional
+            + ["always"] * (each.when == "always")
+            for each in spec.outputs
+        },
+        **{
+            f"volumes.{name}": [bare(at), versions.volumes[name]]
+            for name, at in spec.volumes.items()
+        },
+        **{
+            f"secrets.{'env.' + each.env if each.env else f'path.{each.path}'}": versions.secrets[
+                each.name
+            ]
+            for each in spec.secrets
+        },
+    }

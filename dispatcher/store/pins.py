@@ -1,0 +1,102 @@
+"""What reuse keeps and looks up: each job's pin, and the files that each has published."""
+
+from dataclasses import astuple
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, Select, exists, func, select
+
+from dispatcher.core.changes import Changes
+from dispatcher.model.data import OutputFile
+from dispatcher.model.records import SECONDS_PER_HOUR
+from dispatcher.model.sameness import Pin
+from dispatcher.model.states import JobState
+from dispatcher.store.bulk import inserting, upserting
+from dispatcher.store.schema import attempts, containers, jobs, outputs, pins
+
+_PIN = TypeAdapter(Pin)
+_PINS = upserting(pins, "job key pin")
+_OUTPUTS = inserting(outputs, "job output name url size sha256", "ON CONFLICT DO NOTHING")
+
+_COMPARED = 50
+"""How many earlier containers of its app a job is compared with, and among how many jobs."""
+_SEARCHED = 5000
+
+
+def write(db: Connection, changes: Changes) -> None:
+    _PINS.run(db, ((job, pin.key, _dump(pin)) for job, pin in changes.pins.items()))
+    _OUTPUTS.run(db, ((job, *astuple(f)) for job, files in changes.outputs.items() for f in files))
+
+
+def _dump(pin: Pin) -> str:
+    return _PIN.dump_json(pin, exclude_defaults=True).decode()
+
+
+def load_pin(stored: str | None) -> Pin | None:
+    return _PIN.validate_json(stored) if stored else None
+
+
+def outputs_of(db: Connection, job: str) -> list[OutputFile]:
+    query = select(outputs).where(outputs.c.job == job).order_by(outputs.c.output, outputs.c.name)
+    return [OutputFile(*row[1:]) for row in db.execute(query)]
+
+
+def holders(key: str, container: str | None = None) -> Select[str, str]:
+    """The jobs with this key that have had their container's outputs published, and its id.
+
+    One that was cancelled too late counts too.
+    """
+    published = (jobs.c.state == JobState.SUCCEEDED) | exists().where(outputs.c.job == jobs.c.id)
+    query = (
+        select(jobs.c.id, containers.c.id)
+        .select_from(pins)
+        .join(jobs, jobs.c.id == pins.c.job)
+        .join(containers, containers.c.id == jobs.c.container)
+        .where(pins.c.key == key, published)
+    )
+    return query.where(jobs.c.container == container) if container else query
+
+
+def successes(key: str, user: str | None) -> Select[str, str]:
+    """Those whose container succeeded, and still has its logs."""
+    has_logs = exists().where(
+        attempts.c.container == containers.c.id,
+        attempts.c.number == containers.c.attempts,
+        attempts.c.logs_expired.is_(False),
+    )
+    query = holders(key).where(containers.c.state == JobState.SUCCEEDED, has_logs)
+    return query.where(jobs.c.user == user) if user else query
+
+
+def next_of(db: Connection, query: Select[str, str], after: str) -> tuple[str, str] | None:
+    """Of `holders` or `successes`, the oldest after that job."""
+    row = db.execute(query.where(pins.c.job > after).order_by(pins.c.job).limit(1)).first()
+    return (row[0], row[1]) if row else None
+
+
+def cost_of(db: Connection, container: str) -> float:
+    """Of its last attempt."""
+    hours = (attempts.c.ended_at - attempts.c.assigned_at) / SECONDS_PER_HOUR
+    query = select(attempts.c.price * hours).where(attempts.c.container == container)
+    return float(db.execute(query.order_by(attempts.c.number.desc()).limit(1)).scalar() or 0)
+
+
+def earlier_of_app(
+    db: Connection, job: str, app: str | None, user: str | None
+) -> list[tuple[str, JobState, Pin]]:
+    """The latest containers before this job's, each with its state and pin."""
+    kin = (
+        select(pins.c.job, pins.c.pin, jobs.c.container, jobs.c.user, jobs.c.app)
+        .join(jobs, jobs.c.id == pins.c.job)
+        .where(pins.c.key.is_not(None))
+    )
+    kin = kin.where(jobs.c.app == app, jobs.c.id < job) if app else kin.where(pins.c.job < job)
+    recent = kin.order_by((jobs.c.id if app else pins.c.job).desc()).limit(_SEARCHED).subquery()
+    query = (
+        select(containers.c.id, containers.c.state, func.min(recent.c.pin))
+        .join(containers, containers.c.id == recent.c.container)
+        .where(recent.c.app.is_not_distinct_from(app), *([recent.c.user == user] if user else []))
+        .group_by(containers.c.id)
+        .order_by(containers.c.id.desc())
+    )
+    found = db.execute(query.limit(_COMPARED))
+    return [(id, JobState(state), _PIN.validate_json(pin)) for id, state, pin in found]
