@@ -1,8 +1,18 @@
 """Every row, in the order of the table."""
 
-from benchmarks import backlog, bill, commands, fleet, latency, planner, submits, throughput
+from benchmarks import (
+    backlog,
+    bill,
+    commands,
+    fleet,
+    latency,
+    planner,
+    submits,
+    throughput,
+    transfers,
+)
 from benchmarks.rows import Row
 
-_MODULES = (latency, throughput, fleet, submits, backlog, commands, planner, bill)
+_MODULES = (latency, throughput, fleet, submits, backlog, commands, transfers, planner, bill)
 
 ROWS: dict[str, Row] = {row.name: row for module in _MODULES for row in module.ROWS}

@@ -10,6 +10,7 @@ pytest_plugins = [
     "tests.support.engines",
     "tests.support.lab",
     "tests.support.nvidia",
+    "tests.support.s3",
     "tests.support.world",
 ]
 

@@ -19,14 +19,14 @@ POOL = "bench"
 
 
 class Daemon:
-    def __init__(self, run: Run, pool: Mapping[str, object]) -> None:
+    def __init__(self, run: Run, pool: Mapping[str, object], **settings: object) -> None:
         self._run = run
         self._state_dir = run.directory / "state"
         self._config_file = run.directory / "config.yaml"
         self._log_file = run.directory / "daemon.log"
         self._process: subprocess.Popen[bytes] | None = None
         config = {"cluster": "bench", "listen": "127.0.0.1:0", "state_dir": str(self._state_dir)}
-        self._config_file.write_text(json.dumps({**config, "pools": {POOL: pool}}))
+        self._config_file.write_text(json.dumps({**config, **settings, "pools": {POOL: pool}}))
 
     def start(self) -> None:
         url_file = self._state_dir / "url"
@@ -98,9 +98,9 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def serving(run: Run, pool: Mapping[str, object]) -> Iterator[Daemon]:
+def serving(run: Run, pool: Mapping[str, object], **settings: object) -> Iterator[Daemon]:
     """Jobs that still run afterwards are killed when the run's directory goes."""
-    daemon = Daemon(run, pool)
+    daemon = Daemon(run, pool, **settings)
     try:
         daemon.start()
         yield daemon

@@ -7,16 +7,19 @@ from benchmarks.rig.daemon import Daemon, serving
 from benchmarks.rows import Run
 
 
-@contextlib.contextmanager
-def one_worker(run: Run, slots: int) -> Iterator[Daemon]:
-    pool = {
+def pool_of_one(slots: int) -> dict[str, object]:
+    return {
         "driver": "local",
         "allow_processes": True,
         "instance_types": {"only": {"cpus": slots, "memory": f"{slots * 2}GiB", "price": 0.1}},
         "min_workers": 1,
         "max_workers": 1,
     }
-    with serving(run, pool) as daemon:
+
+
+@contextlib.contextmanager
+def one_worker(run: Run, slots: int) -> Iterator[Daemon]:
+    with serving(run, pool_of_one(slots)) as daemon:
         daemon.await_workers(1)
         yield daemon
 

@@ -1,0 +1,53 @@
+import pytest
+
+from tests.support.daemon import Daemon, local_pool
+from tests.support.s3 import Bucket
+
+EIGHT = {"eight": {"cpus": 8, "memory": "16GiB", "price": 3.6}}
+
+
+class Site:
+    """A daemon with one worker, a file root, a bucket, a secret and a volume or two."""
+
+    def __init__(self, directory, moto_url):
+        self.root, self.secret = directory / "data", directory / "token"
+        self.bucket = Bucket(moto_url)
+        for folder in (self.root, directory / "ref"):
+            folder.mkdir()
+        (directory / "ref" / "genome").write_text("ACGT\n")
+        self.secret.write_text("correct-horse\n")
+        ref = {"path": str(directory / "ref")}
+        volumes = {"ref": ref | {"version": "hg38"}, "unversioned": ref}
+        self.config = {
+            "storage": {
+                "file_roots": ["data"],
+                "buckets": [self.bucket.name, "absent"],
+                "hosts": ["127.0.0.1"],
+                "s3": self.bucket.settings,
+            },
+            "secrets": {"token": {"file": "token"}},
+            "aws_roles": {
+                "trainer": {"arn": "arn:aws:iam::123456789012:role/t", "endpoint_url": moto_url}
+            },
+            "pools": {"here": local_pool(EIGHT, min_workers=1, max_workers=1, volumes=volumes)},
+        }
+        self.daemon = Daemon(directory, self.config)
+
+
+@pytest.fixture(scope="module")
+def shared_site(tmp_path_factory, moto_server):
+    site = Site(tmp_path_factory.mktemp("site"), moto_server)
+    yield site
+    site.daemon.clean_up()
+    site.bucket.close()
+
+
+@pytest.fixture
+def site(shared_site):
+    """Started here, so that it has the tests' own credentials and no others."""
+    if not shared_site.daemon.process:
+        shared_site.daemon.start()
+    shared_site.bucket.intercept = lambda call: None
+    shared_site.bucket.client.create_bucket(Bucket=shared_site.bucket.name)  # If moto was reset.
+    shared_site.bucket.calls.clear()
+    return shared_site
