@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .engines import Engine, EngineError, SetupFailed, cpu_limit, memory_limit
+from .engines import Engine, EngineError, Mount, SetupFailed, cpu_limit, memory_limit, record
 from .protocol import Order
 
 _NO_PROGRAM = "/dev/null/none"
@@ -25,20 +25,6 @@ _OWN_VARIABLES = (
     "APPTAINER_CONFIGDIR",
     "APPTAINER_TMPDIR",
 )
-
-# Attempts that want the same image wait for one pull, and a pull that is cut short leaves nothing.
-_PULL = """
-exec 9>"$2.lock"
-flock 9
-[ -e "$2" ] && exit
-export APPTAINER_TMPDIR="${APPTAINER_TMPDIR:-$3}"
-apptainer --quiet pull --disable-cache "$3/image.sif" "docker://$1" && mv "$3/image.sif" "$2"
-"""
-
-
-def _record(*fields: str) -> str:
-    """Some options are read as a line of CSV."""
-    return ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
 
 
 class Apptainer(Engine):
@@ -73,10 +59,6 @@ class Apptainer(Engine):
         return None
 
     @classmethod
-    def pull_command(cls, reference: str, image: Path, scratch: Path) -> list[str]:
-        return ["sh", "-c", _PULL, "sh", reference, str(image), str(scratch)]
-
-    @classmethod
     def exec_command(cls, image: Path, options: Sequence[str], argv: Sequence[str]) -> list[str]:
         apart = ["--containall", "--no-mount=hostfs,cwd", "--no-umask", "--writable-tmpfs"]
         if os.geteuid() == 0:
@@ -92,8 +74,14 @@ class Apptainer(Engine):
         return options
 
     @staticmethod
-    def mount_option(source: Path, target: str) -> str:
-        return "--mount=" + _record("type=bind", f"source={source}", f"destination={target}")
+    def mount_option(mount: Mount) -> str:
+        fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
+        return "--mount=" + record(*fields, *(["ro"] if mount.read_only else []))
+
+    @staticmethod
+    def secret_variables(variables: dict[str, str]) -> dict[str, str]:
+        """For its own environment, which unlike its options is in no list of processes."""
+        return {f"APPTAINERENV_{name}": value for name, value in variables.items()}
 
     @staticmethod
     def home_options(empty: Path, chosen: str | None) -> list[str]:
@@ -112,5 +100,5 @@ class Apptainer(Engine):
                 raise SetupFailed(f"apptainer would drop the CR of each CRLF in {name}; encode it.")
             if name != "HOME":
                 # With a single = in it the option is not read as CSV, and loses its last quotes.
-                options.append("--env=" + _record(f"{name}={value}", own_gpus))
+                options.append("--env=" + record(f"{name}={value}", own_gpus))
         return options

@@ -22,7 +22,7 @@ class Attempt:
         """Readable when there is news. None once the supervisor has finished or died."""
         self._offsets: dict[str, int] | None = None
         """How much of each wanted log was sent. None unless the dispatcher awaits more."""
-        self._told_started = False
+        self._untold = ["started", "uploading"]
         self._salvaged = False
 
     @classmethod
@@ -31,6 +31,8 @@ class Attempt:
         folder.write("order.json", order)
         folder.reserve("result.json")
         attempt = cls(folder)
+        if not order.get("data"):
+            attempt._untold.remove("uploading")
         # Opened before it begins, so that a stop that comes at once is not missed.
         control = folder.open_fifo("control", os.O_RDWR)
         try:
@@ -89,14 +91,25 @@ class Attempt:
     def follow(self, offsets: dict[str, int] | None) -> None:
         self._offsets = {} if offsets is None else {s: offsets.get(s, 0) for s in STREAMS}
 
-    def news(self) -> bytes:
+    @property
+    def is_followed(self) -> bool:
+        return self._offsets is not None
+
+    def milestones(self) -> bytes:
+        """The messages for those that it has newly passed."""
+        messages = b""
+        while self._untold and (at := self.folder.read(self._untold[0])):
+            ago = max(0, time.time() - at)
+            messages += encode(self._untold.pop(0), attempt=self.folder.attempt, ago=ago)
+        return messages
+
+    def news(self, before_ending: Callable[[], bytes]) -> bytes:
         """The next messages to send, which are few. Empty when there is nothing more for now."""
         if self._offsets is None:
             return b""
         id = self.folder.attempt
-        if not self._told_started and (started := self.folder.read("started")):
-            self._told_started = True
-            return encode("started", attempt=id, ago=max(0, time.time() - started))
+        if milestones := self.milestones():
+            return milestones
         if logs := b"".join(self._log(stream, self._offsets) for stream in self._offsets):
             return logs
         if self.pulse is not None:
@@ -107,7 +120,7 @@ class Attempt:
             "message": "Its result could not be written; the worker's disk may be full.",
         }
         ago = max(0, time.time() - result.pop("at", time.time()))
-        return encode("ended", attempt=id, ago=ago, **result)
+        return before_ending() + encode("ended", attempt=id, ago=ago, **result)
 
     def _log(self, stream: str, offsets: dict[str, int]) -> bytes:
         # Most looks find nothing, and these two cost far less than a read.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -82,10 +83,10 @@ def _serve(channel: socket.socket, engines: Mapping[str, Engine]) -> None:
         folder, (pulse, control) = Folder(Path(os.fsdecode(path))), fifos
         order = folder.read("order.json")
         engine = engines.get(order["engine"] or "")
-        with guard.keeping_machine_on(folder.home):
-            Supervisor(folder, order, engine, pulse, control, child_ended).run()
+        with guard.keeping_machine_on(folder.home) as power:
+            Supervisor(folder, order, engine, pulse, control, child_ended, power).run()
         # The next attempt would take whatever is left for its own.
-        if processes.has_children():
+        if processes.has_children() or threading.active_count() > 1:
             return
         processes.adopt_orphans(False)
         # Before the attempt is seen to end, so that its successor finds us waiting.

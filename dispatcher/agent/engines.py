@@ -11,16 +11,17 @@ import os
 import re
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from .protocol import Order, Step
 
 COMMAND_LIMIT = 120.0
 _SMALLEST_MEMORY_LIMIT = 16 * 2**20
 _SMALLEST_CPU_LIMIT = 0.01
+_LONGEST_ENV_LINE = 2**16 - 2
 
 
 class EngineError(Exception):
@@ -29,6 +30,19 @@ class EngineError(Exception):
 
 class SetupFailed(Exception):
     """The step's program never ran."""
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    read_only: bool = False
+    ours: bool = True
+    """Whether it may be relabelled for SELinux. That would harm what others use too."""
+
+
+def record(*fields: str) -> str:
+    """Some options are read as a line of CSV."""
+    return ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
 
 
 def memory_limit(order: Order) -> int:
@@ -84,7 +98,7 @@ class OciEngine(Engine):
     """One that keeps containers by name, and takes Docker's commands."""
 
     @abstractmethod
-    def _own_options(self, step: Step, order: Order) -> list[str]: ...
+    def _own_options(self, step: Step, order: Order, mounts: Sequence[Mount]) -> list[str]: ...
 
     @abstractmethod
     def exec_failure(self, program: str, code: int, output: str) -> str | None:
@@ -95,10 +109,40 @@ class OciEngine(Engine):
         details: dict[str, Any] = json.loads(cls.run("container", "inspect", container))[0]
         return details
 
+    @classmethod
+    def mount_option(cls, mount: Mount) -> str:
+        source, target = mount.source, mount.target
+        # Only --volume relabels in Docker, but it splits at colons, and makes a missing source.
+        if mount.ours and ":" not in source + target:
+            return f"--volume={source}:{target}:z{',ro' if mount.read_only else ''}"
+        fields = ["type=bind", f"source={source}", f"target={target}"]
+        fields += ["readonly"] if mount.read_only else []
+        fields += ["relabel=shared"] if mount.ours and cls is Podman else []
+        return f"--mount={record(*fields)}"
+
+    @classmethod
+    def env_file(cls, variables: Mapping[str, str]) -> bytes:
+        """Unlike options, a file does not show in a list of processes."""
+        lines = []
+        for name, value in variables.items():
+            line = os.fsencode(f"{name}={value}")
+            is_text = line.decode(errors="ignore").encode() == line
+            if not is_text or re.search(rb"\n|\r\Z", line) or len(line) > _LONGEST_ENV_LINE:
+                raise SetupFailed(
+                    f"{cls.name} can take the secret in {name} only if it is one line of text, "
+                    "under 64 KiB; give it as a file."
+                )
+            lines.append(line + b"\n")
+        return b"".join(lines)
+
     def create_command(
-        self, container: str, step: Step, order: Order, mounts: Mapping[str, Path]
+        self,
+        container: str,
+        step: Step,
+        order: Order,
+        mounts: Sequence[Mount],
+        env_file: Path | None,
     ) -> list[str]:
-        """This also pulls the image, if the worker lacks it."""
         assert step["image"]
         memory = memory_limit(order)
         # With --init the job is not process 1, which would ignore TERM. /dev/shm counts as
@@ -112,9 +156,10 @@ class OciEngine(Engine):
             options.append("--entrypoint=")
         if step["workdir"]:
             options.append(f"--workdir={step['workdir']}")
-        options += [f"--volume={source}:{target}:z" for target, source in mounts.items()]
+        options += map(self.mount_option, mounts)
+        options += [f"--env-file={env_file}"] if env_file else []
         options += [f"--env={name}={value}" for name, value in step["env"].items()]
-        options += self._own_options(step, order)
+        options += self._own_options(step, order, mounts)
         return [self.name, "create", *options, "--", step["image"], *step["argv"]]
 
 
@@ -130,7 +175,7 @@ class Docker(OciEngine):
             raise EngineError("this docker command is a stand-in for another engine")
         return cls(info["ServerVersion"], info["CpuCfsQuota"], info["MemoryLimit"])
 
-    def _own_options(self, step: Step, order: Order) -> list[str]:
+    def _own_options(self, step: Step, order: Order, mounts: Sequence[Mount]) -> list[str]:
         gpus = ",".join(order["gpus"])
         return [
             # CUDA images set this to `all`, which NVIDIA's runtime would honour.
@@ -155,12 +200,12 @@ class Podman(OciEngine):
         controllers = info["host"].get("cgroupControllers") or []
         return cls(info["version"]["Version"], "cpu" in controllers, "memory" in controllers)
 
-    def _own_options(self, step: Step, order: Order) -> list[str]:
+    def _own_options(self, step: Step, order: Order, mounts: Sequence[Mount]) -> list[str]:
         # Podman 4 accepts --gpus and ignores it. A CDI device is attached or the start fails.
         options = [f"--device=nvidia.com/gpu={uuid}" for uuid in order["gpus"]]
         options += ["--env=NVIDIA_VISIBLE_DEVICES=void", "--http-proxy=false"]
         workdir = Path(step["workdir"] or "/")
-        if workdir != Path("/") and not any(map(workdir.is_relative_to, order["mounts"])):
+        if workdir != Path("/") and not any(workdir.is_relative_to(m.target) for m in mounts):
             # Unlike Docker, it does not make a missing workdir. A volume starts as a copy of one.
             options.append(f"--volume={step['workdir']}")
         return options

@@ -5,7 +5,10 @@ control         a FIFO: a byte written here asks the supervisor to stop the atte
 pulse           a FIFO that the supervisor holds open, and writes to when there is news
 claimed         exists from before anything runs
 started         when the first step began
+uploading       when its outputs began their way
 process.json    the supervisor's running child, in case the supervisor dies
+image.json      an image to remove a container's files with, likewise
+strays.json     secret files that may lie outside this directory, likewise
 stdout, stderr  the logs, each a `LogFile`
 result.json     written last
 scratch/        the job's own files
@@ -56,6 +59,10 @@ class Folder:
         os.replace(draft, self.file(name))
         if durable:
             sync(self.path)
+
+    def note(self, name: str, value: Any) -> None:
+        with contextlib.suppress(OSError):  # On a full disk the job can do without.
+            self.write(name, value)
 
     def reserve(self, name: str) -> None:
         """Lets the next `write` succeed on a disk that has filled meanwhile."""

@@ -4,7 +4,7 @@
 
 home/contact   touched whenever the dispatcher is heard from
 home/held      exists while the machine must stay on
-home/attempts  locked, shared, for each running attempt
+home/attempts  locked, shared, for each attempt that is not just waiting for the dispatcher
 """
 
 from __future__ import annotations
@@ -42,13 +42,22 @@ def hold(home: Path, held: bool) -> None:
         (home / "held").unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def keeping_machine_on(home: Path) -> Iterator[None]:
+class PowerLock:
     """Unlike a file, a lock cannot outlast a crash."""
+
+    def __init__(self, attempts: int) -> None:
+        self._attempts = attempts
+
+    def hold(self, held: bool) -> None:
+        with contextlib.suppress(OSError):  # Some network file systems have no such locks.
+            fcntl.flock(self._attempts, fcntl.LOCK_SH if held else fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def keeping_machine_on(home: Path) -> Iterator[PowerLock]:
     attempts = os.open(f"{home}/attempts", os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # Some network file systems have no such locks.
-            fcntl.flock(attempts, fcntl.LOCK_SH)
-        yield
+        (lock := PowerLock(attempts)).hold(True)
+        yield lock
     finally:
         os.close(attempts)

@@ -6,18 +6,23 @@ import os
 import platform
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import gpus
+from . import cache, gpus, processes, volumes
 from .apptainer import Apptainer
 from .engines import Docker, Engine, EngineError, Podman
+from .protocol import Volume
 
 ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman, "apptainer": Apptainer}
 """In order of preference."""
+_VOLUME_LIMIT = 10.0
 
 
-def measure(directory: Path, engine_wait: float = 0, busy: bool = False) -> dict[str, Any]:
+def measure(
+    directory: Path, engine_wait: float = 0, busy: bool = False, wanted: Sequence[Volume] = ()
+) -> dict[str, Any]:
     """`engine_wait` is for a machine that has just booted, whose engine may still be starting."""
     deadline = time.monotonic() + engine_wait
     engines, faults = _find_engines()
@@ -25,15 +30,24 @@ def measure(directory: Path, engine_wait: float = 0, busy: bool = False) -> dict
         time.sleep(1)
         engines, faults = _find_engines()
     arch = platform.machine()
+    disk = shutil.disk_usage(directory)
     return {
         "cpus": len(os.sched_getaffinity(0)),
         "memory": _total_memory(),
-        "disk": shutil.disk_usage(directory).free,
+        "disk": min(disk.free + cache.evictable(directory), disk.total),
+        "missing_volumes": sorted({volume["source"] for volume in wanted if _lacks(volume)}),
         "arch": {"x86_64": "amd64", "aarch64": "arm64"}.get(arch, arch),
         "engines": {engine.name: engine.describe() for engine in engines},
         "engine_faults": faults,
         **gpus.verify(busy=busy),
     }
+
+
+def _lacks(volume: Volume) -> bool:
+    try:  # A look at an NFS mount whose server has gone may never return.
+        return bool(processes.call_in_child(lambda: volumes.is_missing(volume), _VOLUME_LIMIT))
+    except processes.ChildFailed:
+        return True
 
 
 def _total_memory() -> int:

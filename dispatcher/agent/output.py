@@ -2,25 +2,55 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
+
+from .failures import printable
 from .folder import Folder, sync
 from .logfile import LogFile
+from .masking import Masker
 from .protocol import STREAMS
 
 _LONGEST_COMPLAINT = 8192
+_MOST_REMARKS = 10
 
 
 class Output:
-    def __init__(self, folder: Folder, cap: int) -> None:
+    def __init__(self, folder: Folder, cap: int, on_news: Callable[[], object]) -> None:
         self._folder = folder
         self._logs: dict[str, LogFile] = {}
         self._offsets = dict.fromkeys(STREAMS, 0)
         self._cap = cap
+        self._on_news = on_news
+        self._masker = Masker()
+        self._remarks: set[str] = set()
+        self._lock = threading.Lock()
+        """Errands have things to say and to hide while a step writes."""
         self._complaint: bytes | None = b""
         self.loss: str | None = None
         """Says why the logs have holes, if they do."""
 
     def begin_step(self) -> None:
         self._complaint = b""
+
+    def end_step(self) -> None:
+        with self._lock:
+            for stream in STREAMS:
+                self._keep(stream, self._masker.flush(stream))
+
+    def hide(self, secret: bytes) -> None:
+        with self._lock:
+            self._masker.add(secret)
+
+    def masked(self, message: str | None) -> str | None:
+        return message and self._masker.whole(printable(message).encode()).decode(errors="replace")
+
+    def say(self, remark: str) -> None:
+        """Adds a line of our own to stderr, once."""
+        with self._lock:
+            if remark not in self._remarks and len(self._remarks) < _MOST_REMARKS:
+                self._remarks.add(remark)
+                self._keep("stderr", f"dispatcher: {self.masked(remark)}\n".encode())
 
     def complaint(self) -> bytes:
         """All of this step's output if that is a few lines on stderr, as when it never began."""
@@ -31,6 +61,12 @@ class Output:
             said = self._complaint + data
             short = stream == "stderr" and len(said) <= _LONGEST_COMPLAINT
             self._complaint = said if short else None
+        with self._lock:
+            self._keep(stream, self._masker.feed(stream, data))
+
+    def _keep(self, stream: str, data: bytes) -> None:
+        if not data:
+            return
         if stream not in self._logs:
             self._logs[stream] = LogFile(self._folder.path / stream)
         try:
@@ -38,6 +74,7 @@ class Output:
         except OSError as error:
             self.loss = f"The worker could not keep all of its output: {error.strerror}."
         self._offsets[stream] += len(data)
+        self._on_news()
 
     def sync(self) -> None:
         for log in self._logs.values():

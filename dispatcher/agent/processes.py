@@ -9,6 +9,7 @@ import json
 import os
 import select
 import signal
+import subprocess
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterable
@@ -46,6 +47,20 @@ def fork(work: Callable[[], object], keep: Collection[int] = ()) -> int:
         work()
     finally:
         os._exit(0)
+
+
+def spawn(
+    argv: list[str], cwd: Path | str, env: dict[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        argv,
+        cwd=cwd,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
 
 
 def fork_call(work: Callable[[], Any]) -> tuple[int, int]:
@@ -116,11 +131,11 @@ def _stat(pid: int) -> list[str] | None:
 def birth(pid: int) -> str | None:
     """Tells a process from a later one with the same pid, even after a reboot."""
     stat = _stat(pid)
-    return _boot_id() + stat[19] if stat else None
+    return boot_id() + stat[19] if stat else None
 
 
 @functools.cache
-def _boot_id() -> str:
+def boot_id() -> str:
     return read_file("/proc/sys/kernel/random/boot_id").decode()
 
 

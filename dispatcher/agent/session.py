@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import re
@@ -12,14 +13,16 @@ import select
 import signal
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from . import guard, machine, processes, protocol
 from .attempt import Attempt
+from .cache import Marks
 from .crew import Crew
 from .folder import Folder, remove_tree
 from .machine import ENGINES
 from .protocol import encode
+from .switchboard import Switchboard
 
 _INPUT, _OUTPUT = 0, 1
 _TAKEOVER_LIMIT = 10.0
@@ -84,8 +87,10 @@ class Session:
         self._with_news: dict[str, Attempt] = {}
         self._crew = Crew()
         self._measuring: int | None = None
-        self._engine_waits: list[float] = []
-        """One for each measurement that is asked for and has not begun."""
+        self._measures: list[dict[str, Any]] = []
+        """The `measure` messages whose measurements have not begun."""
+        self._switchboard: Switchboard | None = None
+        self._marks: Marks | None = None
         self._told_notice = False
         self._received = bytearray()
         self._unsent = bytearray()
@@ -100,9 +105,14 @@ class Session:
             poller = select.poll()
             for descriptor in (_INPUT, *pulses, *self._crew.busy, *filter(None, [self._measuring])):
                 poller.register(descriptor, select.POLLIN)
+            if self._switchboard:
+                for descriptor, events in self._switchboard.interests().items():
+                    poller.register(descriptor, events)
             if self._unsent:
                 poller.register(_OUTPUT, select.POLLOUT)
             ready = {descriptor for descriptor, _ in poller.poll(_NOTICE_INTERVAL_MS)}
+            if self._switchboard:
+                self._switchboard.serve(ready)
             for descriptor in ready.intersection(self._crew.busy):
                 self._crew.take_back(descriptor)
             for descriptor in ready & pulses.keys():
@@ -122,17 +132,30 @@ class Session:
             self._unsent += encode("notice")
 
     def _gather_news(self) -> None:
-        """Takes turns among attempts, and reads logs no faster than the link carries them."""
-        while self._with_news and len(self._unsent) < protocol.LOG_CHUNK:
-            id = next(iter(self._with_news))
-            attempt = self._with_news.pop(id)
-            if news := attempt.news():
-                self._unsent += news
-                self._with_news[id] = attempt
+        """Takes turns among attempts and questions, and reads no faster than the link carries."""
+        while len(self._unsent) < protocol.LOG_CHUNK:
+            if question := self._switchboard and self._switchboard.next_question():
+                self._unsent += self._attempts[question[0]].milestones() + question[1]
+            elif not self._with_news:
+                return
+            if id := next(iter(self._with_news), None):
+                attempt = self._with_news.pop(id)
+                if news := attempt.news(self._cached):
+                    self._unsent += news
+                    self._with_news[id] = attempt
+
+    def _cached(self) -> bytes:
+        marks = self._marks.if_changed() if self._marks else None
+        return b"" if marks is None else encode("cached", marks=marks)
+
+    def _is_followed(self, id: str) -> bool:
+        return id in self._attempts and self._attempts[id].is_followed
 
     def _receive(self) -> bool:
-        data = os.read(_INPUT, 2**18)
-        *lines, self._received = (self._received + data).split(b"\n")
+        self._received += (data := os.read(_INPUT, 2**18))
+        lines: list[bytearray] = []
+        if b"\n" in data:  # An answer may be many reads long.
+            *lines, self._received = self._received.split(b"\n")
         for line in lines:
             self._obey(json.loads(line))
         if data and self._home:
@@ -146,7 +169,9 @@ class Session:
         elif op == "ping":
             self._unsent += encode("pong")
         elif op == "measure":
-            self._engine_waits.append(message["engine_wait"])
+            self._measures.append(message)
+        elif op == "answer" and self._switchboard:
+            self._switchboard.answer(message["serial"], cast(protocol.Reply, message))
         elif op == "hold":
             guard.hold(self._home, message["held"])
         elif op == "start" and not attempt:
@@ -169,6 +194,7 @@ class Session:
         home.mkdir(mode=0o700, exist_ok=True)
         (home / "attempts").mkdir(exist_ok=True)
         _take_over(home, hello["epoch"])
+        self._switchboard, self._marks = Switchboard(home, self._is_followed), Marks(home)
         for path in sorted((home / "attempts").iterdir()):
             if attempt := Attempt.adopt(Folder(path)):
                 self._attempts[path.name] = attempt
@@ -178,10 +204,12 @@ class Session:
         self._unsent += encode("hello", protocol=protocol.VERSION, attempts=claims)
 
     def _begin_measurement(self) -> None:
-        if self._home and self._engine_waits and not self._measuring:
-            home, wait = self._home, self._engine_waits.pop(0)
+        if self._home and self._measures and not self._measuring:
+            home, asked = self._home, self._measures.pop(0)
+            wait, volumes = asked["engine_wait"], asked.get("volumes") or []
             busy = any(attempt.pulse is not None for attempt in self._attempts.values())
-            self._measuring = processes.fork_call(lambda: machine.measure(home, wait, busy))[1]
+            measure = functools.partial(machine.measure, home, wait, busy, volumes)
+            self._measuring = processes.fork_call(measure)[1]
 
     def _report_measurement(self) -> None:
         assert self._measuring
@@ -193,7 +221,7 @@ class Session:
             return
         engines = {name: ENGINES[name](**facts) for name, facts in found["engines"].items()}
         self._crew.use_engines(engines)
-        self._unsent += encode("measured", machine=found)
+        self._unsent += encode("measured", machine=found) + self._cached()
 
     def _start(self, path: Path, order: protocol.Order) -> None:
         try:

@@ -1,23 +1,40 @@
 import base64
+import functools
 import json
 import shutil
 import subprocess
 import sys
+import uuid
 
 import pytest
 
 from dispatcher.agent import guard, protocol
 from dispatcher.fleet.bundle import agent_bundle
+from tests.support import counterpart
+from tests.support.engines import IMAGE
+
+TUNER = """if True:
+    import json, sys
+    tuned, sys.argv = json.loads(sys.argv[1]), sys.argv[-2:]
+    sys.path.insert(0, sys.argv[0])
+    from dispatcher_agent import __main__
+    for name, value in tuned.items():
+        module, constant = name.split(".")
+        getattr(module := sys.modules[f"dispatcher_agent.{module}"], constant)
+        setattr(module, constant, value)
+    __main__.main()"""
 
 
 class Agent:
     """The shipped zipapp as a process, spoken to in its own protocol."""
 
-    def __init__(self, directory, epoch, launcher, python):
+    def __init__(self, directory, epoch, launcher, python, daemon):
         bundle = agent_bundle()
         self.program = directory / f"{epoch}-{bundle.name}"
         self.program.write_bytes(bundle.content)
         self.attempts = directory / "agent" / "store" / "attempts"
+        self.daemon = daemon
+        self.heard = []
         self.images = {}
         """Other names for images."""
         command = [*launcher, python, "-I", "-S", self.program, directory / "agent"]
@@ -34,7 +51,17 @@ class Agent:
         message = json.loads(self.process.stdout.readline())
         if message["op"] == "log":
             self.logs[message["stream"]] += base64.b64decode(message["data"])
+        elif message["op"] == "ask":
+            if (reply := self.daemon().reply(message["question"])) is not None:
+                self.send("answer", serial=message["serial"], **reply)
+        else:
+            self.heard.append(message)
         return message
+
+    def until(self, condition):
+        """Serves questions until it holds."""
+        while not condition():
+            assert self.receive()["op"] != "ended", (self.heard[-1], self.logs)
 
     def start(self, *steps, attempt="a-1", **order):
         """A step is a shell script, or the fields that differ from a plain process's."""
@@ -71,12 +98,72 @@ class Agent:
         return result
 
 
+class Runs:
+    """Shell scripts with data, each in an attempt of its own, under one engine or none."""
+
+    def __init__(self, agent, engine):
+        self.agent, self.engine = agent, engine
+
+    def start(self, script, step=None, order=None, **data):
+        self.attempt = f"a-{uuid.uuid4()}"
+        step = {"image": self.engine and IMAGE, "argv": ["sh", "-c", script]} | (step or {})
+        order = {"engine": self.engine and self.engine.name, **(order or {})}
+        self.agent.start(step, attempt=self.attempt, data=counterpart.data(**data), **order)
+
+    def __call__(self, script, step=None, order=None, **data):
+        self.start(script, step, order, **data)
+        return self.agent.result()
+
+
 @pytest.fixture
-def connect(tmp_path):
+def bucket():
+    return counterpart.Bucket()
+
+
+@pytest.fixture
+def daemon(bucket, tmp_path):
+    """What answers the agent's questions."""
+    (shared := tmp_path / "shared").mkdir()
+    with counterpart.Server(bucket) as server:
+        yield counterpart.Counterpart(bucket, server.url, shared)
+
+
+@pytest.fixture
+def under(request, monkeypatch):
+    """An engine by name, as an indirect parameter. Left alone it is none: a plain process."""
+    if not (name := getattr(request, "param", None)):
+        return None
+    engine = request.getfixturevalue(name)
+    for variable, value in engine.env.items():
+        monkeypatch.setenv(variable, value)
+    return engine
+
+
+@pytest.fixture
+def new_runs(under, connect, daemon):
+    def connected(**options):
+        agent = connect(**options)
+        agent.images = under.images if under else {}
+        return Runs(agent, under)
+
+    return connected
+
+
+@pytest.fixture
+def runs(new_runs):
+    return new_runs()
+
+
+@pytest.fixture
+def connect(tmp_path, request):
     agents = []
 
-    def new_agent(epoch=1, launcher=(), python=sys.executable):
-        agents.append(Agent(tmp_path, epoch, launcher, python))
+    def new_agent(epoch=1, launcher=(), python=sys.executable, directory=tmp_path, tuned=None):
+        """`tuned` replaces the agent's constants, given as `module.NAME`."""
+        if tuned:
+            launcher = [*launcher, python, "-c", TUNER, json.dumps(tuned)]
+        daemon = functools.partial(request.getfixturevalue, "daemon")
+        agents.append(Agent(directory, epoch, launcher, python, daemon))
         return agents[-1]
 
     yield new_agent

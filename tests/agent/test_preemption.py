@@ -1,5 +1,4 @@
 import signal
-import sys
 
 from tests.support.system import alive, gate, until
 
@@ -28,15 +27,8 @@ def test_what_ignores_a_notice_gets_kill_after_its_own_grace(agent, notice):
     assert (result["outcome"], result["exit_code"]) == ("preempted", 128 + signal.SIGKILL)
 
 
-def test_a_grace_that_is_longer_than_the_notice_is_cut_short(connect, notice, tmp_path):
-    (hurried := tmp_path / "hurried.py").write_text("""if True:
-        import sys
-        sys.argv = sys.argv[-2:]
-        sys.path.insert(0, sys.argv[0])
-        from dispatcher_agent import __main__, supervisor
-        supervisor.NOTICE_GRACE = 0.2
-        __main__.main()""")
-    agent = connect(launcher=[sys.executable, hurried])
+def test_a_grace_that_is_longer_than_the_notice_is_cut_short(connect, notice):
+    agent = connect(tuned={"stopping.NOTICE_GRACE": 0.2})
     agent.start(f"trap '' TERM; echo ready; {IDLE}", stop_grace=3600)
     agent.line()
     notice.touch()

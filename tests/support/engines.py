@@ -3,11 +3,13 @@
 import contextlib
 import gzip
 import hashlib
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import urllib.request
 from dataclasses import dataclass, field
@@ -66,7 +68,7 @@ def _scratch():
 
 def _unmount_and_remove(directory):
     mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
-    for mount in sorted((m for m in mounts if m.startswith(f"{directory}/")), reverse=True):
+    for mount in sorted((m for m in mounts if f"{m}/".startswith(f"{directory}/")), reverse=True):
         subprocess.run(["umount", "--lazy", mount], check=False)
     shutil.rmtree(directory, ignore_errors=True)
 
@@ -87,8 +89,18 @@ def busybox_tar(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def podman(busybox_tar):
+    with new_podman() as engine:
+        engine.import_images(busybox_tar)
+        yield engine
+
+
+@contextlib.contextmanager
+def new_podman(size=None):
+    """One with no images. With a `size`, all of its `directory` is a disk of that many bytes."""
     need("podman", "runc", "catatonit", root=True)
     directory = _scratch()
+    if size:
+        sh("mount", "-t", "tmpfs", "-o", f"size={size}", "small", directory)
     (directory / "containers.conf").write_text(f"""
         [containers]
         netns = "none"
@@ -110,10 +122,11 @@ def podman(busybox_tar):
         "CONTAINERS_STORAGE_CONF": str(directory / "storage.conf"),
     }
     engine = Engine("podman", env, directory)
-    engine.import_images(busybox_tar)
-    yield engine
-    engine.remove_containers()
-    _unmount_and_remove(directory)
+    try:
+        yield engine
+        engine.remove_containers()
+    finally:
+        _unmount_and_remove(directory)
 
 
 @pytest.fixture(scope="session")
@@ -146,61 +159,97 @@ def docker(busybox_tar):
         _unmount_and_remove(directory)
 
 
-def _push(repository, tar, settings):
-    def digest(data):
-        return f"sha256:{hashlib.sha256(data).hexdigest()}"
+@dataclass
+class Registry:
+    """It speaks plain HTTP, and asks for no password."""
 
-    def send(method, url, data, kind="application/octet-stream"):
-        request = urllib.request.Request(url, data, {"Content-Type": kind}, method=method)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return reply.headers["Location"]
+    address: str
+    busybox_tar: Path
+    last_digest: str = ""
+    """Of the manifest that was pushed last."""
 
-    def upload(data, kind):
-        place = send("POST", f"{repository}/blobs/uploads/", b"")
-        send("PUT", f"{place}&digest={digest(data)}", data)
-        return {"mediaType": f"{oci}.{kind}", "digest": digest(data), "size": len(data)}
+    def push(self, name, tag, settings=None, files=None):
+        """Busybox, with an OCI `config` and more files' contents by path. Returns its reference."""
+        oci, repository = "application/vnd.oci.image", f"http://{self.address}/v2/{name}"
 
-    oci, layer = "application/vnd.oci.image", tar.read_bytes()
-    arch = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
-    config = {"architecture": arch, "os": "linux", "config": settings}
-    config["rootfs"] = {"type": "layers", "diff_ids": [digest(layer)]}
-    manifest = {
-        "schemaVersion": 2,
-        "mediaType": f"{oci}.manifest.v1+json",
-        "config": upload(json.dumps(config).encode(), "config.v1+json"),
-        "layers": [upload(gzip.compress(layer, 1), "layer.v1.tar+gzip")],
-    }
-    send(
-        "PUT", f"{repository}/manifests/test", json.dumps(manifest).encode(), manifest["mediaType"]
-    )
+        def upload(data, kind):
+            place = _send("POST", f"{repository}/blobs/uploads/", b"")
+            _send("PUT", f"{place}&digest={_digest(data)}", data)
+            return {"mediaType": f"{oci}.{kind}", "digest": _digest(data), "size": len(data)}
+
+        layers = [self.busybox_tar.read_bytes(), *([_layer(files)] if files else [])]
+        arch = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+        config = {"architecture": arch, "os": "linux", "config": settings or {}}
+        config["rootfs"] = {"type": "layers", "diff_ids": list(map(_digest, layers))}
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": f"{oci}.manifest.v1+json",
+            "config": upload(json.dumps(config).encode(), "config.v1+json"),
+            "layers": [upload(gzip.compress(x, 1, mtime=0), "layer.v1.tar+gzip") for x in layers],
+        }
+        body = json.dumps(manifest).encode()
+        _send("PUT", f"{repository}/manifests/{tag}", body, manifest["mediaType"])
+        self.last_digest = _digest(body)
+        return f"{self.address}/{name}:{tag}"
+
+
+def _digest(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def _send(method, url, data, kind="application/octet-stream"):
+    request = urllib.request.Request(url, data, {"Content-Type": kind}, method=method)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        return reply.headers["Location"]
+
+
+def _layer(files):
+    """A content is text or bytes, or a `Path` for a symlink's target."""
+    with tarfile.open(fileobj=(layer := io.BytesIO()), mode="w") as tar:
+        for path, content in files.items():
+            member = tarfile.TarInfo(path.lstrip("/"))
+            if isinstance(content, Path):
+                member.type, member.linkname = tarfile.SYMTYPE, str(content)
+                tar.addfile(member)
+            else:
+                data = content.encode() if isinstance(content, str) else content
+                member.size, member.mode = len(data), 0o755
+                tar.addfile(member, io.BytesIO(data))
+    return layer.getvalue()
 
 
 @pytest.fixture(scope="session")
-def apptainer(busybox_tar, tmp_path_factory):
-    """It is on the PATH only of the tests that take its `env`."""
-    path = f"{os.environ['PATH']}:/opt/apptainer/bin"
-    need(shutil.which("apptainer", path=path) or "apptainer", "docker-registry", root=True)
+def registry(busybox_tar, tmp_path_factory):
+    need("docker-registry")
     directory, port = tmp_path_factory.mktemp("registry"), free_port()
     storage = {"filesystem": {"rootdirectory": str(directory)}}
     config = {"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}}
     (directory / "config").write_text(json.dumps(config))
     with (directory / "log").open("wb") as log:
         command = ["docker-registry", "serve", directory / "config"]
-        registry = subprocess.Popen(command, stdout=log, stderr=log)
+        server = subprocess.Popen(command, stdout=log, stderr=log)
     try:
         until(lambda: answers(port))
-        entrypoint = {"Entrypoint": ["/bin/echo", "entrypoint"], "Cmd": ["default"]}
-        entrypoint |= {"Env": ["CUDA_VISIBLE_DEVICES=0,1"], "WorkingDir": "/bin"}
-        images = {}
-        for image, settings in {IMAGE: {}, ENTRYPOINT_IMAGE: entrypoint}.items():
-            name = image.removeprefix("localhost/").removesuffix(":test")
-            _push(f"http://127.0.0.1:{port}/v2/{name}", busybox_tar, settings)
-            images[image] = f"127.0.0.1:{port}/{name}:test"
-        env = {"PATH": path, "APPTAINER_NO_HTTPS": "true", "APPTAINER_CONFIGDIR": str(directory)}
-        yield Apptainer("apptainer", env, tmp_path_factory.getbasetemp(), images)
+        yield Registry(f"127.0.0.1:{port}", busybox_tar)
     finally:
-        registry.terminate()
-        registry.wait()
+        server.terminate()
+        server.wait()
+
+
+@pytest.fixture(scope="session")
+def apptainer(registry, tmp_path_factory):
+    """It is on the PATH only of the tests that take its `env`."""
+    path = f"{os.environ['PATH']}:/opt/apptainer/bin"
+    need(shutil.which("apptainer", path=path) or "apptainer", root=True)
+    entrypoint = {"Entrypoint": ["/bin/echo", "entrypoint"], "Cmd": ["default"]}
+    entrypoint |= {"Env": ["CUDA_VISIBLE_DEVICES=0,1"], "WorkingDir": "/bin"}
+    images = {
+        IMAGE: registry.push("busybox", "test"),
+        ENTRYPOINT_IMAGE: registry.push("entrypoint", "test", entrypoint),
+    }
+    settings = str(tmp_path_factory.mktemp("settings"))
+    env = {"PATH": path, "APPTAINER_NO_HTTPS": "true", "APPTAINER_CONFIGDIR": settings}
+    return Apptainer("apptainer", env, tmp_path_factory.getbasetemp(), images)
 
 
 @pytest.fixture

@@ -1,0 +1,98 @@
+"""Runs a step under Apptainer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from . import processes, sif
+from .apptainer import Apptainer
+from .engines import Mount, SetupFailed, last_words
+from .failures import Failure
+from .folder import Folder, remove_tree
+from .layout import Setting
+from .protocol import Order, Step
+from .runners import exit_code
+from .tree import Spot
+from .view import is_within
+
+_APPTAINER_FAILED = 255
+
+
+class ApptainerRunner:
+    """Does what Docker would and Apptainer does not: heeds an image's settings."""
+
+    def __init__(
+        self, folder: Folder, order: Order, step: Step, setting: Setting, engine: Apptainer
+    ) -> None:
+        assert step["image"]
+        self._order = order
+        self._step = step
+        self._setting = setting
+        self._engine = engine
+        self._reference = step["image"]
+        self._image = Path(setting.images[self._reference])
+        self._scratch = folder.path / "scratch" / "apptainer"
+
+    def preparation(self) -> None:
+        processes.adopt_orphans()
+        (self._scratch / "home").mkdir(parents=True, exist_ok=True)
+
+    def start(self) -> subprocess.Popen[bytes]:
+        engine, step, config = self._engine, self._step, sif.image_config(self._image)
+        argv = step["argv"]
+        if step["keep_entrypoint"] or not argv:
+            argv = [*(config.get("Entrypoint") or []), *(argv or config.get("Cmd") or [])]
+        if not argv:
+            raise SetupFailed(f"{self._reference} has no command of its own; give the job one.")
+        workdir = step["workdir"] or self._setting.workdir or config.get("WorkingDir") or "/"
+        options = [
+            *self._place_options(workdir),
+            *engine.limit_options(self._order),
+            *engine.home_options(self._scratch / "home", step["env"].get("HOME")),
+            *engine.env_options(self._setting.environment(step), self._order["gpus"]),
+        ]
+        env = {**engine.environment(), **engine.secret_variables(self._setting.secret_env)}
+        try:
+            return processes.spawn(engine.exec_command(self._image, options, argv), "/", env)
+        except OSError as error:
+            raise SetupFailed(f"apptainer could not start: {error.strerror}.") from None
+
+    def _place_options(self, workdir: str) -> list[str]:
+        self._setting.make_workdir(workdir)
+        if is_within(workdir, "/tmp"):
+            with contextlib.suppress(Failure, OSError):
+                Spot(str(self._scratch), mode=0o777).below(workdir).make_directory()
+        # Its own --workdir is where it keeps the container's /tmp and /var/tmp.
+        options = [f"--workdir={self._scratch}", f"--pwd={workdir}"]
+        options += map(self._engine.mount_option, self._setting.mounts)
+        obstacle = self._engine.obstacle(self._image, *options) if workdir != "/" else None
+        if obstacle and "working directory" in obstacle:
+            (empty := self._scratch / "workdir").mkdir()
+            # Before the others, which may lie within it.
+            options.insert(2, self._engine.mount_option(Mount(str(empty), workdir)))
+        return options
+
+    def signal(self, number: int) -> bool:
+        pids = processes.descendants(os.getpid())
+        if number != signal.SIGKILL:
+            # Beside the container's init run the helpers that serve its files, which must go on.
+            # It takes this name once the job has begun.
+            init = next((pid for pid in pids if processes.name(pid) == "appinit"), None)
+            pids = processes.descendants(init) if init else []
+        return processes.send(pids, number).reached > 0
+
+    def lingers(self) -> bool:
+        return False
+
+    def exit_status(self, returncode: int, complaint: bytes) -> tuple[int, bool]:
+        if returncode == _APPTAINER_FAILED and complaint.startswith(b"FATAL:   "):
+            raise SetupFailed(f"apptainer could not start the container: {last_words(complaint)}")
+        return exit_code(returncode), False
+
+    def clean_up(self) -> None:
+        processes.kill_descendants()
+        remove_tree(self._scratch)

@@ -1,0 +1,53 @@
+"""Unpacks a tar stream that nobody vouches for. It makes symlinks, and follows none."""
+
+from __future__ import annotations
+
+import os
+import stat
+import tarfile
+from typing import IO
+
+from . import tree
+from .failures import Failure
+from .tree import Check, Spot
+
+
+def widened(mode: int) -> int:
+    """For a copy that is ours, and must serve whichever user the image runs as."""
+    return 0o777 if mode & 0o111 else 0o666
+
+
+def unpack(stream: IO[bytes], top: Spot, check: Check) -> None:
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=tree.BUFFER) as archive:
+            for member in archive:
+                check()
+                spot = top.below(member.name)
+                if member.isdir():
+                    _clear_for_directory(spot)
+                    spot.make_directory()
+                elif spot == top:
+                    raise Failure("it is not a directory")
+                elif member.issym():
+                    spot.create_symlink(member.linkname)
+                elif member.islnk():
+                    spot.create_hard_link(top.below(member.linkname))
+                elif member.isreg() and (content := archive.extractfile(member)):
+                    _write(spot, member, content, check)
+    except tarfile.TarError as error:
+        raise Failure(f"its archive is damaged ({error})") from None
+
+
+def _clear_for_directory(spot: Spot) -> None:
+    if (status := spot.status()) and not stat.S_ISDIR(status.st_mode):
+        spot.discard()
+
+
+def _write(spot: Spot, member: tarfile.TarInfo, content: IO[bytes], check: Check) -> None:
+    for_any_user = spot.mode & stat.S_IWOTH
+    with spot.create(widened(member.mode) if for_any_user else member.mode & 0o777) as file:
+        offset = 0
+        while data := content.read(tree.BUFFER):
+            check()
+            offset = tree.write_at(file, offset, data)
+        os.utime(file, (member.mtime, member.mtime))

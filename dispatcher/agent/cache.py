@@ -1,0 +1,260 @@
+"""The images and inputs that a worker keeps, which all its supervisors share.
+
+home/cache/index.json   an `Entry` by key
+home/cache/KEY/         an input's files; its mtime is when the entry was last used
+home/cache/locks        locked a byte at a time, so that there are no lock files to clear away
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import struct
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypedDict
+
+from .errand import Errand
+from .failures import Failure
+from .folder import Folder, remove_tree
+from .protocol import Order
+from .shelves import shelf_for
+
+MOST_ENTRIES = 1000
+_MOST_MARKS = 4
+"""For one entry, so that all of them fit in a line."""
+_INDEX = "index.json"
+_FOREVER = float("inf")
+
+
+class Entry(TypedDict):
+    size: int
+    marks: list[str]
+    image: list[str] | None
+    """The engine, and the reference that was pulled."""
+    here: bool
+    """Whether it is on the jobs' file system. An engine may keep its images on another."""
+
+
+def key_for(*names: str) -> str:
+    return hashlib.sha256("\n".join(names).encode()).hexdigest()[:32]
+
+
+def entries(home: Path) -> dict[str, Entry]:
+    return Folder(home / "cache").read(_INDEX) or {}
+
+
+def evictable(home: Path) -> int:
+    return sum(entry["size"] for entry in entries(home).values() if entry["here"])
+
+
+class Marks:
+    """Tells an agent what the cache holds, for one `stat` while that stays the same."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._index = f"{home}/cache/{_INDEX}"
+        self._seen: tuple[int, int, int] | None = None
+        self._told: dict[str, int] | None = None
+
+    def if_changed(self) -> dict[str, int] | None:
+        try:
+            status = os.stat(self._index)
+            seen = status.st_ino, status.st_size, status.st_ctime_ns
+        except OSError:
+            seen = None
+        if seen == self._seen:
+            return None
+        marks = {mark: e["size"] for e in entries(self._home).values() for mark in e["marks"]}
+        self._seen, told, self._told = seen, self._told, marks
+        return None if marks == told else marks
+
+
+def is_in_the_way(folder: Folder) -> bool:
+    """Whether something should be evicted for the running attempts to have their disk."""
+    if not os.access(f"{folder.home}/cache/{_INDEX}", os.F_OK):
+        return False
+    return shutil.disk_usage(folder.home).free < sum(_requests(folder.home).values())
+
+
+def _requests(home: Path) -> dict[str, int]:
+    folders = map(Folder, (home / "attempts").iterdir())
+    running = (folder for folder in folders if not folder.has("result.json"))
+    return {f.attempt: (f.read("order.json") or {}).get("disk") or 0 for f in running}
+
+
+class Cache:
+    """One attempt's dealings with it."""
+
+    def __init__(self, folder: Folder, order: Order) -> None:
+        self._folder = folder
+        self._records = Folder(folder.home / "cache")
+        self._records.path.mkdir(exist_ok=True)
+        self._limit = order.get("cache_size")
+        self._sums = threading.Lock()
+        self._arriving = self._arrived = 0
+
+    def directory(self, key: str) -> Path:
+        return self._records.path / key
+
+    def using(self, errand: Errand, key: str) -> contextlib.AbstractContextManager[None]:
+        """Keeps it from being evicted."""
+        return self.lock(errand, key, shared=True)
+
+    def filling(
+        self, errand: Errand, key: str, limit: float = _FOREVER
+    ) -> contextlib.AbstractContextManager[None]:
+        """Makes the others that want it wait, so that it is fetched once."""
+        return self.lock(errand, f"fill {key}", limit=limit)
+
+    @contextlib.contextmanager
+    def lock(
+        self, errand: Errand, name: str, shared: bool = False, limit: float = _FOREVER
+    ) -> Iterator[None]:
+        with self._locker() as locker:
+            waited, pause = 0.0, 0.005
+            with errand.waiting():
+                while not _try_lock(locker, name, shared):
+                    if waited > limit:
+                        raise Failure(f"another attempt held it up for over {limit:g} s")
+                    errand.pause(pause := min(2 * pause, 0.25))
+                    waited += pause
+            yield
+
+    def is_in_use(self, key: str) -> bool:
+        with self._locker() as locker:
+            return not _try_lock(locker, key)
+
+    def add(self, key: str, entry: Entry) -> None:
+        self.directory(key).mkdir(exist_ok=True)
+        with self._editing() as index:
+            index[key] = entry
+
+    def note_use(self, key: str, mark: str | None) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.directory(key))
+            entry = entries(self._folder.home).get(key)
+            if mark and entry and mark not in entry["marks"]:
+                with self._editing() as index:
+                    for other in index.values():  # What a URL held before is no longer that.
+                        other["marks"] = [old for old in other["marks"] if old != mark]
+                    if key in index:
+                        index[key]["marks"] = [*index[key]["marks"], mark][-_MOST_MARKS:]
+
+    def drop(self, key: str) -> None:
+        remove_tree(self.directory(key))
+        if key in entries(self._folder.home):
+            with contextlib.suppress(OSError), self._editing() as index:
+                index.pop(key, None)
+
+    def recall(self, name: str) -> dict[str, list[str]]:
+        return self._records.read(name) or {}
+
+    def remember(self, name: str, key: str, value: list[str]) -> None:
+        """Among the latest few."""
+        with contextlib.suppress(OSError), self._editing():
+            others = [pair for pair in self.recall(name).items() if pair[0] != key]
+            self._records.write(name, dict([*others[-50:], (key, value)]))
+
+    @contextlib.contextmanager
+    def room_for(self, errand: Errand, size: int) -> Iterator[None]:
+        """Around the writing of so many bytes to the job's directory."""
+        with self._sums:
+            self._arriving += size
+        try:
+            if shutil.disk_usage(self._folder.home).free < self._reserved():
+                self.trim(errand)
+            yield
+        finally:
+            with self._sums:
+                self._arriving, self._arrived = self._arriving - size, self._arrived + size
+
+    def admit(self, errand: Errand, key: str, size: int) -> bool:
+        """Makes an entry for an input, if room can be had."""
+        if not self.trim(errand, size):
+            return False
+        self.add(key, {"size": size, "marks": [], "image": None, "here": True})
+        return True
+
+    def trim(self, errand: Errand, newcomer: int | None = None) -> bool:
+        """Evicts until all bounds hold. For a newcomer that cannot fit, it evicts nothing."""
+        index = entries(self._folder.home)
+        free = shutil.disk_usage(self._folder.home).free
+        limit = (free + evictable(self._folder.home)) // 2 if self._limit is None else self._limit
+        excess = sum(entry["size"] for entry in index.values()) + (newcomer or 0) - limit
+        lack = self._reserved() + (newcomer or 0) - free
+        surplus = len(index) + (newcomer is not None) - MOST_ENTRIES
+        if max(excess, lack, surplus) <= 0:
+            return True
+        unused = self.unused(index)
+        if newcomer is not None and (
+            excess > sum(entry["size"] for entry in unused.values())
+            or lack > sum(entry["size"] for entry in unused.values() if entry["here"])
+        ):
+            return False
+        for key, entry in unused.items():
+            errand.check()
+            helps = excess > 0 or surplus > 0 or (lack > 0 and entry["here"])
+            if helps and self.evict(key, entry):
+                excess, surplus = excess - entry["size"], surplus - 1
+                lack -= entry["size"] if entry["here"] else 0
+        return max(excess, lack, surplus) <= 0
+
+    def unused(self, index: dict[str, Entry]) -> dict[str, Entry]:
+        """The least recently used first."""
+        keys = sorted((key for key in index if not self.is_in_use(key)), key=self._last_use)
+        return {key: index[key] for key in keys}
+
+    def evict(self, key: str, entry: Entry) -> bool:
+        with self._locker() as locker:
+            if not _try_lock(locker, key):
+                return False
+            if image := entry["image"]:
+                shelf = shelf_for(image[0], self._folder.home)
+                if not shelf.remove(image[1]):
+                    return False
+            self.drop(key)
+        return True
+
+    def _last_use(self, key: str) -> int:
+        try:
+            return self.directory(key).stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def _reserved(self) -> int:
+        requests = _requests(self._folder.home)
+        own = requests.pop(self._folder.attempt, 0)
+        return sum(requests.values()) + max(own - self._arrived, self._arriving)
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[dict[str, Entry]]:
+        with self._locker() as locker:
+            _try_lock(locker, _INDEX, command=fcntl.F_OFD_SETLKW)
+            yield (index := entries(self._folder.home))
+            self._records.write(_INDEX, index)
+            self._records.reserve(_INDEX)  # Evicting is most needed when the disk is full.
+
+    @contextlib.contextmanager
+    def _locker(self) -> Iterator[int]:
+        locker = os.open(self._records.file("locks"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            yield locker
+        finally:
+            os.close(locker)
+
+
+def _try_lock(locker: int, name: str, shared: bool = False, command: int = 0) -> bool:
+    """The lock belongs to the descriptor, so threads exclude each other as processes do."""
+    kind, byte = fcntl.F_RDLCK if shared else fcntl.F_WRLCK, int(key_for(name)[:15], 16)
+    try:
+        fcntl.fcntl(locker, command or fcntl.F_OFD_SETLK, struct.pack("hhqqq", kind, 0, byte, 1, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # Some network file systems have no locks, and then work may be done twice.
+        pass
+    return True

@@ -1,0 +1,96 @@
+"""Gives a job its secrets, and the short-lived credentials of an AWS role."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import shlex
+from pathlib import Path
+
+from . import asking, tree
+from .engines import Mount, SetupFailed
+from .errand import Errand
+from .failures import Failure, reason, told_as
+from .layout import Setting
+from .output import Output
+from .protocol import Secret
+from .view import View
+
+ROLE_DIRECTORY = "/run/dispatcher/aws"
+_LONGEST_RETRY = 30.0
+
+
+def give_secrets(
+    errand: Errand,
+    secrets: list[Secret],
+    view: View,
+    setting: Setting,
+    output: Output,
+    undo: contextlib.ExitStack,
+) -> None:
+    with told_as(SetupFailed, "Its secrets could not be fetched"):
+        values = asking.insist(errand, "secrets")
+    for secret in secrets:
+        with told_as(SetupFailed, f"The secret {secret['name']} could not be given to it"):
+            if secret["name"] not in values:
+                raise Failure("the dispatcher has none by that name")
+            output.hide(value := base64.b64decode(values[secret["name"]]))
+            if secret["env"]:
+                if b"\0" in value:
+                    raise Failure("a variable cannot hold a zero byte; give it as a file")
+                setting.secret_env[secret["env"]] = os.fsdecode(value.removesuffix(b"\n"))
+            if secret["path"]:
+                spot = view.spot(real := view.resolve(secret["path"]))
+                file = undo.enter_context(spot.create(0o600 if view.on_host else 0o644))
+                undo.callback(spot.discard)  # A workdir on the host outlasts the attempt.
+                tree.write_at(file, 0, value)
+                view.keep_secret(real, os.fstat(file))
+
+
+class Role:
+    """AWS's libraries run a `credential_process` again whenever what they hold nears its end."""
+
+    def __init__(self, scratch: Path, output: Output) -> None:
+        self._directory = scratch / "aws"
+        self._output = output
+        self._life = 0.0
+
+    def give(self, errand: Errand, setting: Setting, on_host: bool) -> None:
+        seen = str(self._directory) if on_host else ROLE_DIRECTORY
+        with told_as(SetupFailed, "Its aws_role could not be assumed"):
+            self._directory.mkdir()
+            self._directory.chmod(0o755)
+            region = self._renew(errand)
+            config = f"[default]\ncredential_process = cat {shlex.quote(f'{seen}/role.json')}\n"
+            self._write("config", config + (f"region = {region}\n" if region else ""))
+        setting.mounts.append(Mount(str(self._directory), ROLE_DIRECTORY, read_only=True))
+        # The older libraries for Go and JavaScript read that file only when told to.
+        setting.env.update(AWS_CONFIG_FILE=f"{seen}/config", AWS_SDK_LOAD_CONFIG="1")
+
+    def keep_renewing(self, errand: Errand) -> None:
+        pause = self._life / 2
+        while True:
+            errand.pause(pause)
+            try:
+                self._renew(errand)
+                pause = self._life / 2
+            except (Failure, OSError) as error:
+                self._output.say(f"Its aws_role could not be renewed: {reason(error)}.")
+                pause = min(_LONGEST_RETRY, self._life / 8)
+
+    def _renew(self, errand: Errand) -> str | None:
+        role = asking.insist(errand, "role")
+        life = role.pop("seconds")
+        region: str | None = role.pop("region", None)
+        for name in ("SecretAccessKey", "SessionToken"):
+            self._output.hide((role.get(name) or "").encode())
+        self._write("role.json", json.dumps(role))
+        self._life = max(life, 1)
+        return region
+
+    def _write(self, name: str, text: str) -> None:
+        (draft := self._directory / f".{name}").write_text(text)
+        draft.chmod(0o644)
+        draft.replace(self._directory / name)

@@ -1,0 +1,201 @@
+"""Brings the files of a `Listing` to the worker, by whichever route it names."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import fnmatch
+import hashlib
+import os
+from collections.abc import Generator, Iterator
+from urllib.parse import urljoin, urlsplit
+
+from . import asking, tree
+from .errand import Errand
+from .failures import Failure, Passing, Refusal, reason
+from .questions import LINK_PART, Listed, Listing, Request
+from .tree import Spot
+from .web import CHANGED, Response, Web
+
+PART = 32 * 2**20
+_MOST_REDIRECTS = 10
+
+
+class Download:
+    """Of files that the dispatcher has listed."""
+
+    def __init__(self, errand: Errand, web: Web, path: str | None, listing: Listing) -> None:
+        self._errand = errand
+        self._web = web
+        self._path = path
+        self._route = listing["route"]
+        self._files = listing["files"]
+        self.identity = listing["identity"]
+        self.names = [file["name"] for file in self._files]
+        self.size = sum(file["size"] for file in self._files)
+
+    def close(self) -> None:
+        pass
+
+    def to(self, top: Spot) -> None:
+        if not self._files:
+            top.make_directory()
+        self._errand.each(self._parts(top), lambda part: self._fetch(top, *part))
+        hashed = (file for file in self._files if file["sha256"])
+        self._errand.each(hashed, lambda file: self._verify(top, file))
+
+    def _parts(self, top: Spot) -> Iterator[tuple[Listed, int, int]]:
+        for file in self._files:
+            with _about(file), top.below(file["name"]).create():
+                size = file["size"]
+            step = {"presigned": PART, "link": LINK_PART}.get(self._route, size or 1)
+            for start in range(0, size, step):
+                yield file, start, min(start + step, size)
+
+    def _fetch(self, top: Spot, file: Listed, start: int, end: int) -> None:
+        def go_on() -> None:
+            nonlocal start
+            with contextlib.closing(self._read(file, start, end)) as pieces:
+                for data in pieces:
+                    if start + len(data) > end:
+                        raise Failure(CHANGED)
+                    start = tree.write_at(target, start, data)
+            if start < end:
+                raise Passing("less of it came than was asked for")
+
+        with self._errand.lanes, _about(file), top.below(file["name"]).open(os.O_WRONLY) as target:
+            if self._route == "shared":
+                self._copy(file, target)
+            else:
+                self._errand.retrying(asking.PATIENCE, go_on, lambda: start)
+
+    def _read(self, file: Listed, start: int, end: int) -> Generator[bytes, None, None]:
+        which = {"path": self._path, "name": file["name"], "version": file["version"]}
+        answer = asking.ask(self._errand, "read", **which, offset=start, length=end - start)
+        if "data" in answer:
+            yield base64.b64decode(answer["data"])
+            return
+        request: Request = answer
+        headers = {**request["headers"], "Range": f"bytes={start}-{end - 1}"}
+        with self._web.request("GET", request["url"], headers) as response:
+            response.require_success()
+            offset, size = response.span()
+            if size not in (None, file["size"]):
+                raise Failure(CHANGED)
+            if offset != start or (response.status != 206 and end != file["size"]):
+                raise Failure("the store does not serve parts of files")
+            yield from response.chunks()
+
+    def _copy(self, file: Listed, target: int) -> None:
+        with Spot("/").below(file["place"] or "").open() as source:
+            before = os.fstat(source)
+            if before.st_size != file["size"]:
+                raise Failure(CHANGED)
+            tree.copy(source, target, file["size"], self._errand.check)
+            if tree.stamp(os.fstat(source)) != tree.stamp(before):
+                raise Failure(CHANGED)
+
+    def _verify(self, top: Spot, file: Listed) -> None:
+        with self._errand.lanes, _about(file), top.below(file["name"]).open() as copy:
+            if (found := tree.sha256(copy, file["size"], self._errand.check)) != file["sha256"]:
+                raise Failure(f"its SHA-256 is {found}, and should be {file['sha256']}")
+
+
+@contextlib.contextmanager
+def _about(file: Listed) -> Iterator[None]:
+    try:
+        yield
+    except (Failure, OSError) as error:
+        if isinstance(error, Refusal) or not file["name"]:
+            raise
+        raise Failure(f"{file['name']}: {reason(error)}") from None
+
+
+class WebDownload:
+    """Of one `https` URL. If need be it begins at once, to learn what is there."""
+
+    def __init__(self, errand: Errand, web: Web, listing: Listing) -> None:
+        self._errand = errand
+        self._web = web
+        self._url = listing["url"]
+        self._hosts = listing["hosts"]
+        self._etag = _strong(listing["etag"])
+        self._open = contextlib.ExitStack()
+        self._response: Response | None = None
+        self._done = 0
+        self.names = [""]
+        self.size = 0
+        self.identity = listing["identity"]
+        if not self.identity:
+            errand.retrying(asking.PATIENCE, self.begin)
+            if self._etag:
+                self.identity = hashlib.sha256(f"{self._url}\n{self._etag}".encode()).hexdigest()
+
+    def close(self) -> None:
+        self._response = None
+        self._open.close()
+
+    def begin(self) -> Response:
+        """After this its `size` is known, if the server tells it."""
+        if not self._response:
+            response = self._get()
+            response.require_success()
+            etag = _strong(response.header("ETag"))
+            start, size = response.span()
+            if self._etag and etag and etag != self._etag:
+                raise Failure(CHANGED)
+            if start not in (0, self._done):
+                raise Failure("the server sent the wrong part of it")
+            self._response, self._etag = response, self._etag or etag
+            self._done, self.size = start, size or 0
+        return self._response
+
+    def to(self, top: Spot) -> None:
+        def go_on() -> None:
+            try:
+                response = self.begin()
+                os.ftruncate(target, self._done)
+                for data in response.chunks():
+                    self._done = tree.write_at(target, self._done, data)
+            finally:
+                self.close()
+            if self._done < self.size:
+                raise Passing("less of it came than was asked for")
+
+        with self._errand.lanes, top.create() as target:
+            self._errand.retrying(asking.PATIENCE, go_on, lambda: self._done)
+        self.size = self._done
+
+    def _get(self) -> Response:
+        url, headers = self._url, {"User-Agent": "dispatcher"}
+        if self._etag:
+            headers["If-Match"] = self._etag
+            if 0 < self._done < self.size:
+                headers["Range"] = f"bytes={self._done}-"
+        for _ in range(_MOST_REDIRECTS):
+            self.close()
+            response = self._open.enter_context(self._web.request("GET", url, headers))
+            location = response.header("Location")
+            if response.status not in (301, 302, 303, 307, 308) or not location:
+                return response
+            url = self._allowed(url, location)
+        raise Failure(f"it redirects more than {_MOST_REDIRECTS} times")
+
+    def _allowed(self, origin: str, location: str) -> str:
+        try:
+            address = urlsplit(url := urljoin(origin, location))
+        except ValueError:
+            raise Failure("it redirects to an address that is not valid") from None
+        host = address.hostname or ""
+        if address.scheme != "https":
+            raise Failure(f"it redirects to {address.scheme}://{host}, which is not https")
+        if not any(fnmatch.fnmatchcase(host, pattern.lower()) for pattern in self._hosts):
+            raise Failure(
+                f"it redirects to {host}, which is not among the hosts that jobs may name"
+            )
+        return url
+
+
+def _strong(etag: str | None) -> str | None:
+    """A weak one does not promise the same bytes."""
+    return None if not etag or etag.startswith("W/") else etag

@@ -1,0 +1,205 @@
+"""Gets an attempt's images onto the worker, with one pull however many attempts want them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import re
+import subprocess
+
+from . import asking, cache
+from .cache import Cache, Entry
+from .engines import SetupFailed, last_words
+from .errand import Errand
+from .failures import DISK_FULL, Failure, Passing, reason, told_as
+from .folder import remove_tree
+from .protocol import Order, Source
+from .shelves import Shelved, shelf_for
+
+PULL_LIMIT = 3600.0
+FIRST_PAUSE = 2.0
+_LONGEST_PAUSE = 120.0
+_FAILURES = "failed-pulls.json"
+_PULLING = "pulling"
+_BUSY = re.compile(
+    r"too ?many ?requests|rate exceeded|rate limit|internal server error|bad gateway"
+    r"|service unavailable|gateway time-?out|(status|status ?code|http|registry):? (429|5\d\d)\b",
+    re.IGNORECASE,
+)
+_MISSING = re.compile(r"(manifest|name)[ _]unknown|not found", re.IGNORECASE)
+_FULL = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
+
+
+class _NoRoom(Exception):
+    pass
+
+
+class _Missing(Failure):
+    pass
+
+
+def _sources(order: Order, name: str) -> list[Source]:
+    if image := order.get("images", {}).get(name):
+        return image["sources"]
+    return [{"reference": name, "registry": "", "login": False, "insecure": False}]
+
+
+def _key(order: Order, name: str) -> str:
+    return cache.key_for("image", order["engine"] or "", _sources(order, name)[-1]["reference"])
+
+
+class Pull:
+    def __init__(self, errand: Errand, order: Order, kept: Cache, name: str) -> None:
+        assert order["engine"]
+        image = order.get("images", {}).get(name)
+        self._errand = errand
+        self._cache = kept
+        self._name = name
+        self._engine = order["engine"]
+        self._home = errand.folder.home
+        self._shelf = shelf_for(self._engine, self._home)
+        self._sources = _sources(order, name)
+        self._mark = image["mark"] if image else None
+        self._key = _key(order, name)
+        self._own = {_key(order, step["image"]) for step in order["steps"] if step["image"]}
+        self._give_up = errand.clock() + PULL_LIMIT
+        # Attempts that each hold one image and want another could wait for each other for ever.
+        self._longest_wait = PULL_LIMIT if len(self._own) > 1 else float("inf")
+
+    def obtain(self, undo: contextlib.ExitStack) -> Shelved:
+        """It is safe from eviction until `undo` closes."""
+        with told_as(SetupFailed, f"{self._engine} could not pull {self._name}"):
+            undo.enter_context(self._cache.using(self._errand, self._key))
+            earlier = self._cache.recall(_FAILURES).get(self._key)
+            if not (image := self._find()):
+                with self._cache.filling(self._errand, self._key, self._longest_wait):
+                    image = self._find() or self._pull_for_all(earlier)
+        self._cache.note_use(self._key, self._mark)
+        return image
+
+    def _find(self) -> Shelved | None:
+        for source in self._sources:
+            if image := self._shelf.find(source["reference"]):
+                if self._shelf.only_ours and self._key not in cache.entries(self._home):
+                    self._record(source, image)
+                return image
+        return None
+
+    def _record(self, source: Source, image: Shelved) -> None:
+        pulled, here = [self._engine, source["reference"]], self._shelf.is_beside(self._home)
+        entry: Entry = {"size": image.size, "marks": [], "image": pulled, "here": here}
+        self._cache.add(self._key, entry)
+
+    def _pull_for_all(self, earlier: list[str] | None) -> Shelved:
+        if (failure := self._cache.recall(_FAILURES).get(self._key)) and failure != earlier:
+            raise Failure(failure[1])  # It failed while we waited.
+        self._cache.trim(self._errand)
+        try:
+            image = self._pull_patiently()
+        except Failure as failure:
+            self._errand.check()
+            self._cache.remember(_FAILURES, self._key, [os.urandom(8).hex(), reason(failure)])
+            raise
+        self._cache.trim(self._errand)
+        return image
+
+    def _pull_patiently(self) -> Shelved:
+        pause, cramped = FIRST_PAUSE, False
+        while True:
+            try:
+                # Pulls that run out of space side by side may each fit when alone.
+                with self._cache.lock(self._errand, _PULLING, shared=not cramped):
+                    return self._pull_making_room() if cramped else self._pull_from_any()
+            except _NoRoom:
+                if cramped:
+                    self._wait_for_room()
+                cramped = True
+            except Passing as failure:
+                if self._errand.clock() + pause > self._give_up:
+                    raise Failure(f"{failure} (it was tried for {PULL_LIMIT:g} s)") from None
+                self._errand.pause(pause * random.uniform(0.5, 1.5))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _pull_making_room(self) -> Shelved:
+        self._evict_some()
+        while True:
+            try:
+                return self._pull_from_any()
+            except _NoRoom:
+                if not self._evict_some():
+                    raise
+
+    def _rivals(self) -> dict[str, Entry]:
+        """The entries that take up the space that a pull needs."""
+        here = self._shelf.is_beside(self._home)
+        index = cache.entries(self._home)
+        return {key: e for key, e in index.items() if e["here"] == here and key != self._key}
+
+    def _evict_some(self) -> bool:
+        """Half of what could go, since its size is unknown and every try counts as a pull."""
+        unused = self._cache.unused(self._rivals())
+        wanted, freed, evicted = sum(entry["size"] for entry in unused.values()) / 2, 0, False
+        for key, entry in unused.items():
+            if (freed < wanted or not evicted) and self._cache.evict(key, entry):
+                freed, evicted = freed + entry["size"], True
+        return evicted
+
+    def _wait_for_room(self) -> None:
+        held = [k for k in self._rivals() if k not in self._own and self._cache.is_in_use(k)]
+        if not held and not self._evict_some():
+            raise Failure(DISK_FULL)
+        waited = 0.0
+        with self._errand.waiting():
+            while held and all(map(self._cache.is_in_use, held)):
+                if (waited := waited + 0.2) > self._longest_wait:
+                    raise Failure(DISK_FULL)
+                self._errand.pause(0.2)
+
+    def _pull_from_any(self) -> Shelved:
+        failures = []
+        for source in self._sources:
+            try:
+                return self._pull(source)
+            except Failure as failure:
+                failures.append(failure)
+        if len(failures) == 1:
+            raise failures[0]
+        said = "; ".join(f"{s['reference']}: {reason(f)}" for s, f in zip(self._sources, failures))
+        # The last is the image's own registry, whose word on what exists is final.
+        busy = any(isinstance(failure, Passing) for failure in failures)
+        raise (Passing if busy and not isinstance(failures[-1], _Missing) else Failure)(said)
+
+    def _pull(self, source: Source) -> Shelved:
+        login = None
+        if source["login"]:
+            login = asking.insist(self._errand, "login", registry=source["registry"])
+        private = self._errand.folder.path / "scratch" / "pull"
+        try:
+            private.mkdir(0o700)
+            argv, env = self._shelf.pull_command(source, login, private)
+            with self._errand.child(argv, {**os.environ, **env}) as child:
+                said = child.communicate(timeout=max(1, self._give_up - self._errand.clock()))[1]
+            if child.returncode:
+                raise _failure(said, source["reference"])
+            self._shelf.shelve(source["reference"], private)
+        except subprocess.TimeoutExpired:
+            raise Failure(f"the pull took over {PULL_LIMIT:g} s") from None
+        except OSError as error:
+            raise (_NoRoom if reason(error) == DISK_FULL else Failure)(reason(error)) from None
+        finally:
+            remove_tree(private)
+        if not (image := self._shelf.find(source["reference"])):
+            raise Failure("the engine does not have it after its pull")
+        with contextlib.suppress(OSError):
+            self._record(source, image)
+        return image
+
+
+def _failure(said: bytes, reference: str) -> Exception:
+    words = last_words(said)
+    if _FULL.search(said.decode(errors="replace")):
+        return _NoRoom()
+    if _BUSY.search(plain := words.replace(reference, "")):
+        return Passing(words)
+    return (_Missing if _MISSING.search(plain) else Failure)(words)

@@ -1,0 +1,159 @@
+"""Where each engine keeps images: how to look one up, pull it and remove it."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from . import sif
+from .apptainer import Apptainer
+from .engines import Docker, EngineError, OciEngine, Podman
+from .folder import sync
+from .protocol import Source
+
+_DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
+
+
+class Shelved(NamedTuple):
+    name: str
+    """What to give the engine to run it."""
+    size: int
+    workdir: str
+
+
+class Shelf(Protocol):
+    only_ours: bool
+    """Whether all that is on it was pulled by us."""
+
+    def find(self, reference: str) -> Shelved | None: ...
+
+    def pull_command(
+        self, source: Source, login: dict[str, str] | None, private: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        """With what to add to its environment. `private` is a directory that is deleted after."""
+
+    def shelve(self, reference: str, private: Path) -> None:
+        """Follows a pull that succeeded."""
+
+    def remove(self, reference: str) -> bool:
+        """Whether it is gone."""
+
+    def is_beside(self, directory: Path) -> bool:
+        """Whether they share a file system."""
+
+
+def shelf_for(engine: str, home: Path) -> Shelf:
+    if engine == Apptainer.name:
+        return SifShelf(home / "images")
+    return OciShelf(Docker if engine == Docker.name else Podman)
+
+
+class OciShelf:
+    only_ours = False
+
+    def __init__(self, engine: type[OciEngine]) -> None:
+        self._engine = engine
+
+    def find(self, reference: str) -> Shelved | None:
+        try:
+            details = json.loads(self._engine.run("image", "inspect", "--", reference))[0]
+        except EngineError:
+            return None
+        workdir = (details.get("Config") or {}).get("WorkingDir")
+        return Shelved(reference, details.get("Size") or 0, workdir or "")
+
+    def pull_command(
+        self, source: Source, login: dict[str, str] | None, private: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        options, env = ["--quiet"], {}
+        if self._engine is Podman:
+            # Docker has no such option: its daemon's settings say which registries are insecure.
+            options += ["--tls-verify=false"] if source["insecure"] else []
+            options += [f"--authfile={private}/config.json"] if login else []
+        if login:
+            pair = base64.b64encode(f"{login['username']}:{login['password']}".encode()).decode()
+            hub = source["registry"] in _DOCKER_HUB
+            registry = "https://index.docker.io/v1/" if hub else source["registry"]
+            config: dict[str, object] = {"auths": {registry: {"auth": pair}}}
+            if self._engine is Docker:
+                config.update(_docker_context(private))
+                env["DOCKER_CONFIG"] = str(private)
+            (private / "config.json").touch(0o600)
+            (private / "config.json").write_text(json.dumps(config))
+        return [self._engine.name, "pull", *options, "--", source["reference"]], env
+
+    def shelve(self, reference: str, private: Path) -> None:
+        pass
+
+    def remove(self, reference: str) -> bool:
+        try:
+            self._engine.run("rmi", "--", reference)  # Never by force: others may be using it.
+        except EngineError as error:
+            return any(words in str(error).lower() for words in ("no such image", "not known"))
+        return True
+
+    def is_beside(self, directory: Path) -> bool:
+        root = "{{.DockerRootDir}}" if self._engine is Docker else "{{.Store.GraphRoot}}"
+        try:
+            storage = self._engine.run("info", f"--format={root}").strip()
+            return os.stat(storage).st_dev == directory.stat().st_dev
+        except (EngineError, OSError):
+            return False
+
+
+def _docker_context(private: Path) -> dict[str, str]:
+    """The usual config also says which daemon to use, as with rootless Docker."""
+    usual = Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        context = json.loads((usual / "config.json").read_text())["currentContext"]
+        (private / "contexts").symlink_to(usual / "contexts")
+        return {"currentContext": context}
+    return {}
+
+
+class SifShelf:
+    """Apptainer keeps no images, so we do."""
+
+    only_ours = True
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def _file(self, reference: str) -> Path:
+        return self._directory / f"{hashlib.sha256(reference.encode()).hexdigest()[:32]}.sif"
+
+    def find(self, reference: str) -> Shelved | None:
+        file = self._file(reference)
+        try:
+            workdir = sif.image_config(file).get("WorkingDir")
+            return Shelved(str(file), file.stat().st_size, workdir or "")
+        except FileNotFoundError:
+            return None
+
+    def pull_command(
+        self, source: Source, login: dict[str, str] | None, private: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        env = {"APPTAINER_TMPDIR": os.environ.get("APPTAINER_TMPDIR") or str(private)}
+        if login:
+            env["APPTAINER_DOCKER_USERNAME"] = login["username"]
+            env["APPTAINER_DOCKER_PASSWORD"] = login["password"]
+        options = ["--disable-cache", *(["--no-https"] if source["insecure"] else [])]
+        places = [f"{private}/image.sif", f"docker://{source['reference']}"]
+        return [Apptainer.name, "--quiet", "pull", *options, *places], env
+
+    def shelve(self, reference: str, private: Path) -> None:
+        self._directory.mkdir(exist_ok=True)
+        sync(private / "image.sif")
+        (private / "image.sif").replace(self._file(reference))
+
+    def remove(self, reference: str) -> bool:
+        self._file(reference).unlink(missing_ok=True)
+        return True
+
+    def is_beside(self, directory: Path) -> bool:
+        return True

@@ -1,0 +1,68 @@
+"""The reasons for which a supervisor stops its attempt, and how long each allows."""
+
+from __future__ import annotations
+
+import time
+
+from . import guard, processes
+from .folder import Folder
+from .protocol import Order, Result
+
+NOTICE_GRACE = 90.0
+"""Of the two minutes that a cloud gives, the rest is for noticing and for sending the result."""
+CHECKPOINT_GRACE = 60.0
+"""Instead, when a checkpoint is to be saved afterwards."""
+NOTICE_LIMIT = 110.0
+"""For uploads."""
+NEVER = float("inf")
+
+
+def ending(outcome: str, message: str | None = None, exit_code: int | None = None) -> Result:
+    return {"outcome": outcome, "exit_code": exit_code, "message": message}
+
+
+class Stopping:
+    def __init__(self, folder: Folder, order: Order, control: int) -> None:
+        self._folder = folder
+        self._order = order
+        self._noticed = NEVER
+        self.control = control
+        """Readable once it is cancelled."""
+        self.deadline = NEVER
+        self.reason: Result | None = None
+        """Why we are stopping it."""
+
+    def start_clock(self) -> None:
+        self.deadline = time.monotonic() + (self._order["max_runtime"] or NEVER)
+
+    def wanted(self) -> Result | None:
+        """For the steps and all before them. The first reason stands."""
+        self.reason = self.reason or self._cancelled()
+        if self.reason:
+            return self.reason
+        if time.monotonic() >= self.deadline:
+            limit = self._order["max_runtime"]
+            self.reason = ending("timed_out", f"It ran past its max_runtime of {limit:,.10g}s.")
+        elif self._notice() < NEVER:
+            self.reason = ending("preempted", "The cloud is taking its worker back.")
+        return self.reason
+
+    def wanted_of_uploads(self) -> Result | None:
+        if time.monotonic() >= self._notice() + NOTICE_LIMIT:
+            return ending("preempted", "The cloud took its worker back before its uploads ended.")
+        return self._cancelled()
+
+    def end_of_notice(self) -> float:
+        """When the job must be dead."""
+        data = self._order.get("data")
+        return self._notice() + (CHECKPOINT_GRACE if data and data["checkpoint"] else NOTICE_GRACE)
+
+    def _cancelled(self) -> Result | None:
+        if processes.readable([self.control], 0) or not self._folder.has("claimed"):
+            return ending("cancelled", "It was cancelled.")
+        return None
+
+    def _notice(self) -> float:
+        if self._noticed == NEVER and guard.has_notice(self._folder.home):
+            self._noticed = time.monotonic()
+        return self._noticed

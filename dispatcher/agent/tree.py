@@ -1,0 +1,174 @@
+"""Files in directories that others can write to, reached without ever following a symlink."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .failures import Failure, reason
+
+BUFFER = 256 * 1024
+_COPY_STEP = 32 * 2**20
+_STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+Check = Callable[[], object]
+"""Called now and then during long work, to raise if that should stop."""
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int, directory: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600, dir_fd=directory)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _make_directory(parent: int, name: str, mode: int) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(name, mode, dir_fd=parent)
+        with _opened(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, parent) as made:
+            os.fchmod(made, mode)
+
+
+class Spot(NamedTuple):
+    """A path in two parts: a directory that is trusted, and names below it that are not."""
+
+    root: str
+    names: tuple[str, ...] = ()
+    mode: int = 0o755
+    """For what is made here."""
+
+    def __str__(self) -> str:
+        return os.path.join(self.root, *self.names)
+
+    def below(self, path: str) -> Spot:
+        names = [name for name in path.split("/") if name not in ("", ".")]
+        if ".." in names or "\0" in path:
+            raise Failure(f"the name {path!r} leads out of its directory")
+        return Spot(self.root, (*self.names, *names), self.mode)
+
+    @contextlib.contextmanager
+    def _parent(self, make: bool = False) -> Iterator[tuple[int, str]]:
+        directory = os.open(self.root, os.O_PATH | os.O_DIRECTORY)
+        try:
+            for name in self.names[:-1]:
+                if make:
+                    _make_directory(directory, name, self.mode)
+                outer, directory = directory, os.open(name, _STEP, dir_fd=directory)
+                os.close(outer)
+            yield directory, self.names[-1] if self.names else "."
+        finally:
+            os.close(directory)
+
+    def status(self) -> os.stat_result | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._parent() as at:
+            return os.lstat(at[1], dir_fd=at[0])
+        return None
+
+    def link(self) -> str:
+        with self._parent() as (parent, name):
+            return os.readlink(name, dir_fd=parent)
+
+    def entries(self) -> list[tuple[str, os.stat_result]]:
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        with self._parent() as (parent, name), _opened(name, flags, parent) as directory:
+            return [(n, os.lstat(n, dir_fd=directory)) for n in sorted(os.listdir(directory))]
+
+    @contextlib.contextmanager
+    def open(self, flags: int = os.O_RDONLY) -> Iterator[int]:
+        """Only a regular file. Merely opening a FIFO or a device could hang, or worse."""
+        with self._parent() as at, _opened(at[1], os.O_PATH | os.O_NOFOLLOW, at[0]) as handle:
+            if not stat.S_ISREG(os.fstat(handle).st_mode):
+                raise Failure("it is not a regular file")
+            file = os.open(f"/proc/self/fd/{handle}", flags | os.O_NONBLOCK)
+        try:
+            yield file
+        finally:
+            os.close(file)
+
+    @contextlib.contextmanager
+    def create(self, mode: int | None = None) -> Iterator[int]:
+        """A new file, in place of any file or link, with the directories that lead to it."""
+        with (
+            self._vacated() as at,
+            _opened(at[1], os.O_RDWR | os.O_CREAT | os.O_EXCL, at[0]) as file,
+        ):
+            os.fchmod(file, self.mode if mode is None else mode)
+            yield file
+
+    def create_symlink(self, target: str) -> None:
+        with self._vacated() as (parent, name):
+            os.symlink(target, name, dir_fd=parent)
+
+    def create_hard_link(self, original: Spot) -> None:
+        with original._parent() as (source, old), self._vacated() as (parent, name):
+            os.link(old, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
+
+    def make_directory(self) -> None:
+        with self._replace(names=(*self.names, "."))._parent(make=True):
+            pass
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError), self._parent() as (parent, name):
+            os.unlink(name, dir_fd=parent)
+
+    @contextlib.contextmanager
+    def _vacated(self) -> Iterator[tuple[int, str]]:
+        with self._parent(make=True) as (parent, name):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=parent)
+            yield parent, name
+
+
+def stamp(status: os.stat_result) -> list[int]:
+    """Differs once a file has been touched. Nobody can set a ctime back."""
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def chunks(file: int, offset: int, length: int, check: Check) -> Iterator[bytes]:
+    end = offset + length
+    while offset < end:
+        check()
+        try:
+            data = os.pread(file, min(BUFFER, end - offset), offset)
+        except OSError as error:  # Or a caller that is sending them would blame the network.
+            raise Failure(reason(error)) from None
+        if not data:
+            raise Failure("it shrank while it was being read")
+        offset += len(data)
+        yield data
+
+
+def write_at(file: int, offset: int, data: bytes) -> int:
+    """Returns the offset that follows."""
+    written = 0
+    while written < len(data):
+        written += os.pwrite(file, data[written:], offset + written)
+    return offset + written
+
+
+def sha256(file: int, size: int, check: Check) -> str:
+    digest = hashlib.sha256()
+    for data in chunks(file, 0, size, check):
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def copy(source: int, target: int, size: int, check: Check) -> None:
+    """Within the kernel where it can, which on XFS and Btrfs shares the blocks."""
+    done = 0
+    with contextlib.suppress(OSError, AttributeError):  # A real fault shows again below.
+        while done < size:
+            check()
+            if not (
+                step := os.copy_file_range(source, target, min(size - done, _COPY_STEP), done, done)
+            ):
+                break
+            done += step
+    for data in chunks(source, done, size - done, check):
+        done = write_at(target, done, data)

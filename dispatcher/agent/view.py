@@ -1,0 +1,86 @@
+"""The file system as a job sees it, as far as that is the job's own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import stat
+
+from .failures import Failure
+from .tree import Spot
+
+_MOST_LINKS = 40
+
+
+def is_within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(f"{directory.rstrip('/')}/")
+
+
+class View:
+    def __init__(self, workdir: str, places: dict[str, Spot], on_host: bool) -> None:
+        self.workdir = workdir
+        self.places = places
+        """The job's own files and directories, by the paths at which it sees them."""
+        self.on_host = on_host
+        self.volumes: set[str] = set()
+        self._secret_paths: set[str] = set()
+        self._secret_files: set[tuple[int, int]] = set()
+
+    def absolute(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self.workdir, path))
+
+    def find(self, path: str) -> Spot:
+        return self.spot(self.resolve(path))
+
+    def spot(self, real: str) -> Spot:
+        """For a path that has no symlink in it. One that has appeared since is not followed."""
+        if spot := self.spot_if_own(real):
+            return spot
+        raise Failure(f"it leads to {real}, which is outside the job's own directories")
+
+    def spot_if_own(self, real: str) -> Spot | None:
+        outer = real
+        while outer not in self.places:
+            if outer == "/":
+                return None
+            outer = posixpath.dirname(outer)
+        return self.places[outer].below(real[len(outer) :])
+
+    def resolve(self, path: str) -> str:
+        """Follows symlinks by their text, as the job's kernel would. The end need not exist."""
+        real, links = "/", 0
+        rest = posixpath.join(self.workdir, path).split("/")[::-1]
+        while rest:
+            if (name := rest.pop()) in ("", ".", ".."):
+                real = posixpath.dirname(real) if name == ".." else real
+                continue
+            if (here := posixpath.join(real, name)) in self.volumes:
+                raise Failure(f"it leads into the volume at {here}")
+            if (target := self._link_at(here)) is None:
+                real = here
+                continue
+            if (links := links + 1) > _MOST_LINKS:
+                raise Failure("it is a loop of symlinks")
+            real = "/" if target.startswith("/") else real
+            rest += target.split("/")[::-1]
+        return real
+
+    def keep_secret(self, real: str, status: os.stat_result) -> None:
+        """The caller holds the file open, so that no other comes to have its inode."""
+        self._secret_paths.add(real)
+        self._secret_files.add((status.st_dev, status.st_ino))
+
+    def is_withheld(self, real: str, status: os.stat_result) -> bool:
+        """Whether it is a volume or a secret, which never leave the worker."""
+        secret = real in self._secret_paths or (status.st_dev, status.st_ino) in self._secret_files
+        return secret or real in self.volumes
+
+    def _link_at(self, real: str) -> str | None:
+        if spot := self.spot_if_own(real):
+            status = spot.status()
+            return spot.link() if status and stat.S_ISLNK(status.st_mode) else None
+        if self.on_host:  # The way to the job's directory may itself lead through a link.
+            with contextlib.suppress(OSError):
+                return os.readlink(real)
+        return None

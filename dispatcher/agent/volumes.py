@@ -1,0 +1,56 @@
+"""Directories of the worker's that the operator lets jobs use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import stat
+
+from .engines import Mount, SetupFailed
+from .failures import Failure, told_as
+from .protocol import Volume
+from .view import View
+
+
+class VolumeGone(Exception):
+    """The worker is at fault, and another may do."""
+
+
+def is_missing(volume: Volume) -> bool:
+    """An empty directory that is only for reading is a mount that did not happen."""
+    source = volume["source"]
+    if volume["read_only"] and os.path.isdir(source):
+        with contextlib.suppress(PermissionError), os.scandir(source) as entries:
+            return next(entries, None) is None
+    return not os.path.exists(source)
+
+
+def require(volumes: list[Volume]) -> None:
+    for volume in filter(is_missing, volumes):
+        raise VolumeGone(f"The volume {volume['source']} is gone from its worker, or is empty.")
+
+
+def attach(volume: Volume, view: View, undo: contextlib.ExitStack) -> Mount:
+    source, target = volume["source"], view.absolute(volume["target"])
+    with told_as(SetupFailed, f"The volume {source} could not be put at {volume['target']}"):
+        if view.spot_if_own(target):
+            real = posixpath.join(
+                view.resolve(posixpath.dirname(target)), posixpath.basename(target)
+            )
+            spot = view.spot(real)
+            if view.on_host:
+                if (status := spot.status()) and not stat.S_ISLNK(status.st_mode):
+                    raise Failure("something else is there")
+                spot.create_symlink(source)
+                undo.callback(spot.discard)
+            elif os.path.isdir(source):  # The engine would make it as root.
+                view.find(real).make_directory()
+            elif not spot.status():
+                with spot.create():
+                    pass
+            view.volumes.add(real)
+        elif view.on_host and target != source:
+            raise Failure("a job with no image needs a relative path")
+    view.volumes.add(target)
+    return Mount(source, target, volume["read_only"], ours=False)
