@@ -15,23 +15,25 @@ pytest_plugins = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def apart_from_the_developers_own_things(monkeypatch, tmp_path):
-    """No test finds a real daemon, a real AWS account or a metadata service."""
-    for name in os.environ:
+def pytest_configure():
+    """No test or fixture, of any scope, finds a real daemon, AWS account or metadata service."""
+    for name in list(os.environ):
         if name.startswith(("AWS_", "DISPATCHER_")) or name in ("STATE_DIRECTORY", "NOTIFY_SOCKET"):
-            monkeypatch.delenv(name)
-    for name, value in {
-        "XDG_STATE_HOME": str(tmp_path / "xdg"),
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-        "NO_PROXY": "*",
-        "no_proxy": "*",
+            del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ACCESS_KEY_ID="testing",
+        AWS_SECRET_ACCESS_KEY="testing",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_ENDPOINT_URL="http://127.0.0.1:9",
+        NO_PROXY="*",
+        no_proxy="*",
         # Until a test asks for an engine, Docker's client finds none.
-        "DOCKER_HOST": f"unix://{tmp_path}/no-docker.sock",
-    }.items():
-        monkeypatch.setenv(name, value)
+        DOCKER_HOST="unix:///nonexistent/docker.sock",
+    )
+
+
+@pytest.fixture(autouse=True)
+def apart_from_the_developers_own_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))

@@ -31,7 +31,7 @@ class Site:
             },
             "pools": {"here": local_pool(EIGHT, min_workers=1, max_workers=1, volumes=volumes)},
         }
-        self.daemon = Daemon(directory, self.config)
+        self.daemon = Daemon(directory, self.config).start()
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +44,6 @@ def shared_site(tmp_path_factory, moto_server):
 
 @pytest.fixture
 def site(shared_site):
-    """Started here, so that it has the tests' own credentials and no others."""
-    if not shared_site.daemon.process:
-        shared_site.daemon.start()
     shared_site.bucket.intercept = lambda call: None
     shared_site.bucket.client.create_bucket(Bucket=shared_site.bucket.name)  # If moto was reset.
     shared_site.bucket.calls.clear()
