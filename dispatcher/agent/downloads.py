@@ -138,16 +138,11 @@ class WebDownload:
     def begin(self) -> Response:
         """After this its `size` is known, if the server tells it."""
         if not self._response:
-            response = self._get()
-            response.require_success()
-            etag = _strong(response.header("ETag"))
-            start, size = response.span()
-            if self._etag and etag and etag != self._etag:
-                raise Failure(CHANGED)
-            if start not in (0, self._done):
-                raise Failure("the server sent the wrong part of it")
-            self._response, self._etag = response, self._etag or etag
-            self._done, self.size = start, size or 0
+            try:
+                self._response = self._accept(self._get())
+            finally:
+                if not self._response:
+                    self.close()
         return self._response
 
     def to(self, top: Spot) -> None:
@@ -165,6 +160,17 @@ class WebDownload:
         with self._errand.lanes, top.create() as target:
             self._errand.retrying(asking.PATIENCE, go_on, lambda: self._done)
         self.size = self._done
+
+    def _accept(self, response: Response) -> Response:
+        response.require_success()
+        etag = _strong(response.header("ETag"))
+        start, size = response.span()
+        if self._etag and etag and etag != self._etag:
+            raise Failure(CHANGED)
+        if start not in (0, self._done):
+            raise Failure("the server sent the wrong part of it")
+        self._etag, self._done, self.size = self._etag or etag, start, size or 0
+        return response
 
     def _get(self) -> Response:
         url, headers = self._url, {"User-Agent": "dispatcher"}

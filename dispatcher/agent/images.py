@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import re
@@ -33,6 +34,11 @@ _FULL = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE
 
 class _NoRoom(Exception):
     pass
+
+
+class _AllInUse(Exception):
+    def __init__(self, keys: list[str]) -> None:
+        self.keys = keys
 
 
 class _Missing(Failure):
@@ -87,8 +93,8 @@ class Pull:
         return None
 
     def _record(self, source: Source, image: Shelved) -> None:
-        pulled, here = [self._engine, source["reference"]], self._shelf.is_beside(self._home)
-        entry: Entry = {"size": image.size, "marks": [], "image": pulled, "here": here}
+        pulled = [self._engine, source["reference"]]
+        entry: Entry = {"size": image.size, "marks": [], "image": pulled, "here": self._here}
         self._cache.add(self._key, entry)
 
     def _pull_for_all(self, earlier: list[str] | None) -> Shelved:
@@ -112,9 +118,9 @@ class Pull:
                 with self._cache.lock(self._errand, _PULLING, shared=not cramped):
                     return self._pull_making_room() if cramped else self._pull_from_any()
             except _NoRoom:
-                if cramped:
-                    self._wait_for_room()
                 cramped = True
+            except _AllInUse as crowd:
+                self._wait_for_any(crowd.keys)
             except Passing as failure:
                 if self._errand.clock() + pause > self._give_up:
                     raise Failure(f"{failure} (it was tried for {PULL_LIMIT:g} s)") from None
@@ -127,14 +133,18 @@ class Pull:
             try:
                 return self._pull_from_any()
             except _NoRoom:
+                held = [k for k in self._rivals().keys() - self._own if self._cache.is_in_use(k)]
                 if not self._evict_some():
-                    raise
+                    raise (_AllInUse(held) if held else Failure(DISK_FULL)) from None
+
+    @functools.cached_property
+    def _here(self) -> bool:
+        return self._shelf.is_beside(self._home)
 
     def _rivals(self) -> dict[str, Entry]:
         """The entries that take up the space that a pull needs."""
-        here = self._shelf.is_beside(self._home)
         index = cache.entries(self._home)
-        return {key: e for key, e in index.items() if e["here"] == here and key != self._key}
+        return {key: e for key, e in index.items() if e["here"] == self._here and key != self._key}
 
     def _evict_some(self) -> bool:
         """Half of what could go, since its size is unknown and every try counts as a pull."""
@@ -145,13 +155,10 @@ class Pull:
                 freed, evicted = freed + entry["size"], True
         return evicted
 
-    def _wait_for_room(self) -> None:
-        held = [k for k in self._rivals() if k not in self._own and self._cache.is_in_use(k)]
-        if not held and not self._evict_some():
-            raise Failure(DISK_FULL)
+    def _wait_for_any(self, held: list[str]) -> None:
         waited = 0.0
         with self._errand.waiting():
-            while held and all(map(self._cache.is_in_use, held)):
+            while all(map(self._cache.is_in_use, held)):
                 if (waited := waited + 0.2) > self._longest_wait:
                     raise Failure(DISK_FULL)
                 self._errand.pause(0.2)

@@ -1,0 +1,161 @@
+"""Pulling images from a real registry, and evicting them."""
+
+import contextlib
+import os
+import uuid
+
+import pytest
+
+from tests.support.engines import IMAGE, new_podman
+from tests.support.registry_front import Front
+from tests.support.system import until
+
+MiB = 2**20
+HURRIED = {"images.FIRST_PAUSE": 0.05}
+
+
+def under(*engines):
+    return pytest.mark.parametrize("under", engines, indirect=True)
+
+
+@pytest.fixture
+def new_front(registry):
+    with contextlib.ExitStack() as stack:
+
+        def made(engine):
+            stack.enter_context((front := Front(registry, engine)).server)
+            return front
+
+        yield made
+
+
+@pytest.fixture
+def fresh(registry):
+    """Pushes an image that no engine has, and which holds its own name."""
+
+    def pushed(size=0):
+        name = uuid.uuid4().hex
+        return registry.push(name, "1", files={"name": name, "bulk": os.urandom(size)})
+
+    return pushed
+
+
+def start(agent, engine, *sources, script="cat /name", **order):
+    name = sources[-1]["reference"]
+    images = {name: {"sources": list(sources), "mark": name}}
+    step = {"image": name, "argv": ["sh", "-c", script]}
+    agent.start(step, attempt=f"a-{uuid.uuid4()}", engine=engine.name, images=images, **order)
+
+
+def run(agent, *arguments, **order):
+    start(agent, *arguments, **order)
+    return agent.result()
+
+
+def launcher(engine):
+    return ["env", *(f"{name}={value}" for name, value in engine.env.items())]
+
+
+def test_f20_many_jobs_on_two_workers_pull_once_each(connect, new_front, fresh, tmp_path):
+    with new_podman() as first, new_podman() as second:
+        (front := new_front(first)).allowed = 3
+        source, agents = front.source(fresh()), []
+        for engine in (first, second):
+            (directory := tmp_path / engine.directory.name).mkdir()
+            agents.append(connect(launcher=launcher(engine), directory=directory))
+            for _ in range(4):
+                start(agents[-1], engine, source)
+        assert {agent.result()["outcome"] for agent in agents * 4} == {"succeeded"}
+        assert run(agents[0], first, source)["outcome"] == "succeeded"
+        assert front.pulls == 2
+
+
+@under("docker", "podman", "apptainer")
+def test_f20_a_missing_image_fails_at_once_and_a_busy_registry_is_waited_for(
+    under, connect, new_front, fresh, registry
+):
+    agent, front = connect(tuned=HURRIED), new_front(under)
+    missing = front.source(f"{registry.address}/missing:1")
+    result = run(agent, under, missing)
+    assert (result["outcome"], front.pulls) == ("setup_failed", 1)
+    assert missing["reference"] in result["message"]
+
+    front.refusals = [429, 503]
+    assert run(agent, under, front.source(fresh()))["outcome"] == "succeeded"
+    assert not front.refusals
+
+
+@under("docker", "podman", "apptainer")
+def test_a_login_is_asked_for_only_to_pull_and_a_digest_is_pulled_and_evicted(
+    under, connect, new_front, fresh, registry, daemon
+):
+    agent, front = connect(), new_front(under)
+    front.login = daemon.logins[front.address] = {"username": "me", "password": 'p:a"ss'}
+    by_digest = f"{fresh().removesuffix(':1')}@{registry.last_digest}"
+    assert run(agent, under, front.source(by_digest))["outcome"] == "setup_failed"
+    source = front.source(by_digest, login=True)
+    for _ in range(2):
+        assert run(agent, under, source)["stdout"] in by_digest
+        assert (daemon.count("login"), front.pulls) == (1, 1)
+
+    other = front.source(fresh(), login=True)
+    assert run(agent, under, other, cache_size=1)["outcome"] == "succeeded"
+    marks = [list(message["marks"]) for message in agent.heard if message["op"] == "cached"]
+    assert marks[-2:] == [[source["reference"]], [other["reference"]]]
+    if under.name == "apptainer":
+        assert len(list(agent.attempts.parent.glob("images/*"))) == 1
+    else:
+        assert IMAGE.partition(":")[0] in (listed := under("images"))
+        assert source["reference"].partition("@")[0] not in listed
+
+
+@under("docker")
+def test_a_mirror_comes_first_and_the_registry_serves_when_that_fails(
+    under, connect, new_front, fresh
+):
+    agent, mirror, origin = connect(), new_front(under), new_front(under)
+    for expected in [(1, 0), (1, 1)]:
+        image = fresh()
+        result = run(agent, under, mirror.source(image), origin.source(image))
+        assert (result["outcome"], (mirror.pulls, origin.pulls)) == ("succeeded", expected)
+        mirror.allowed = 0
+
+
+@under("docker")
+def test_those_that_wait_for_a_pull_share_its_failure_but_not_its_cancel(
+    under, connect, new_front, fresh, daemon
+):
+    def waiting():
+        """The attempts that have come as far as looking for their image."""
+        return len(list(agent.attempts.glob("*/scratch")))
+
+    agent, front = connect(), new_front(under)
+    source = front.source(fresh(), login=True)
+    daemon.replies["login"] += [None, None]
+    start(agent, under, source)
+    agent.until(lambda: daemon.asked)
+    [first] = agent.attempts.iterdir()
+    for _ in range(3):
+        start(agent, under, source)
+    until(lambda: waiting() == 4)
+    agent.send("stop", attempt=first.name)
+    assert agent.result()["outcome"] == "cancelled"
+    agent.until(lambda: daemon.count("login") == 2)
+    agent.send("answer", serial=2, error="ECR refuses.")
+    assert [agent.result()["outcome"] for _ in range(3)] == ["setup_failed"] * 3
+    assert daemon.count("login") == 2
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_f19_six_large_images_take_turns_on_a_small_disk(connect, new_front, fresh, together):
+    with new_podman(size=30 * MiB) as engine:
+        agent = connect(launcher=launcher(engine), directory=engine.directory)
+        front, outcomes = new_front(engine), []
+        for _ in range(6):
+            start(agent, engine, front.source(fresh(8 * MiB)), cache_size=2**40)
+            outcomes += [] if together else [agent.result()]
+        outcomes += [agent.result() for _ in range(6 - len(outcomes))]
+        assert [(r["outcome"], r["message"]) for r in outcomes] == [("succeeded", None)] * 6
+
+        too_large = run(agent, engine, front.source(fresh(31 * MiB))) if not together else None
+        assert not too_large or "disk is full" in too_large["message"]
