@@ -66,6 +66,8 @@ class Download:
         with self._errand.lanes, _about(file), top.below(file["name"]).open(os.O_WRONLY) as target:
             if self._route == "shared":
                 self._copy(file, target)
+                # Only the dispatcher can tell whether that was still the version that it listed.
+                self._errand.retrying(asking.PATIENCE, lambda: list(self._read(file, 0, 1)))
             else:
                 self._errand.retrying(asking.PATIENCE, go_on, lambda: start)
 

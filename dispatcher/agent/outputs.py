@@ -67,7 +67,7 @@ class Delivery:
                 Uploads(self._errand, web).send(chosen)
         except TransferFailed as failure:
             return {**with_failure(result, str(failure)), "transfer_failed": True}
-        return {**result, "uploaded": True} if chosen else result
+        return {**result, "uploaded": len(chosen)} if chosen else result
 
     def _collect(self, path: str) -> list[Parcel] | None:
         try:

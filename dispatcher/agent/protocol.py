@@ -154,8 +154,8 @@ class _Ending(TypedDict):
 
 
 class Result(_Ending, total=False):
-    uploaded: bool
-    """There were outputs to upload for this outcome, and every one of them is staged."""
+    uploaded: int
+    """How many files are staged, if that is all that this outcome calls for."""
     transfer_failed: bool
     """It failed on the way from or to a URL, which another job's URLs might not."""
 

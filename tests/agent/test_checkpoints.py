@@ -26,7 +26,7 @@ def preempt(runs, notice):
     return result
 
 
-@pytest.mark.parametrize("under", [None, "podman"], indirect=True)
+@pytest.mark.parametrize("under", [None, "docker"], indirect=True)
 def test_a_job_that_is_preempted_twice_finishes_from_its_checkpoints(new_runs, daemon, notice):
     runs = new_runs(python=oldest_python())
     save = "mkdir -p state/d; echo step >>state/d/n; ln -sf d/n state/last; exit 0"

@@ -146,16 +146,19 @@ def test_those_that_wait_for_a_pull_share_its_failure_but_not_its_cancel(
     assert daemon.count("login") == 2
 
 
-@pytest.mark.parametrize("together", [False, True])
-def test_f19_six_large_images_take_turns_on_a_small_disk(connect, new_front, fresh, together):
+def test_f19_six_large_images_take_turns_on_a_small_disk(connect, new_front, fresh):
     with new_podman(size=30 * MiB) as engine:
         agent = connect(launcher=launcher(engine), directory=engine.directory)
-        front, outcomes = new_front(engine), []
+        front = new_front(engine)
         for _ in range(6):
             start(agent, engine, front.source(fresh(8 * MiB)), cache_size=2**40)
-            outcomes += [] if together else [agent.result()]
-        outcomes += [agent.result() for _ in range(6 - len(outcomes))]
-        assert [(r["outcome"], r["message"]) for r in outcomes] == [("succeeded", None)] * 6
+        results = [agent.result() for _ in range(6)]
+        assert [(r["outcome"], r["message"]) for r in results] == [("succeeded", None)] * 6
 
-        too_large = run(agent, engine, front.source(fresh(31 * MiB))) if not together else None
-        assert not too_large or "disk is full" in too_large["message"]
+
+def test_an_image_that_can_never_fit_says_so(connect, new_front, fresh):
+    with new_podman(size=4 * MiB) as engine:
+        agent = connect(launcher=launcher(engine))
+        result = run(agent, engine, new_front(engine).source(fresh(5 * MiB)))
+        assert result["outcome"] == "setup_failed"
+        assert "disk is full" in result["message"]

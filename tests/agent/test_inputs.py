@@ -35,7 +35,7 @@ def test_files_and_directories_go_both_ways_in_parts_on_the_oldest_python(new_ru
     files = {f"d{n % 3}/{n}": str(n).encode() for n in range(120)} | {"big": BIG, "none": b""}
     inputs = [daemon.offer("in", files), daemon.offer("in/one", b"1"), daemon.offer("bare", {})]
     result = runs("test -d bare && mv in out", inputs=inputs, outputs=["out"])
-    assert (result["outcome"], result["uploaded"]) == ("succeeded", True)
+    assert (result["outcome"], result["uploaded"]) == ("succeeded", len(files) + 1)
     assert daemon.uploaded() == {("out", n): data for n, data in (files | {"one": b"1"}).items()}
     assert daemon.count("stage") == 2
     assert [m["op"] for m in runs.agent.heard[1:]] == ["started", "uploading", "cached", "ended"]
@@ -94,6 +94,12 @@ def test_the_dispatchers_refusal_is_the_message(runs, daemon):
     result = runs("true", inputs=[daemon.offer("in", b"")])
     assert (result["outcome"], result["message"]) == ("setup_failed", "s3://in/in does not exist.")
     assert result["transfer_failed"]
+
+
+def test_a_shared_file_that_changed_after_it_was_listed_is_not_used(runs, daemon):
+    daemon.route = "shared"
+    daemon.replies["read"].append({"error": "file:///in has changed."})
+    assert runs("true", inputs=[daemon.offer("in", b"x")])["message"] == "file:///in has changed."
 
 
 def test_neither_a_listed_name_nor_a_shared_place_leads_elsewhere(runs, daemon, tmp_path):

@@ -54,7 +54,7 @@ def test_relative_paths_start_at_the_workdir_and_stay_text(runs, daemon, tmp_pat
         outputs=[f"{ODD}/out/all"],
         volumes=[{"source": str(source), "target": f"{ODD}-volume", "read_only": True}],
     )
-    assert (result["outcome"], result["stderr"], result["uploaded"]) == ("succeeded", "", True)
+    assert (result["outcome"], result["stderr"], result["uploaded"]) == ("succeeded", "", 1)
     assert result["stdout"].endswith("/work\nran\n" if under else "/home\nran\n")
     assert daemon.uploaded() == {(f"{ODD}/out/all", ""): b"a\nc\nvolume\n"}
     assert (source / "f").exists()

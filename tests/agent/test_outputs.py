@@ -34,7 +34,7 @@ def test_patterns_match_as_in_a_shell(runs, daemon):
 
 def test_a_missing_output_fails_the_job_and_only_what_is_always_wanted_goes(runs, daemon):
     result = runs("touch log other", outputs=["lacking", "*.csv", "other", ALWAYS])
-    assert (result["outcome"], result["exit_code"], result["uploaded"]) == ("failed", 0, True)
+    assert (result["outcome"], result["exit_code"], result["uploaded"]) == ("failed", 0, 1)
     assert "lacking is missing" in result["message"]
     assert "*.csv matches nothing" in result["message"]
     assert "transfer_failed" not in result
@@ -51,7 +51,7 @@ def test_an_optional_output_and_an_empty_directory_need_no_files(runs):
 def test_after_a_failure_nothing_is_required(runs, daemon, end, outcome):
     outputs = ["other", ALWAYS, {"path": "lacking", "always": True}]
     result = runs(f"touch log other; {end}", order={"max_runtime": 1}, outputs=outputs)
-    assert (result["outcome"], result["uploaded"]) == (outcome, True)
+    assert (result["outcome"], result["uploaded"]) == (outcome, 1)
     assert "lacking" not in (result["message"] or "")
     assert set(daemon.uploaded()) == {("log", "")}
 

@@ -182,7 +182,7 @@ class Counterpart:
         return self.listings.get(path)
 
     def _read(self, path, name, version, offset, length):
-        if self.route == "link":
+        if self.route != "presigned":
             data = self.bucket.objects[f"/{version}"][offset : offset + length]
             return {"data": base64.b64encode(data).decode()}
         headers = {"If-Match": f'"{version}"'}
