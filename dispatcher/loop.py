@@ -71,7 +71,7 @@ class Loop:
         self._mail = asyncio.Event()
         self._acquainted = asyncio.Event()
         self._intake = LogIntake(logs, lambda id: self.watchers.wake([id]))
-        data = self._intake, Depot(config, store, history), self._wanted
+        data = self._intake, Depot(config, store, history), self._wanted, self._awaits_copies
         self._fleet = Fleet(
             Services(store.identity, *data, self.tell, self.ask, telemetry.count_call)
         )
@@ -110,6 +110,9 @@ class Loop:
     def _wanted(self, id: str) -> Attempt | None:
         attempt = self.core.state.attempts.get(id)
         return attempt if attempt and wanted_by(self.core.state, attempt) else None
+
+    def _awaits_copies(self, job: str) -> bool:
+        return job in self.core.state.deliveries
 
     def _post(self, letter: _Letter) -> None:
         self._inbox.append(letter)

@@ -55,7 +55,11 @@ class Delivery:
             if parcels is not None:
                 found.append((output, parcels))
             elif required and not output["optional"]:
-                lack = "matches nothing" if split_pattern(path)[1] else "is missing"
+                lack = (
+                    "matches nothing as a pattern ([[] is a plain [)"
+                    if split_pattern(path)[1]
+                    else "is missing"
+                )
                 complaints.append(f"The output {path} {lack}; write it, or mark it optional.")
         if complaints:
             result = with_failure(result, printable(" ".join(complaints[:_MOST_COMPLAINTS])))

@@ -24,6 +24,7 @@ def record(
         number=container.attempts,
         worker=worker.id,
         instance_type=worker.type_name,
+        arch=worker.hardware.arch,
         shape=container.shape,
         gpus=gpus,
         price=worker.offer.price * worker.hardware.share_of(container.shape),

@@ -93,6 +93,8 @@ class Core:
                 reuse.resolved(state, event)
             case events.Published():
                 publishing.published(state, event)
+            case events.Hindered():
+                publishing.hindered(state, event)
             case events.Delivered():
                 reuse.delivered(state, event)
             case _:
@@ -179,15 +181,17 @@ class Core:
         state = self.state
 
         def in_time(job: str) -> bool:
-            """Once outputs are being published there is nothing left to stop."""
+            """Once a winner is committed there is nothing left to stop."""
             container = state.container_of.get(job)
-            return container.id not in state.publishing if container else job in state.unbound
+            return container.id not in state.publishing if container else state.is_unfinished(job)
 
         found = list(filter(in_time, dict.fromkeys(ids)))
 
         def cancel(job: str) -> None:
             if job in state.unbound:
                 dependencies.cancel(state, job, jobs.CANCELLED)
+            elif job in state.deliveries:
+                reuse.cancel_delivery(state, job)
             else:
                 jobs.cancel(state, job)
 

@@ -4,7 +4,7 @@ Each effect can be derived from stored state, and is harmless to repeat.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dispatcher.model.records import PendingLaunch
@@ -119,6 +119,8 @@ class Resolve:
     """Pin a job that is ready, unless it is pinned, and look for an identical success."""
 
     job: str
+    party: int = field(default=0, compare=False)
+    """The same for jobs that would stand in one line in the queue."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -246,6 +246,15 @@ class Delivered:
     error: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Hindered:
+    """A store fails for now, and the call on it will be made again."""
+
+    subject: str
+    """The container whose outputs are being published, or the job that awaits copies."""
+    error: str
+
+
 FromWorker = (
     HostKeyProved
     | BootFailed
@@ -258,7 +267,7 @@ FromWorker = (
     | AttemptEnded
     | Cached
 )
-FromStorage = Resolved | Published | Delivered
+FromStorage = Resolved | Published | Delivered | Hindered
 FromDriver = OffersListed | InstancesListed | Launched | ConsoleRead
 FromUser = Submitted | Cancelled | Reprioritised | WorkerCommand | PoolCommand
 Event = FromWorker | FromStorage | FromDriver | FromUser | Configured | WindDown | Tick

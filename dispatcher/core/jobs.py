@@ -66,7 +66,7 @@ def cancel(state: State, job: str) -> None:
 def reprioritise(state: State, job: str, priority: int) -> None:
     container = state.container_of.get(job)
     if container is None:
-        raise Refused(f"job {job} has ended, so its priority cannot change")
+        raise Refused(f"job {job} has no more to run, so its priority cannot change")
     state.changes.jobs[job] = JobStatus(container.state, priority)
     if container.share:
         container.share.reprioritise(job, priority)

@@ -3,7 +3,7 @@
 from dispatcher.core import jobs, reuse
 from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import Publish
-from dispatcher.core.events import Published
+from dispatcher.core.events import Hindered, Published
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container, Delivery
 from dispatcher.model.states import JobState, Outcome, Phase, Reason
@@ -32,6 +32,7 @@ def published(state: State, event: Published) -> None:
     if (attempt := state.publishing.pop(event.container, None)) is None:
         return
     container = state.containers[event.container]
+    state.hindrances.pop(container.id, None)
     attempt.phase = Phase.ENDED
     state.changes.attempts[attempt.id] = attempt
     if event.job:
@@ -42,6 +43,13 @@ def published(state: State, event: Published) -> None:
         jobs.finish(state, container, JobState.FAILED, reason, attempt.exit_code)
     else:
         fail_lead(state, container, attempt, Reason("publish_failed", str(event.error)))
+
+
+def hindered(state: State, event: Hindered) -> None:
+    if event.subject in state.publishing or event.subject in state.deliveries:
+        if not state.hindrances:
+            state.notice("outputs cannot be published; trying again", "warning", error=event.error)
+        state.hindrances[event.subject] = event.error
 
 
 def fail_lead(state: State, container: Container, attempt: Attempt, reason: Reason) -> None:
@@ -56,6 +64,7 @@ def fail_lead(state: State, container: Container, attempt: Attempt, reason: Reas
             jobs.end(state, job, JobStatus(JobState.FAILED, need.priority, *ending))
             state.notice("job failed", job=job, reason=reason.message)
         else:
+            need.let_down += 1
             reuse.resolve_again(state, job, need)
 
 

@@ -8,6 +8,9 @@ from dispatcher.core.state import State
 from dispatcher.model.records import Container, Delivery, Need
 from dispatcher.model.states import JobState, Outcome, Reason
 
+MOST_LET_DOWNS = 2
+"""Then a job runs by itself. A sweep whose URLs are all wrong would else fail one job at a time."""
+
 
 def ready(state: State, job: str, need: Need) -> str | None:
     """Returns its container, if that is known at once."""
@@ -21,7 +24,7 @@ def resolve(state: State, job: str, need: Need) -> None:
     need.gate = None
     state.unbound[job] = need
     state.resolving[job] = state.successes
-    state.effects.append(Resolve(job))
+    state.effects.append(Resolve(job, hash((need.shape, need.priority))))
 
 
 def resolve_again(state: State, job: str, need: Need) -> None:
@@ -61,7 +64,7 @@ def resolved(state: State, event: Resolved) -> None:
         state.changes.bindings[job] = container
         deliver(state, job, Delivery(need, container, JobState.SUCCEEDED, 0, None, saved))
         state.notice("job resolved", job=job, result="success", container=container)
-    elif key and (found := _under_way(state, key, need)):
+    elif key and need.let_down < MOST_LET_DOWNS and (found := _under_way(state, key, need)):
         state.changes.bindings[job] = found.id
         jobs.join(state, found, job, need)
         state.notice("job resolved", job=job, result="shared", container=found.id)
@@ -90,6 +93,7 @@ def _may_join(need: Need, container: Container) -> bool:
         (ours.spot == theirs.spot or flexible)
         and ours.max_runtime == theirs.max_runtime
         and (ours.pools, ours.labels) == (theirs.pools, theirs.labels)
+        and ours.arch in (None, theirs.arch)
     )
 
 
@@ -101,8 +105,15 @@ def deliver(state: State, job: str, delivery: Delivery) -> None:
     state.effects.append(Deliver(job, delivery.container))
 
 
+def cancel_delivery(state: State, job: str) -> None:
+    priority = state.deliveries.pop(job).need.priority
+    state.hindrances.pop(job, None)
+    jobs.end(state, job, JobStatus(JobState.CANCELLED, priority, state.now, None, jobs.CANCELLED))
+
+
 def delivered(state: State, event: Delivered) -> None:
     job = event.job
+    state.hindrances.pop(job, None)
     if (delivery := state.deliveries.pop(job, None)) is None:
         return
     final, reason = delivery.final, delivery.reason

@@ -79,6 +79,8 @@ class State:
         self.deliveries: dict[str, Delivery] = {}
         self.publishing: dict[str, Attempt] = {}
         """By container, the winners whose outputs are being published."""
+        self.hindrances: dict[str, str] = {}
+        """What keeps a publication or a delivery waiting, by its container or job."""
         self.sharable: dict[str, list[Container]] = {}
         """By key."""
         self.successes = 0

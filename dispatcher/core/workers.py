@@ -51,7 +51,7 @@ def link_up(state: State, worker: Worker, event: LinkUp) -> None:
     if booting and worker.mode is not WorkerMode.HOLD and (defect := _defect(worker)):
         fail_boot(state, worker, defect)
         return
-    worker.idle_since = state.now
+    worker.idle_since, worker.cached = state.now, {}
     enter(state, worker, WorkerState.READY)
     if isinstance(worker.endpoint, SshEndpoint):
         state.pools[worker.pool].heard_at = state.now

@@ -1,6 +1,7 @@
 """Calls AWS on behalf of jobs, with the daemon's own credentials."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,11 @@ def about(subject: object) -> Iterator[None]:
             raise Missing(f"{what} does not exist.") from None
         if status == 412:
             raise DataError(f"{subject} changed while it was being read.") from None
+        if code == "403":  # A reply to HEAD has no words.
+            raise DataError(
+                f"The dispatcher's credentials are refused for {subject}. "
+                "Without s3:ListBucket, a key that is missing looks the same."
+            ) from None
         passing = status >= 500 or status == 429 or any(word in code for word in _PASSING)
         raise (Transient if passing else DataError)(
             f"{error.operation_name} for {subject} failed: {said.rstrip('.')} ({code})."
@@ -69,14 +75,21 @@ class Clients:
         session = boto3.Session(region_name=region or access.region, profile_name=access.profile)
         if session.get_credentials() is None:  # A client that found none would never look again.
             raise exceptions.NoCredentialsError
-        # Left to itself, it presigns with a version that newer buckets refuse.
-        signing = Config(signature_version="s3v4") if self._service == "s3" else Config()
-        return session.client(
-            self._service,
-            session.region_name or "us-east-1",
-            endpoint_url=access.endpoint_url,
-            config=_CONFIG.merge(signing),
-        )
+
+        def client(**more: Any) -> Any:
+            where = session.region_name or "us-east-1"
+            config = _CONFIG.merge(Config(**more))
+            return session.client(
+                self._service, where, endpoint_url=access.endpoint_url, config=config
+            )
+
+        if self._service != "s3":
+            return client()
+        # Left to itself, it presigns with a version and for a host that newer regions refuse.
+        plain = client(signature_version="s3v4")
+        if not re.fullmatch(r"https://s3[\w.-]*\.amazonaws\.com(\.cn)?", plain.meta.endpoint_url):
+            return plain
+        return client(signature_version="s3v4", s3={"addressing_style": "virtual"})
 
 
 def region_of(client: Any, bucket: str) -> str | None:

@@ -58,7 +58,10 @@ class Backend(Protocol):
     def write(self, place: Place, handle: str, size: int, part: int, data: bytes) -> None:
         """Parts count from 1."""
 
-    def publish(self, place: Place, handle: str, size: int, sha256: str) -> None:
-        """Raises `Missing` if the handle has been published or discarded."""
+    def publish(self, place: Place, handle: str, size: int, sha256: str) -> str | None:
+        """Returns its tag, if that is all that ties it to its SHA-256.
+
+        Raises `Missing` if the handle has been published or discarded.
+        """
 
     def discard(self, place: Place, handle: str) -> None: ...

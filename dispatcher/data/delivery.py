@@ -1,7 +1,8 @@
 """Puts outputs at their destinations: a winner's uploads, or copies of an identical job's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from sqlalchemy import Select
 
@@ -17,6 +18,8 @@ from dispatcher.model.places import parse_url
 from dispatcher.store import pins
 from dispatcher.store.uploads import Upload
 
+_REMEMBERED = 10_000
+
 Copy = Sequence[tuple[OutputFile, Entry]]
 
 
@@ -24,58 +27,82 @@ async def publish(depot: Depot, threads: Threads, order: Publish) -> Published:
     uploads = await threads(depot.staging.uploads.outputs_of, order.attempt)
     if len(uploads) != order.files:
         raise DataError("The record of its uploads was lost, as when a backup is restored.")
-    await each(lambda upload: threads(depot.staging.publish, upload), uploads)
-    files = [OutputFile(u.output or "", u.name, u.url, u.size, u.sha256) for u in uploads]
+    _check_apart(uploads)
+    files = await each(lambda upload: threads(depot.staging.publish, upload), uploads)
     return Published(order.container, uploads[0].job, files)
 
 
+def _check_apart(files: Sequence[Upload | OutputFile]) -> None:
+    sources: dict[str, str | None] = {}
+    for file in files:
+        if (other := sources.setdefault(file.url, file.output)) != file.output:
+            raise DataError(
+                f"The outputs {other} and {file.output} both go to {file.url}; move one."
+            )
+
+
 async def intact_copy(
-    depot: Depot, threads: Threads, holders: Select[str, str]
+    depot: Depot, threads: Threads, key: str, holders: Select[str, str]
 ) -> tuple[str, Copy] | None:
-    """The first of these jobs whose outputs are unchanged and may be read, by its container."""
+    """One of these jobs' outputs that are unchanged and may be read, with its container."""
 
     async def check(file: OutputFile) -> tuple[OutputFile, Entry]:
         if entry := await threads(depot.storage.holds, parse_url(file.url), file.sha256):
             return file, entry
         raise DataError(f"{file.url} has changed.")
 
-    after, spoilt = "", set()
-    while holder := await threads(depot.history.ask, pins.next_of, holders, after):
-        after, container = holder
-        files = tuple(await threads(depot.history.ask, pins.outputs_of, after))
-        try:
-            if hash(files) not in spoilt:  # Runs of one pipeline all name the same files.
-                return container, await each(check, files)
-        except Transient:
-            raise
-        except DataError:
-            spoilt.add(hash(files))
+    spoilt = set()
+    # Or else each job of a sweep would go through all the runs that have been deleted.
+    for start in dict.fromkeys([depot.last_intact.get(key, ""), ""]):
+        after = start
+        while holder := await threads(depot.history.ask, pins.next_of, holders, after):
+            files = tuple(await threads(depot.history.ask, pins.outputs_of, holder[0]))
+            try:
+                if hash(files) not in spoilt:  # Runs of one pipeline all name the same files.
+                    copy = await each(check, files)
+                    if len(depot.last_intact) > _REMEMBERED:
+                        depot.last_intact.clear()
+                    depot.last_intact[key] = after
+                    return holder[1], copy
+            except Transient:
+                raise
+            except DataError:
+                spoilt.add(hash(files))
+            after = holder[0]
     return None
 
 
-async def deliver(depot: Depot, threads: Threads, order: Deliver) -> Delivered:
+async def deliver(
+    depot: Depot, threads: Threads, order: Deliver, wanted: Callable[[], bool]
+) -> Delivered:
     work = await threads(depot.history.work_of_job, order.job)
-    if not work.spec.outputs:
+    if not (work.spec.outputs and wanted()):
         return Delivered(order.job)
     assert work.pin and work.pin.key
-    holders = pins.holders(work.pin.key, order.container)
-    if (found := await intact_copy(depot, threads, holders)) is None:
+    look = partial(
+        intact_copy, depot, threads, work.pin.key, pins.holders(work.pin.key, order.container)
+    )
+    if (found := await look()) is None:
         return Delivered(order.job, None)
     outputs = {bare(output.path): output for output in work.spec.outputs}
     files = [replace(f, url=str(outputs[f.output].destination(f.name))) for f, _ in found[1]]
+    _check_apart(files)
     try:
-        await _copy(depot, threads, order.job, files, found[1])
+        staged, there = await _stage_copies(depot, threads, order.job, files, found[1])
     except DataError:
-        if await intact_copy(depot, threads, holders) != found:
+        if await look() != found:
             raise Transient("The outputs that it was copying changed meanwhile.") from None
         raise
-    return Delivered(order.job, files)
+    if not wanted():
+        return Delivered(order.job, None)
+    copied = await each(lambda upload: threads(depot.staging.publish, upload), staged)
+    return Delivered(order.job, there + copied)
 
 
-async def _copy(
+async def _stage_copies(
     depot: Depot, threads: Threads, job: str, files: Sequence[OutputFile], sources: Copy
-) -> None:
-    """One that is there already is left alone. None is published until all are staged."""
+) -> tuple[list[Upload], list[OutputFile]]:
+    """Also returns those that are there already."""
     storage, staging = depot.storage, depot.staging
     there = await each(lambda f: threads(storage.holds, parse_url(f.url), f.sha256), files)
     wanted = [
@@ -95,4 +122,7 @@ async def _copy(
         storage.fill(parse_url(upload.url), upload.handle, parse_url(file.url), entry)
 
     await each(lambda index: threads(fill, index), range(len(staged)))
-    await each(lambda upload: threads(staging.publish, upload), staged)
+    kept = zip(files, there, strict=True)
+    return staged, [
+        replace(f, tag=e.tag if f.url.startswith("s3:") else None) for f, e in kept if e
+    ]

@@ -16,6 +16,7 @@ from dispatcher.data.storage import identity_of
 from dispatcher.model.data import bare
 from dispatcher.model.places import ImageName, Place, parse_url
 from dispatcher.model.records import Attempt
+from dispatcher.store import pins
 from dispatcher.store.history import Work
 from dispatcher.store.uploads import Upload
 
@@ -97,16 +98,25 @@ class Desk:
         pool = self._depot.rules.pools.get(self._pool)
         return "shared" if pool and pool.shared_filesystem else "link"
 
+    def _checkpoint(self, attempt: Attempt) -> Place:
+        """It stays where it began, whichever jobs of a shared container leave."""
+        history = self._depot.history
+        if spec := history.work_of_job(
+            history.ask(pins.founder, attempt.container)
+        ).spec.checkpoint:
+            return spec.place(attempt.container)
+        raise DataError("The job has no checkpoint.")
+
     def _source(self, attempt: Attempt, work: Work, path: str | None) -> Place:
-        if path is None and work.spec.checkpoint:
-            return work.spec.checkpoint.place(attempt.container)
+        if path is None:
+            return self._checkpoint(attempt)
         for entry in work.spec.inputs:
             if entry.url and bare(entry.path) == path:
                 return parse_url(entry.url)
         raise DataError(f"The job has no input at {path}.")
 
     async def _listing(self, attempt: Attempt, work: Work, path: str | None) -> Listing | None:
-        place, storage = self._source(attempt, work, path), self._depot.storage
+        place, storage = await self._threads(self._source, attempt, work, path), self._depot.storage
         versions = work.pin.versions if work.pin else None
         pinned = versions.inputs.get(path or "") if versions else None
         handle = versions.handles.get(path or "") if versions else None
@@ -170,8 +180,8 @@ class Desk:
         for file in files:
             if file.output in outputs:
                 place = outputs[file.output].destination(file.name)
-            elif file.output is None and work.spec.checkpoint and len(files) == 1:
-                place = work.spec.checkpoint.place(attempt.container)
+            elif file.output is None and len(files) == 1:
+                place = await self._threads(self._checkpoint, attempt)
                 unfinished = await self._threads(staging.uploads.checkpoints_of, attempt.id)
                 await staging.discard(self._threads, unfinished)
             else:

@@ -110,8 +110,9 @@ class Files:
         return Entry("", facts.st_size, _version(facts), sha256, f"{path} {_version(facts)}")
 
     def below(self, place: Place) -> list[Entry] | None:
-        if not self.real(place).is_dir():
-            return None
+        with _about(place):
+            if not self.real(place).is_dir():
+                return None
         found: list[Entry] = []
         pending: list[tuple[str, tuple[Path, ...]]] = [("", ())]
         for count, (folder, above) in enumerate(pending):
@@ -141,11 +142,12 @@ class Files:
     def stage(self, place: Place, sha256: str) -> str:
         """Beside the nearest thing that exists, since a rename stays on one file system."""
         path = self.real(place)
-        if path.is_dir():
-            raise DataError(f"{place} is a directory; end the url with / to put a file in it.")
-        nearest = next(parent for parent in path.parents if parent.exists())
-        if not nearest.is_dir():
-            raise DataError(f"{place} cannot be made, since {nearest} is a file.")
+        with _about(place):
+            if path.is_dir():
+                raise DataError(f"{place} is a directory; end the url with / to put a file in it.")
+            nearest = next(parent for parent in path.parents if parent.exists())
+            if not nearest.is_dir():
+                raise DataError(f"{place} cannot be made, since {nearest} is a file.")
         return str(self.real(Place("file", "", f"{nearest}/{STAGED}{secrets.token_hex(12)}")))
 
     def part_size(self, size: int) -> int:

@@ -89,14 +89,14 @@ class Pinning:
         if key is None:
             return Resolved(job, pin=fresh)
         user = None if self._depot.settings.reuse.across_users else work.user
-        success = None
+        alike, success = (key, user, work.spec.resources.arch), None
         with contextlib.suppress(DataError):
-            success = await self._once((key, user), since, lambda: self._success(key, user))
+            success = await self._once(alike, since, lambda: self._success(*alike))
         return Resolved(job, f"{key} {user}" if user else key, success, fresh)
 
-    async def _success(self, key: str, user: str | None) -> Success | None:
-        history = self._depot.history
-        if found := await intact_copy(self._depot, self._threads, pins.successes(key, user)):
+    async def _success(self, key: str, user: str | None, arch: str | None) -> Success | None:
+        history, candidates = self._depot.history, pins.successes(key, user, arch)
+        if found := await intact_copy(self._depot, self._threads, key, candidates):
             return Success(found[0], await self._threads(history.ask, pins.cost_of, found[0]))
         return None
 

@@ -54,7 +54,7 @@ class S3:
             return str(self._client(place).generate_presigned_url(operation, parameters, URL_LIFE))
 
     def find(self, place: Place, hashed: bool) -> Entry | None:
-        """It has a SHA-256 only if we wrote it."""
+        """Its SHA-256 is only what its metadata claims, which an edit may have kept."""
         if place.is_directory:
             return None
         try:
@@ -65,7 +65,7 @@ class S3:
         claimed = {key.lower(): value for key, value in head["Metadata"].items()}.get(_DIGEST, "")
         sha256 = claimed if re.fullmatch("[0-9a-f]{64}", claimed) else None
         version = f"{head['ETag']} {id}".strip()
-        return Entry("", head["ContentLength"], version, sha256, head["ETag"], bool(id))
+        return Entry("", head["ContentLength"], version, sha256, head["ETag"].strip('"'), bool(id))
 
     def below(self, place: Place) -> list[Entry] | None:
         prefix = place.below("_").path[:-1]
@@ -74,7 +74,7 @@ class S3:
             exists = True
             if not item["Key"].endswith("/"):  # Consoles make those, to stand for folders.
                 name = item["Key"].removeprefix(prefix)
-                found.append(Entry(name, item["Size"], item["ETag"], None, item["ETag"]))
+                found.append(Entry(name, item["Size"], item["ETag"], None, item["ETag"].strip('"')))
             if len(found) > MOST_FILES:
                 raise DataError(f"{place} holds over {MOST_FILES:,} files; pack them in one.")
         return found if exists else None
@@ -119,14 +119,13 @@ class S3:
             where = {"UploadId": handle, "PartNumber": part, "CopySource": origin}
             self._call("upload_part_copy", place, **where, **choice)
 
-    def publish(self, place: Place, handle: str, size: int, sha256: str) -> None:
+    def publish(self, place: Place, handle: str, size: int, sha256: str) -> str:
         parts = list(self._pages("list_parts", place, "Parts", Key=place.path, UploadId=handle))
         if not parts or sum(part["Size"] for part in parts) != size:
             raise DataError(f"What arrived for {place} is not what the worker sent.")
         chosen = [{key: part[key] for key in ("PartNumber", "ETag")} for part in parts]
-        self._call(
-            "complete_multipart_upload", place, UploadId=handle, MultipartUpload={"Parts": chosen}
-        )
+        whole = {"UploadId": handle, "MultipartUpload": {"Parts": chosen}}
+        return str(self._call("complete_multipart_upload", place, **whole)["ETag"]).strip('"')
 
     def discard(self, place: Place, handle: str) -> None:
         with contextlib.suppress(Missing):

@@ -10,6 +10,7 @@ import structlog
 from dispatcher.data.blocking import Threads, each
 from dispatcher.data.contract import DataError
 from dispatcher.data.storage import Storage
+from dispatcher.model.data import OutputFile
 from dispatcher.model.places import Place, parse_url
 from dispatcher.model.sameness import digest
 from dispatcher.store.uploads import Upload, Uploads
@@ -56,8 +57,11 @@ class Staging:
         known |= {upload.id: upload for upload in begun}
         return [known[upload.id] for upload in wanted]
 
-    def publish(self, upload: Upload) -> None:
-        self.storage.publish(parse_url(upload.url), upload.handle, upload.size, upload.sha256)
+    def publish(self, upload: Upload) -> OutputFile:
+        tag = self.storage.publish(parse_url(upload.url), upload.handle, upload.size, upload.sha256)
+        return OutputFile(
+            upload.output or "", upload.name, upload.url, upload.size, upload.sha256, tag
+        )
 
     async def discard(self, threads: Threads, uploads: Sequence[Upload]) -> None:
         """One that its store will not let go of stays on record, for the next time."""

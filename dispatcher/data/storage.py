@@ -10,6 +10,8 @@ from dispatcher.data.files import Files
 from dispatcher.data.s3 import S3
 from dispatcher.model.places import Place
 from dispatcher.model.sameness import digest
+from dispatcher.store import pins
+from dispatcher.store.history import History
 
 
 def identity_of(entries: Sequence[Entry]) -> str:
@@ -18,8 +20,8 @@ def identity_of(entries: Sequence[Entry]) -> str:
 
 
 class Storage:
-    def __init__(self, settings: StorageSection) -> None:
-        self.settings = settings
+    def __init__(self, settings: StorageSection, history: History) -> None:
+        self.settings, self._history = settings, history
         self.files, self.s3 = Files(settings.file_roots), S3(settings.s3)
 
     def backend(self, place: Place) -> Backend:
@@ -31,16 +33,24 @@ class Storage:
     def holder(self, place: Place) -> Backend:
         return self.s3 if place.scheme == "s3" else self.files
 
+    def find(self, place: Place, hashed: bool) -> Entry | None:
+        """An object's claim to a SHA-256 is believed only if we published it with that ETag."""
+        entry = self.backend(place).find(place, hashed)
+        if entry and entry.sha256 and place.scheme == "s3":
+            vouched = self._history.ask(pins.was_published, entry.sha256, entry.tag)
+            return entry if vouched else replace(entry, sha256=None)
+        return entry
+
     async def listing(self, threads: Threads, place: Place, hashed: bool) -> list[Entry]:
         """One entry with no name, if it is a file."""
         backend = self.backend(place)
-        if entry := await threads(backend.find, place, hashed):
+        if entry := await threads(self.find, place, hashed):
             return [entry]
         if (entries := await threads(backend.below, place)) is None:
             raise Missing(f"{place} does not exist.")
 
         async def look_closer(listed: Entry) -> Entry:
-            if entry := await threads(backend.find, place.below(listed.name), True):
+            if entry := await threads(self.find, place.below(listed.name), True):
                 return replace(entry, name=listed.name)
             raise DataError(f"{place.below(listed.name)} vanished while it was being read.")
 
@@ -52,18 +62,20 @@ class Storage:
         return await each(look_closer, entries) if hashed else entries
 
     def holds(self, place: Place, sha256: str) -> Entry | None:
-        entry = self.backend(place).find(place, True)
+        entry = self.find(place, True)
         return entry if entry and entry.sha256 == sha256 else None
 
-    def publish(self, place: Place, handle: str, size: int, sha256: str) -> None:
-        """Harmless to repeat."""
+    def publish(self, place: Place, handle: str, size: int, sha256: str) -> str | None:
+        """Harmless to repeat. Returns its tag."""
         try:
-            self.backend(place).publish(place, handle, size, sha256)
+            return self.backend(place).publish(place, handle, size, sha256)
         except Missing:
-            if not self.holds(place, sha256):
+            entry = self.backend(place).find(place, True)
+            if not entry or (entry.size, entry.sha256) != (size, sha256):
                 raise DataError(
                     f"The upload for {place} was removed before it was published."
                 ) from None
+            return entry.tag if place.scheme == "s3" else None
 
     def fill(self, place: Place, handle: str, source: Place, entry: Entry) -> None:
         """With a copy of the source."""

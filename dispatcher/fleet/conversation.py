@@ -12,6 +12,7 @@ from dispatcher.data.contract import DataError, Transient
 from dispatcher.data.desk import Desk
 from dispatcher.fleet import messages, orders
 from dispatcher.fleet.services import Services
+from dispatcher.fleet.shipping import in_words
 from dispatcher.fleet.streams import LinkError, Stream
 from dispatcher.model.records import Attempt
 from dispatcher.model.states import Outcome
@@ -84,8 +85,8 @@ class Conversation:
     async def _answer(self, ask: messages.Ask) -> None:
         try:
             reply: protocol.Reply = {"answer": await self._desk.answer(ask.attempt, ask.question)}
-        except (DataError, StoreError) as error:
-            reply = {"error": str(error), "retry": isinstance(error, Transient | StoreError)}
+        except Exception as error:
+            reply = {"error": in_words(error), "retry": isinstance(error, Transient | StoreError)}
         self._write("answer", serial=ask.serial, **reply)
         self._flush()
         with contextlib.suppress(OSError):

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import random
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import structlog
 
 from dispatcher.core import effects, events
 from dispatcher.data import delivery
-from dispatcher.data.blocking import Threads, insist
-from dispatcher.data.contract import DataError
+from dispatcher.data.blocking import Threads
+from dispatcher.data.contract import DataError, Transient
 from dispatcher.data.pinning import Pinning
+from dispatcher.fleet.lanes import Lane, Spawn
 from dispatcher.fleet.services import Services
 from dispatcher.model.sameness import Pin
 from dispatcher.store.database import StoreError
@@ -25,69 +25,68 @@ PUBLISHING_PATIENCE = 3600.0
 """With a store that does not answer. The work is done, so it is worth a long wait."""
 SWEEP_INTERVAL = 300.0
 
-Spawn = Callable[[Coroutine[Any, Any, None]], object]
-
-
-class _Lane:
-    """A queue that a few tasks work through, since a sweep may bring 100,000 calls at once."""
-
-    def __init__(self, width: int, spawn: Spawn) -> None:
-        self._free, self._spawn = width, spawn
-        self._waiting: deque[Callable[[], Awaitable[None]]] = deque()
-
-    def add(self, work: Callable[[], Awaitable[None]]) -> None:
-        self._waiting.append(work)
-        if self._free:
-            self._free -= 1
-            self._spawn(self._work())
-
-    async def _work(self) -> None:
-        while self._waiting:
-            await self._waiting.popleft()()
-        self._free += 1
+LONGEST_PAUSE = 60.0
 
 
 class Shipping:
     def __init__(self, services: Services, spawn: Spawn) -> None:
-        self._services, self._depot = services, services.depot
+        self._services, self._depot, self._spawn = services, services.depot, spawn
         self._threads, self._pinning = Threads(64), Pinning(services.depot)
-        self._resolves, self._publications, self._copies = (_Lane(32, spawn) for _ in range(3))
+        self._resolves, self._publications, self._copies = (Lane(32, spawn) for _ in range(3))
         self._untidy = asyncio.Event()
         spawn(self._sweep())
 
     def perform(self, call: effects.StorageCall) -> None:
         match call:
             case effects.Resolve():
-                self._resolves.add(partial(self._resolve, call.job, time.monotonic()))
-            case effects.Publish():
-                self._publications.add(partial(self._publish, call))
-            case effects.Deliver():
-                self._copies.add(partial(self._deliver, call))
+                self._resolves.add(call.party, partial(self._resolve, call.job, time.monotonic()))
+            case effects.Publish() | effects.Deliver():
+                self._lane(call).add(call.container, partial(self._try, call, None))
             case effects.DiscardUploads():
                 self._untidy.set()
+
+    def _lane(self, call: effects.Publish | effects.Deliver) -> Lane:
+        return self._publications if isinstance(call, effects.Publish) else self._copies
 
     async def _resolve(self, job: str, since: float) -> None:
         try:
             event = await self._pinning.resolve(job, since)
         except Exception as error:
-            event = events.Resolved(job, pin=Pin(problem=_words(error)))
+            event = events.Resolved(job, pin=Pin(problem=in_words(error)))
         self._services.tell(event)
 
-    async def _publish(self, call: effects.Publish) -> None:
+    async def _try(
+        self, call: effects.Publish | effects.Deliver, failing_since: float | None
+    ) -> None:
+        event: events.Published | events.Delivered
+        publishes = isinstance(call, effects.Publish)
+        subject = call.container if isinstance(call, effects.Publish) else call.job
         try:
-            work = partial(delivery.publish, self._depot, self._threads, call)
-            event = await insist(PUBLISHING_PATIENCE, work)
+            if isinstance(call, effects.Publish):
+                event = await delivery.publish(self._depot, self._threads, call)
+            else:
+                wanted = partial(self._services.awaits_copies, call.job)
+                event = await delivery.deliver(self._depot, self._threads, call, wanted)
         except Exception as error:
-            event = events.Published(call.container, error=_words(error))
-        await self._conclude(event, call.attempt)
+            since = failing_since or time.monotonic()
+            if (
+                isinstance(error, Transient | StoreError)
+                and time.monotonic() < since + PUBLISHING_PATIENCE
+            ):
+                self._services.tell(events.Hindered(subject, str(error)))
+                self._spawn(self._later(call, since))
+                return
+            event = (events.Published if publishes else events.Delivered)(
+                subject, error=in_words(error)
+            )
+        await self._conclude(event, call.attempt if isinstance(call, effects.Publish) else call.job)
 
-    async def _deliver(self, call: effects.Deliver) -> None:
-        try:
-            work = partial(delivery.deliver, self._depot, self._threads, call)
-            event = await insist(PUBLISHING_PATIENCE, work)
-        except Exception as error:
-            event = events.Delivered(call.job, error=_words(error))
-        await self._conclude(event, call.job)
+    async def _later(self, call: effects.Publish | effects.Deliver, since: float) -> None:
+        """It holds no place in its lane meanwhile, and all that have failed are then one party."""
+        await asyncio.sleep(
+            random.uniform(0.25, 1) * min(LONGEST_PAUSE, 1 + time.monotonic() - since)
+        )
+        self._lane(call).add(None, partial(self._try, call, since))
 
     async def _conclude(self, event: events.Published | events.Delivered, owner: str) -> None:
         """The uploads stay on record until the end is committed, for a restart to publish again."""
@@ -111,7 +110,7 @@ class Shipping:
                     await self._untidy.wait()
 
 
-def _words(error: Exception) -> str:
+def in_words(error: Exception) -> str:
     """Whatever went wrong, the job must not wait for ever."""
     if isinstance(error, DataError):
         return str(error)

@@ -130,6 +130,8 @@ class OutputFile:
     url: str
     size: int
     sha256: str
+    tag: str | None = None
+    """Its ETag, in S3."""
 
 
 def check_layout(
@@ -146,6 +148,11 @@ def check_layout(
             if path in seen:
                 raise ValueError(f"{quote(path)} is named twice; give each its own path")
             seen.add(path)
+    for path in (path for path in kept if not path.endswith("/")):
+        if re.fullmatch(r"/[^/]*[.*?][^/]*", whole(path)):
+            raise ValueError(
+                f"no file can be taken from / itself; put {quote(path)} in a directory"
+            )
     mounted = set(map(whole, volumes))
     for path in map(whole, (*placed, *kept)):
         parts = path.split("/")

@@ -77,6 +77,8 @@ class Need:
     reuse: bool = False
     gate: Gate | None = None
     """While it waits for other jobs."""
+    let_down: int = 0
+    """How often a container that it shared has failed for the sake of another job's URLs."""
 
 
 @dataclass(slots=True, eq=False)
@@ -130,6 +132,7 @@ class Attempt:
     number: int
     worker: str
     instance_type: str
+    arch: str = "amd64"
     shape: Shape
     gpus: tuple[str, ...]
     price: float

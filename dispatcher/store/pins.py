@@ -15,7 +15,7 @@ from dispatcher.store.schema import attempts, containers, jobs, outputs, pins
 
 _PIN = TypeAdapter(Pin)
 _PINS = upserting(pins, "job key pin")
-_OUTPUTS = inserting(outputs, "job output name url size sha256", "ON CONFLICT DO NOTHING")
+_OUTPUTS = inserting(outputs, "job output name url size sha256 tag", "ON CONFLICT DO NOTHING")
 
 _COMPARED = 50
 """How many earlier containers of its app a job is compared with, and among how many jobs."""
@@ -40,6 +40,10 @@ def outputs_of(db: Connection, job: str) -> list[OutputFile]:
     return [OutputFile(*row[1:]) for row in db.execute(query)]
 
 
+def was_published(db: Connection, sha256: str, tag: str | None) -> bool:
+    return bool(db.scalar(select(exists().where(outputs.c.tag == tag, outputs.c.sha256 == sha256))))
+
+
 def holders(key: str, container: str | None = None) -> Select[str, str]:
     """The jobs with this key that have had their container's outputs published, and its id.
 
@@ -56,12 +60,16 @@ def holders(key: str, container: str | None = None) -> Select[str, str]:
     return query.where(jobs.c.container == container) if container else query
 
 
-def successes(key: str, user: str | None) -> Select[str, str]:
-    """Those whose container succeeded, and still has its logs."""
+def successes(key: str, user: str | None, arch: str | None = None) -> Select[str, str]:
+    """Those whose container succeeded, and still has its logs.
+
+    A job that names no architecture has the key of one for amd64, but may have run on another.
+    """
     has_logs = exists().where(
         attempts.c.container == containers.c.id,
         attempts.c.number == containers.c.attempts,
         attempts.c.logs_expired.is_(False),
+        *([attempts.c.arch == arch] if arch else []),
     )
     query = holders(key).where(containers.c.state == JobState.SUCCEEDED, has_logs)
     return query.where(jobs.c.user == user) if user else query
@@ -71,6 +79,12 @@ def next_of(db: Connection, query: Select[str, str], after: str) -> tuple[str, s
     """Of `holders` or `successes`, the oldest after that job."""
     row = db.execute(query.where(pins.c.job > after).order_by(pins.c.job).limit(1)).first()
     return (row[0], row[1]) if row else None
+
+
+def founder(db: Connection, container: str) -> str:
+    """The job that it was made for."""
+    query = select(func.coalesce(containers.c.founder, containers.c.origin))
+    return str(db.scalar(query.where(containers.c.id == container)))
 
 
 def cost_of(db: Connection, container: str) -> float:

@@ -25,8 +25,9 @@ _STATUSES = updating(schema.jobs, "id state priority ended_at exit_code reason")
 _BINDINGS = updating(schema.jobs, "id container")
 _CONTAINERS = upserting(
     schema.containers,
-    "id origin key wants shape priority state queued_at attempts retries faults asked_memory",
-    fixed="key wants",
+    "id origin key founder wants shape priority state queued_at attempts retries faults "
+    "asked_memory",
+    fixed="key founder wants",
 )
 
 _OPEN = [state.value for state in JobState if not state.final]
@@ -87,7 +88,8 @@ def _label_rows(submission: Submission) -> Iterator[tuple[str, str, str]]:
 
 
 def _container_row(each: Container) -> tuple[Any, ...]:
-    identity = each.id, each.lead, each.share and each.share.key, " ".join(each.wants)
+    sharing = (each.share.key, each.lead) if each.share else (None, None)
+    identity = each.id, each.lead, *sharing, " ".join(each.wants)
     place = rows.SHAPE.dump(each.shape), each.priority, each.state.value, each.queued_at
     return *identity, *place, each.attempts, each.retries, each.faults, each.asked_memory
 

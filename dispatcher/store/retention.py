@@ -51,8 +51,11 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     if not found:
         return 0
     ids, their_containers, their_submissions = zip(*found, strict=True)
-    keys = db.execute(select(pins.c.key).where(pins.c.job.in_(ids))).scalars().all()
-    left = db.execute(_left_behind(keys, ids)).scalars().all() if keys else ()
+    shared = select(jobs.c.container, pins.c.key).join(pins, pins.c.job == jobs.c.id)
+    pairs = db.execute(shared.where(jobs.c.id.in_(ids)).distinct()).all()
+    left = [
+        container for container, key in pairs if key and db.scalar(_others(container, key, ids))
+    ]
     for column in (jobs.c.id, labels.c.job, pins.c.job, schema.outputs.c.job):
         db.execute(delete(column.table).where(column.in_(ids)))
     for column in (containers.c.id, attempts.c.container):
@@ -67,10 +70,10 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     return len(found)
 
 
-def _left_behind(keys: Sequence[str | None], going: Sequence[str]) -> Select[str]:
-    """The containers that other jobs with those keys are bound to."""
-    others = pins.c.key.in_(set(keys)), pins.c.job.not_in(going)
-    return select(jobs.c.container).join(pins, pins.c.job == jobs.c.id).where(*others).distinct()
+def _others(container: str | None, key: str | None, going: Sequence[str]) -> Select[bool]:
+    """Whether any job that stays is bound to it."""
+    alike = pins.c.key == key, pins.c.job.not_in(going), jobs.c.id == pins.c.job
+    return select(exists().where(*alike, jobs.c.container == container))
 
 
 def _delete_workers(db: Connection, cutoff: float) -> int:

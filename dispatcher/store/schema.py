@@ -108,6 +108,7 @@ containers = Table(
     Column("id", Text, primary_key=True),
     Column("origin", Text, nullable=False),  # The job whose spec it runs, and which pays for it.
     Column("key", Text),  # If identical jobs may join it.
+    Column("founder", Text),  # Then also its first origin.
     Column("wants", Text, nullable=False),
     Column("shape", Text, nullable=False),
     Column("priority", Integer, nullable=False),
@@ -128,6 +129,7 @@ attempts = Table(
     Column("number", Integer, nullable=False),
     Column("worker", Text, nullable=False),
     Column("instance_type", Text, nullable=False),
+    Column("arch", Text, nullable=False),
     Column("variant", Text, nullable=False),
     Column("shape", Text, nullable=False),
     Column("gpus", Text, nullable=False),
@@ -165,6 +167,8 @@ outputs = Table(
     Column("url", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("sha256", Text, nullable=False),
+    Column("tag", Text),
+    Index("outputs_by_tag", "tag", sqlite_where=text("tag IS NOT NULL")),
     sqlite_with_rowid=False,
 )
 

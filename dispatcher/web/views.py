@@ -47,6 +47,11 @@ async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any
 
 
 def _reason(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
+    hindrances = loop.core.state.hindrances
+    if not job.state.final and (
+        error := hindrances.get(job.id) or hindrances.get(job.container or "")
+    ):
+        return Reason("publishing", f"Its outputs wait for their store. {error}")
     if job.state is not JobState.QUEUED:
         return job.reason if job.state.final else None
     if need := loop.core.state.unbound.get(job.id):

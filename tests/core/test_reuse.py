@@ -187,6 +187,17 @@ def test_one_jobs_bad_destination_does_not_fail_the_others(world):
     assert (resolves(world, second), world.job(second).container) == (2, None)
 
 
+def test_a_sweep_whose_destinations_are_all_bad_does_not_fail_one_job_at_a_time(world):
+    waiting = [resolved(world) for _ in range(6)]
+    for _ in range(2):
+        world.boot()
+        upload(world, waiting.pop(0), Outcome.FAILED, uploaded=0, transfer_failed=True)
+        for job in waiting:
+            world.send(events.Resolved(job, "key"))
+
+    assert containers(world, *waiting) == 4
+
+
 def test_a_held_job_is_pinned_but_takes_no_result_until_it_is_released(world):
     first = resolved(world)
     world.boot()
@@ -209,6 +220,7 @@ def test_a_failure_hides_no_older_success_and_the_lookup_uses_an_index(world):
     assert world.history.ask(pins.next_of, query, "") == (good, world.job(good).container)
     assert world.history.ask(pins.next_of, query, good) is None
     assert world.history.ask(pins.next_of, pins.successes("key", "another"), "") is None
+    assert world.history.ask(pins.next_of, pins.successes("key", None, "arm64"), "") is None
     with world.history.reading() as db:
         ran = []
         db.connection.set_trace_callback(ran.append)

@@ -2,6 +2,7 @@ import uuid
 
 import pytest
 
+from tests.support.s3 import refusal
 from tests.support.system import gate, until
 
 
@@ -87,6 +88,47 @@ def test_a_success_whose_output_was_changed_or_deleted_is_not_reused(site, job):
     assert "changed or gone" in runs[2]["reuse"]["message"]
 
 
+def test_an_object_that_was_edited_with_its_metadata_kept_is_not_taken_for_the_old_one(site, job):
+    bucket, url = site.bucket, f"{site.bucket.url}/{job['app']}"
+    reader = {"command": ["cat", "in"], "inputs": {"url": url, "path": "in"}}
+    site.daemon.run(**to(job, url))
+    size = len(site.daemon.run(**reader)["stdout"])
+    where = {"Bucket": bucket.name, "Key": job["app"]}
+    bucket.client.put_object(
+        **where, Body=b"x" * size, Metadata=bucket.client.head_object(**where)["Metadata"]
+    )
+
+    assert site.daemon.run(**reader)["stdout"] == "x" * size
+    assert not site.daemon.run(**job)["reused"]
+
+
+def test_a_store_that_is_down_holds_up_only_its_own_jobs_which_say_so(site, job):
+    daemon = site.daemon
+    daemon.run(**job)
+    site.bucket.intercept = lambda call: refusal(503, "SlowDown")
+    stuck = daemon.client.submit(to(job, f"{site.bucket.url}/down/{{{{index}}}}") | {"array": 40})
+    until(lambda: "503" in str(daemon.client.job(stuck.ids[-1])["reason"]))
+
+    assert daemon.run(**to(job, site.root / "up"))["reused"]
+    assert daemon.client.cancel(submission=stuck.id) == 40
+
+
+def test_deleted_copies_are_gone_through_once_and_not_for_each_job(site, job):
+    def sweep(folder):
+        destination = f"{site.bucket.url}/{job['app']}/{folder}/{{{{index}}}}"
+        id = site.daemon.client.submit(to(job, destination) | {"array": 10}).id
+        assert site.daemon.client.wait(submission=id, timeout=120)["succeeded"] == 10
+
+    sweep("old")
+    site.daemon.run(**job)
+    for key in site.bucket.keys(f"{job['app']}/old"):
+        site.bucket.client.delete_object(Bucket=site.bucket.name, Key=key)
+    site.bucket.calls.clear()
+    sweep("new")
+
+    assert sum("/old/" in call.path for call in site.bucket.calls) <= 30
+
+
 def test_a_failure_is_never_reused_and_hides_no_older_success(site, job, tmp_path):
     job["command"][2] += f"\n[ ! -e {tmp_path}/fail ]"
     output, good = site.root / f"{job['app']}.out", site.daemon.run(**job)
@@ -126,6 +168,29 @@ def test_when_the_first_is_cancelled_the_second_gets_the_outputs_and_it_none(sit
     assert (ended["state"], len(ended["attempts"])) == ("succeeded", 1)
     assert ended["container"] == daemon.client.job(first)["container"]
     assert not (site.root / "cancelled").exists()
+
+
+def test_a_shared_container_keeps_its_checkpoint_when_its_first_job_leaves(site, tmp_path):
+    daemon, script = (
+        site.daemon,
+        f"cat ckpt/n && exit; echo saved >ckpt/n; {gate(tmp_path / 'go')}; false",
+    )
+    first, second = (
+        daemon.submit(
+            script,
+            reuse=True,
+            retries=1,
+            checkpoint={"path": "ckpt", "url": f"{site.root}/{n}", "every": 1},
+        )
+        for n in ("ckpt-a", "ckpt-b")
+    )
+    until(lambda: list(site.root.glob("ckpt-?/*.tar")) and daemon.client.job(second)["container"])
+    stays = first if daemon.client.job(first)["reused"] else second
+
+    daemon.client.cancel(ids=list({first, second} - {stays}))
+    (tmp_path / "go").touch()
+
+    assert daemon.ended(stays)["state"] == "succeeded"
 
 
 @pytest.mark.parametrize("store", ["versioned", "plain", "file"])

@@ -139,6 +139,22 @@ def test_a_failed_upload_is_named_and_leaves_nothing_behind(site, step):
     until(lambda: not bucket.unfinished_uploads())
 
 
+@pytest.mark.parametrize(
+    ("urls", "words"), [(["x" * 300, "y"], "too long"), (["both/", "both/"], "a/r and b/r both go")]
+)
+def test_a_destination_that_cannot_be_fails_the_job_and_spares_the_link(site, urls, words):
+    outputs = [
+        {"path": f"{d}/r", "url": f"{site.root}/{u}"} for d, u in zip("ab", urls, strict=True)
+    ]
+    before = len(site.daemon.log("worker unreachable"))
+
+    job = site.daemon.run("touch a/r b/r", outputs=outputs)
+
+    assert job["state"] == "failed" and words in job["reason"]["message"]
+    assert len(site.daemon.log("worker unreachable")) == before
+    assert not (site.root / "both").exists()
+
+
 def test_a_job_runs_until_its_outputs_are_published_and_a_crash_loses_none(site):
     bucket, reached, carry_on = site.bucket, threading.Event(), threading.Event()
 

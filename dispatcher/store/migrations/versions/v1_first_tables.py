@@ -84,7 +84,7 @@ def _create_work() -> None:
         "containers",
         _key("id"),
         *_required(Text, "origin shape state wants"),
-        *_optional(Text, "key"),
+        *_optional(Text, "key founder"),
         *_required(Integer, "priority attempts retries faults"),
         *_required(BigInteger, "asked_memory"),
         *_required(Double, "queued_at"),
@@ -93,7 +93,7 @@ def _create_work() -> None:
     op.create_table(
         "attempts",
         _key("id"),
-        *_required(Text, "container worker instance_type variant shape gpus phase"),
+        *_required(Text, "container worker instance_type arch variant shape gpus phase"),
         *_required(Integer, "number uploaded"),
         *_required(Double, "price assigned_at"),
         *_required(Boolean, "logs_expired"),
@@ -115,8 +115,10 @@ def _create_data() -> None:
         *_required(Text, "url"),
         *_required(BigInteger, "size"),
         *_required(Text, "sha256"),
+        *_optional(Text, "tag"),
         sqlite_with_rowid=False,
     )
+    op.create_index("outputs_by_tag", "outputs", ["tag"], sqlite_where=text("tag IS NOT NULL"))
     op.create_table(
         "uploads",
         _key("id"),

@@ -1,0 +1,31 @@
+"""A queue that a few tasks work through, since a sweep may bring 100,000 calls at once."""
+
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from typing import Any
+
+Spawn = Callable[[Coroutine[Any, Any, None]], object]
+Task = Callable[[], Awaitable[None]]
+
+
+class Lane:
+    """Its parties take turns, so that no sweep holds up anyone else."""
+
+    def __init__(self, width: int, spawn: Spawn) -> None:
+        self._free, self._spawn = width, spawn
+        self._waiting: OrderedDict[Hashable, deque[Task]] = OrderedDict()
+
+    def add(self, party: Hashable, task: Task) -> None:
+        self._waiting.setdefault(party, deque()).append(task)
+        if self._free:
+            self._free -= 1
+            self._spawn(self._work())
+
+    async def _work(self) -> None:
+        while self._waiting:
+            party, tasks = self._waiting.popitem(last=False)
+            task = tasks.popleft()
+            if tasks:
+                self._waiting[party] = tasks
+            await task()
+        self._free += 1
