@@ -10,9 +10,21 @@ from benchmarks import (
     submits,
     throughput,
     transfers,
+    variants,
 )
 from benchmarks.rows import Row
 
-_MODULES = (latency, throughput, fleet, submits, backlog, commands, transfers, planner, bill)
+_MODULES = (
+    latency,
+    throughput,
+    fleet,
+    submits,
+    backlog,
+    commands,
+    transfers,
+    planner,
+    bill,
+    variants,
+)
 
 ROWS: dict[str, Row] = {row.name: row for module in _MODULES for row in module.ROWS}

@@ -27,7 +27,7 @@ from dispatcher import statedir
 __all__ = ["ApiError", "Client", "ClientError", "NoDaemon", "Selection", "Submission"]
 
 T = TypeVar("T")
-WorkerAction = Literal["drain", "hold", "resume", "terminate"]
+WorkerAction = Literal["drain", "hold", "resume", "terminate", "retest"]
 PoolAction = Literal["pause", "resume", "reset"]
 
 _IDS_PER_REQUEST = 300
@@ -238,6 +238,13 @@ class Client:
 
     def command_worker(self, id: str, action: WorkerAction) -> dict[str, Any]:
         return dict(self._call("POST", f"workers/{_segment(id)}/{action}"))
+
+    def projections(self, id: str) -> dict[str, Any]:
+        """The variants and types for a job, best first, and whether all would be `late`."""
+        return dict(self._call("GET", f"jobs/{_segment(id)}/projections"))
+
+    def apps(self) -> list[dict[str, Any]]:
+        return list(self._call("GET", "apps")["items"])
 
     def pools(self) -> list[dict[str, Any]]:
         return list(self._call("GET", "pools")["items"])

@@ -66,6 +66,7 @@ class Telemetry:
             "reuse", "Jobs that asked for reuse, by what they got.", "result"
         )
         self._saved = self._counter("reuse_saved_dollars", "What reused jobs would have cost.")
+        self._outvoted = self._counter("outvoted", "Replicas whose outputs lost a vote.")
         self.reloads = self._counter("config_reloads", "Reloads of the config.", "result")
         self._waits = self._histogram("queue_wait", "From joining the queue to placement.", _WAITS)
         self._boot_times = self._histogram("boot", "From launch until ready.", _BOOTS)
@@ -116,6 +117,8 @@ class Telemetry:
                 self._attempts.labels(fields["outcome"]).inc()
             case "job resolved":
                 self._reuse.labels(fields["result"]).inc()
+            case "worker outvoted":
+                self._outvoted.inc()
             case "job reused":
                 self._saved.inc(fields["saved"])
             case "gpus verified":

@@ -68,6 +68,10 @@ class GpuListing:
     cuda: str | None = None
     driver_version: str | None = None
     capability: str | None = None
+    stack: str = "cuda"
+    """Or `rocm`."""
+    target: str | None = None
+    """Of an AMD GPU, such as `gfx90a`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

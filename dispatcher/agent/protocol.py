@@ -3,7 +3,8 @@
 To the agent:
 
     hello    protocol, store, epoch      always first
-    measure  engine_wait, volumes        answered by `measured`; may be asked again at any time.
+    measure  engine_wait, volumes,       answered by `measured`; may be asked again at any time.
+             retest                      With `retest` it first forgets the faults that it has seen.
                                          Of those `Volume`s, its `missing_volumes` has the sources
     start    attempt, order              runs an `Order` once, however often sent, and follows it
     follow   attempt, offsets            sends its logs from these offsets on, then its result;
@@ -16,10 +17,12 @@ To the agent:
 
 From the agent:
 
-    hello    protocol, attempts          all that it has, running or ended: by id, the `container`
-                                         and `gpus` of its order, or null if that is unreadable
+    hello    protocol, attempts          all that it has, running or ended: by id, the `container`,
+                                         `variant` and `gpus` of its order, or null if unreadable
     refused  message                     instead of `hello`
     measured machine, or error
+    gpus     gpus, each a `GpuReading`   after `measured`, every few seconds if there are any; and
+                                         before the `ended` of a `gpu_fault`, as its attempt saw it
     started  attempt, ago
     uploading attempt, ago               its steps are over, and its outputs are on their way
     ask      attempt, serial, question   see `questions.py`; only for an attempt that is followed
@@ -128,6 +131,7 @@ class Order(TypedDict):
     """What an attempt is to do: steps in turn, within one set of limits."""
 
     container: str
+    variant: str
     steps: list[Step]
     mounts: list[str]
     """Paths at which every step with an image sees the same, initially empty, directories."""
@@ -141,10 +145,40 @@ class Order(TypedDict):
     memory: int
     disk: int
     gpus: list[str]
+    gpu_stack: str
     max_runtime: float | None
     stop_grace: float
     log_size: int
     """The cap on each stream."""
+
+
+class GpuReading(TypedDict):
+    """One device, or one MIG slice. None is a figure that is not to be had."""
+
+    uuid: str
+    stack: str
+    model: str | None
+    memory: int | None
+    capability: str | None
+    target: str | None
+    fault: str | None
+    lasting: bool
+    """The fault lies in this device, and not in the driver."""
+    busy: str | None
+    """The process that uses it, if that is none of our attempts'."""
+    utilisation: float | None
+    """From 0 to 1."""
+    memory_used: int | None
+
+
+class Usage(TypedDict):
+    """The most that an attempt used at once."""
+
+    memory: int | None
+    cpus: float | None
+    gpu_memory: int | None
+    gpus: float | None
+    """Its devices' utilisation, added up."""
 
 
 class _Ending(TypedDict):
@@ -156,6 +190,9 @@ class _Ending(TypedDict):
 class Result(_Ending, total=False):
     uploaded: int
     """How many files are staged, if that is all that this outcome calls for."""
+    digest: str
+    """Of those files' outputs, names and SHA-256s, by which replicas are compared."""
+    usage: Usage
     transfer_failed: bool
     """It failed on the way from or to a URL, which another job's URLs might not."""
 

@@ -8,6 +8,7 @@ import typer
 
 from dispatcher import __version__
 from dispatcher.cli import (
+    apps,
     backup,
     cloud,
     jobs,
@@ -45,6 +46,7 @@ app.command()(jobs.cancel)
 app.command()(jobs.rerun)
 app.add_typer(workers.app, name="workers")
 app.add_typer(pools.app, name="pools")
+app.command()(apps.apps)
 app.command()(offline.explain)
 app.command()(offline.check_config)
 app.command()(offline.probe)

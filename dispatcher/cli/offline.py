@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dispatcher.cli import output
+from dispatcher.cli.apps import print_projections, type_name
 from dispatcher.cli.jobs import read_input
 from dispatcher.cli.output import NO, AsJson, fail, print_json, print_table
 from dispatcher.cli.workers import print_gpus
@@ -75,18 +76,15 @@ def _print_explanation(answer: dict[str, Any]) -> None:
         f"{format_size(needs['disk'])} of disk and {count(needs['gpus'], 'GPU')}.\n"
     )
     if eligible := answer["eligible"]:
-        rows = ((_name(each), each["pool"], f"${each['price']:g}/h") for each in eligible)
-        print_table(("eligible, best first", "pool", "price"), rows)
+        print_projections("eligible, best first", eligible, answer["late"])
     else:
         print("No instance type can run it.")
     if rejected := answer["rejected"]:
         print()
-        keys = "pool", "reason", "detail"
-        print_table(("rejected", *keys), ([_name(r), *(r[key] for key in keys)] for r in rejected))
-
-
-def _name(choice: dict[str, Any]) -> str:
-    return f"{choice['instance_type']}{' (spot)' if choice.get('spot') else ''}"
+        keys = "pool", *["variant"] * ("variant" in rejected[0]), "reason", "detail"
+        print_table(
+            ("rejected", *keys), ([type_name(r), *(r[key] for key in keys)] for r in rejected)
+        )
 
 
 def probe(as_json: AsJson = False) -> None:

@@ -62,6 +62,9 @@ def run(
     spot: Annotated[str | None, _option("WHEN", "never, prefer or only. [default: never]")] = None,
     retries: Annotated[str | None, _option("N", "After its own failures. [default: 0]")] = None,
     max_runtime: Annotated[str | None, _option("D", "Stop it after this long.")] = None,
+    expected_runtime: Annotated[str | None, _option("D", "Until its app has history.")] = None,
+    deadline: Annotated[str | None, _option("D", "Or a time, with its zone.")] = None,
+    optimize: Annotated[str | None, _option("WHAT", "cost or time. [default: cost]")] = None,
     max_wait: Annotated[str | None, _option("D", "Cancel it if still queued by then.")] = None,
     config: Annotated[Path | None, _option("FILE", "Start a daemon just for this job.")] = None,
 ) -> None:
@@ -89,6 +92,9 @@ def run(
         "spot": spot,
         "retries": retries,
         "max_runtime": max_runtime,
+        "expected_runtime": expected_runtime,
+        "deadline": deadline,
+        "optimize": optimize,
         "labels": pairs("--label", label or ()),
     }
     patience = duration("--max-wait", max_wait)

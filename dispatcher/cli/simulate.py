@@ -1,5 +1,6 @@
 """`dispatcher simulate`: what a workload would cost, by the daemon's own planner."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,12 @@ LARGEST_FILE = 256 * 2**20
 _NO_LIMIT = 10**9
 
 
+class Knowledge(enum.StrEnum):
+    LEARNED = "learned"
+    TOLD = "told"
+    IGNORED = "ignored"
+
+
 def _file(help: str) -> Any:
     return typer.Option(metavar="FILE", help=help, show_default=False)
 
@@ -39,6 +46,10 @@ def simulate(
         float, typer.Option(metavar="N", min=0, max=3600, help="Of a spot worker, in an hour.")
     ] = 0,
     seed: Annotated[int, typer.Option(metavar="N", help="For the interruptions.")] = 0,
+    apps: Annotated[Path | None, _file("Apps' variants, and their true speeds.")] = None,
+    speeds: Annotated[
+        Knowledge, typer.Option(help="What the planner knows of those.", case_sensitive=False)
+    ] = Knowledge.LEARNED,
     schedule: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write workers.csv and attempts.csv here.")
     ] = None,
@@ -46,6 +57,7 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay a workload through the real planner, and report the bill and the waits."""
+    from dispatcher.documents.apps import read_apps
     from dispatcher.documents.validate import Invalid
     from dispatcher.documents.workload import read_workload
     from dispatcher.sim import report
@@ -58,7 +70,14 @@ def simulate(
     rules = _rules(config, catalog)
     if patience is not None:
         rules = replace(rules, patience=duration("--patience", patience) or 0)
-    settings = Settings(duration("--boot", boot) or 0, spot, interruptions, seed)
+    settings = Settings(
+        duration("--boot", boot) or 0,
+        spot,
+        interruptions,
+        seed,
+        _read(apps, read_apps) if apps else {},
+        speeds,
+    )
     jobs = _read(workload, read_workload)
     try:
         with output.progress_bar() as show:

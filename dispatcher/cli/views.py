@@ -6,13 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from dispatcher.cli import output
+from dispatcher.cli.apps import is_telling, print_projections
 from dispatcher.cli.output import AsJson, dollars, elapsed, plain, print_json, print_table
 from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
 from dispatcher.client import Client
+from dispatcher.model.units import format_size
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 
 _ROWS_SHOWN = 100
+_OPTIONS_SHOWN = 8
 _DOING = {"prepare": "is being prepared", "run": "runs", "upload": "uploads its outputs"}
 
 
@@ -92,25 +95,39 @@ def show(id: JobId, as_json: AsJson = False) -> None:
         print_table(("output", "url", "bytes", "sha256"), rows)
     if job["attempts"]:
         print()
-        header = "attempt", "worker", "type", "started", "time", "outcome", "exit", "gpus"
+        header = (
+            "attempt",
+            "worker",
+            "type",
+            "variant",
+            "started",
+            "time",
+            "outcome",
+            "exit",
+            "peak memory",
+            "gpus",
+        )
         print_table(header, map(_attempt_row, job["attempts"]))
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     return (
-        *(attempt[key] for key in ("number", "worker", "instance_type", "started_at")),
+        *(attempt[key] for key in ("number", "worker", "instance_type", "variant", "started_at")),
         elapsed(attempt["started_at"], attempt["ended_at"]),
-        attempt["outcome"],
+        "outvoted" if attempt["outvoted"] else attempt["outcome"],
         attempt["exit_code"],
+        format_size(peak) if (peak := (attempt["usage"] or {}).get("memory")) else None,
         ",".join(attempt["gpus"]),
     )
 
 
 def why(id: JobId, as_json: AsJson = False) -> None:
     """Say why a job waits, or ended as it did, or was not reused."""
-    job = Client().job(id)
+    client = Client()
+    job, weighed = client.job(id), client.projections(id)
     if as_json:
-        print_json({key: job[key] for key in ("id", "state", "reason", "reuse")})
+        about = {key: job[key] for key in ("id", "state", "reason", "reuse")}
+        print_json(about | {"projections": weighed["items"], "late": weighed["late"]})
         return
     if reason := job["reason"]:
         print(plain(f"{job['state']} ({reason['code']}): {reason['message']}"))
@@ -118,9 +135,15 @@ def why(id: JobId, as_json: AsJson = False) -> None:
         last = job["attempts"][-1]
         gpus = f", with {', '.join(last['gpus'])}" if last["gpus"] else ""
         where = f"on {last['worker']} ({last['instance_type']}){gpus}"
+        where += f", as variant {last['variant']}" * (last["variant"] != "default")
         then = " Its outputs are being put in their places." * (
             bool(last["ended_at"]) and not job["ended_at"]
         )
         print(f"{job['state']}: It {_DOING.get(last['phase'], 'ran')} {where}.{then}")
     if job["reuse"]:
         print(plain(job["reuse"]["message"]))
+    if is_telling(weighed["items"]):
+        print()
+        print_projections(
+            "as it stands, best first", weighed["items"][:_OPTIONS_SHOWN], weighed["late"]
+        )

@@ -43,8 +43,17 @@ def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
         f"${worker['price']:g}/h{' spot' if worker['spot'] else ''}",
         dollars(worker["cost"]),
         worker["address"],
-        _message(worker["reason"] or worker["mode_reason"]) or worker["gpu_fault"],
+        _message(worker["reason"] or worker["mode_reason"])
+        or worker["gpu_fault"]
+        or "; ".join(f"barred {_bar(each)}" for each in worker["barred"]),
     )
+
+
+def _bar(bar: dict[str, str | None]) -> str:
+    work = (
+        f"{bar['app'] or 'jobs with no app'} ({bar['variant']})" if bar["variant"] else "all work"
+    )
+    return f"from {work} until {bar['until']}"
 
 
 @app.command("show")
@@ -63,6 +72,9 @@ def show(id: WorkerId, as_json: AsJson = False) -> None:
         cost=dollars(worker["cost"]),
         memory=format_size(worker["memory"]),
         disk=worker["disk"] and format_size(worker["disk"]),
+        reliable="yes" if worker["reliable"] else None,
+        trusted="yes" if worker["trusted"] else None,
+        barred="; ".join(map(_bar, worker["barred"])),
         engines=", ".join(worker["engines"] or ()),
     )
     output.print_fields({key.replace("_", " "): value for key, value in worker.items()})
@@ -95,6 +107,12 @@ def terminate(id: WorkerId, as_json: AsJson = False) -> None:
     _command(id, "terminate", as_json)
 
 
+@app.command()
+def retest(id: WorkerId, as_json: AsJson = False) -> None:
+    """Let its GPUs out of quarantine if they now pass, and forget its failures."""
+    _command(id, "retest", as_json)
+
+
 def _command(id: str, action: WorkerAction, as_json: bool) -> None:
     worker = Client().command_worker(id, action)
     if as_json:
@@ -115,9 +133,10 @@ def print_gpus(gpus: list[dict[str, Any]]) -> None:
                 g["uuid"],
                 g["model"],
                 g["memory"] and format_size(g["memory"]),
-                g["capability"],
+                g["capability"] or g["target"],
+                g["busy"],
                 g["fault"],
             )
             for g in gpus
         )
-        print_table(("gpu", "model", "memory", "capability", "fault"), rows)
+        print_table(("gpu", "model", "memory", "capability or target", "used by", "fault"), rows)

@@ -8,6 +8,7 @@ from dispatcher.config.data import DataSettings, HostPath
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.rules import OrphanTimeout, PoolRules, Retention, Rules
+from dispatcher.model.spec import Command, Image
 from dispatcher.model.units import quote
 from drivers.contract import GpuListing, InstanceType
 
@@ -51,6 +52,7 @@ class GpuSection(Section):
     cuda: fields.Version | None = None
     driver_version: fields.Version | None = None
     capability: fields.Version | None = None
+    target: Annotated[fields.Name, fields.Lowercase] | None = None
 
 
 class InstanceTypeSection(Section):
@@ -66,7 +68,7 @@ class InstanceTypeSection(Section):
     def listing(self, name: str) -> InstanceType:
         gpu = None
         if self.gpu and self.gpu.count and self.gpu.model_fields_set:
-            gpu = GpuListing(**{key: value for key, value in self.gpu if key != "stack"})
+            gpu = GpuListing(**dict(self.gpu))
         return InstanceType(**{**dict(self), "name": name, "price": self.price or 0, "gpu": gpu})
 
 
@@ -86,6 +88,28 @@ class VolumeSection(Section):
     version: fields.ShortText | None = None
 
 
+class AcceptSection(Section):
+    apps: Annotated[tuple[fields.ShortText, ...], fields.OneOrMore] = ()
+    users: Annotated[tuple[fields.ShortText, ...], fields.OneOrMore] = ()
+    work: Annotated[Literal["any", "gpu", "cpu"], fields.Lowercase] = "any"
+    beta: bool = False
+
+
+class BuildSection(Section):
+    image: Image | None = None
+    command: Command = ()
+
+
+class LimitsSection(Section):
+    containers: Annotated[fields.Whole, Field(ge=0)] | None = None
+    cpus: Annotated[fields.Number, Field(ge=0)] | None = None
+    gpus: Annotated[fields.Number, Field(ge=0)] | None = None
+
+
+class AppSection(Section):
+    limits: LimitsSection = LimitsSection()
+
+
 class PoolSection(Section):
     driver: Annotated[str, fields.Lowercase]
     options: dict[str, Any] = Field(default_factory=dict)
@@ -98,6 +122,8 @@ class PoolSection(Section):
     orphan_timeout: OrphanTimeoutSection = OrphanTimeoutSection()
     labels: fields.Labels = Field(default_factory=dict)
     volumes: dict[fields.Name, VolumeSection] = Field(default_factory=dict)
+    accept: AcceptSection = AcceptSection()
+    apps: dict[fields.ShortText, BuildSection] = Field(default_factory=dict)
     shared_filesystem: bool = False
     cache_size: fields.Size | None = None
     instance_types: dict[fields.Name, InstanceTypeSection] = Field(default_factory=dict)
@@ -130,4 +156,5 @@ class ConfigFile(DataSettings):
     state_dir: HostPath | None = None
     scheduling: SchedulingSection = SchedulingSection()
     retention: RetentionSection = RetentionSection()
+    apps: dict[fields.ShortText, AppSection] = Field(default_factory=dict)
     pools: dict[fields.Name, PoolSection] = Field(default_factory=dict)

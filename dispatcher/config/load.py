@@ -13,13 +13,13 @@ from dispatcher.documents.catalog import included, read_catalog
 from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable, parse
 from dispatcher.documents.validate import Invalid, mistake, suggest, validate
 from dispatcher.model import fields
-from dispatcher.model.rules import PoolRules, Retention, Rules, Volume
+from dispatcher.model.rules import Accept, Build, Limits, PoolRules, Retention, Rules, Volume
 from dispatcher.model.units import format_size, quote
 from dispatcher.statedir import default_state_dir
 from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext, Tenure
 
 _THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=True)}
-_RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout", "volumes")
+_RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout", "volumes", "accept", "apps")
 
 
 class ConfigError(Exception):
@@ -104,7 +104,10 @@ class _Loader:
         mistakes += [mistake(self._document, *each) for each in _exposed(file, self._state_dir)]
         if mistakes:
             raise Invalid(*dict.fromkeys(mistakes))
-        rules = Rules(pools, Retention(**dict(file.retention)), **dict(file.scheduling))
+        limits = {name: Limits(**dict(app.limits)) for name, app in file.apps.items()}
+        rules = Rules(
+            pools, Retention(**dict(file.retention)), **dict(file.scheduling), app_limits=limits
+        )
         return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file)
 
     def _mistake(self, path: list[str], message: str) -> Invalid:
@@ -137,6 +140,8 @@ class _Loader:
             cloud=driver.cloud,
             listing_delay=driver.listing_delay,
             orphan_timeout=pool.orphan_timeout.after(pool.boot_timeout),
+            accept=Accept(**dict(pool.accept)),
+            apps={app: Build(**dict(build)) for app, build in pool.apps.items()},
             volumes={name: Volume(**dict(volume)) for name, volume in pool.volumes.items()},
             **{key: value for key, value in pool if key not in _RESOLVED},
         )

@@ -1,38 +1,49 @@
 """The lives of attempts."""
 
-from dispatcher.core import jobs, measurements, retries
+from dispatcher.core import devices, jobs, replicas, retries, trust
 from dispatcher.core.effects import DiscardUploads, ForgetAttempt, StartAttempt
 from dispatcher.core.events import AttemptEnded, AttemptStarted, AttemptUploading
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container, Worker
+from dispatcher.model.shape import Shape
 from dispatcher.model.states import Outcome, Phase
 from dispatcher.planner.draft import Start
 
 
 def begin(state: State, start: Start) -> None:
-    attempt = record(state, state.new_id("a"), start.container, start.worker, start.gpus)
-    send(state, start.worker, attempt)
+    attempt = record(
+        state, state.new_id("a"), start.container, start.worker, start.shape, start.gpus
+    )
+    if wanted_by(state, attempt):
+        send(state, start.worker, attempt)
+    else:
+        end(state, attempt, Outcome.CANCELLED, "Its container could never have reached a quorum.")
 
 
 def record(
-    state: State, id: str, container: Container, worker: Worker, gpus: tuple[str, ...]
+    state: State, id: str, container: Container, worker: Worker, shape: Shape, gpus: tuple[str, ...]
 ) -> Attempt:
     container.attempts += 1
-    container.attempt = attempt = Attempt(
+    host, foreseeable = worker.host, shape.app or shape.expected_runtime
+    attempt = Attempt(
         id=id,
         container=container.id,
         number=container.attempts,
         worker=worker.id,
         instance_type=worker.type_name,
         arch=worker.hardware.arch,
-        shape=container.shape,
+        shape=shape,
+        variant=shape.variant,
+        model=host.model(shape),
+        projected=state.forecast.projection(shape, state.now, host) if foreseeable else None,
         gpus=gpus,
-        price=worker.offer.price * worker.hardware.share_of(container.shape),
+        price=worker.offer.price * worker.hardware.share_of(shape),
         assigned_at=state.now,
     )
     state.attempts[id] = worker.attempts[id] = state.changes.attempts[id] = attempt
     worker.launched_for = None
-    state.forecast.began(attempt)
+    state.forecast.began(attempt, host)
+    state.usage.add(shape)
     jobs.mark_running(state, container)
     state.notice(
         "attempt placed",
@@ -42,6 +53,10 @@ def record(
         gpus=list(gpus),
         waited=state.now - container.queued_at,
     )
+    if container.shape.replicas:
+        replicas.began(state, container, worker, attempt)
+    else:
+        container.attempt = attempt
     return attempt
 
 
@@ -52,6 +67,7 @@ def send(state: State, worker: Worker, attempt: Attempt) -> None:
             attempt=attempt.id,
             container=attempt.container,
             number=attempt.number,
+            variant=attempt.variant,
             memory=attempt.shape.memory,
             disk=attempt.shape.disk,
             gpus=attempt.gpus,
@@ -79,11 +95,13 @@ def uploading(state: State, event: AttemptUploading) -> None:
 
 def ended(state: State, worker: Worker, event: AttemptEnded) -> None:
     if attempt := worker.attempts.get(event.attempt):
-        if event.outcome is Outcome.GPU_FAULT:
-            measurements.condemn(state, worker, attempt.gpus, event.message or "it failed")
-        attempt.uploaded = event.uploaded
-        ending = event.message, event.exit_code, event.ago, event.transfer_failed
-        end(state, attempt, event.outcome, *ending)
+        faulty = event.outcome is Outcome.GPU_FAULT
+        busy = faulty and devices.condemn(state, worker, attempt.gpus, event.message or "it failed")
+        attempt.uploaded, attempt.digest, attempt.usage = event.uploaded, event.digest, event.usage
+        ending = retries.Ending(event.transfer_failed, busy and attempt.started_at is None)
+        if not event.transfer_failed:
+            trust.note(state, worker, attempt, event.outcome)
+        end(state, attempt, event.outcome, event.message, event.exit_code, event.ago, ending)
     worker.strays.discard(event.attempt)
     state.changes.workers[worker.id] = worker
     state.effects.append(ForgetAttempt(worker.id, event.attempt))
@@ -96,7 +114,7 @@ def end(
     message: str | None,
     exit_code: int | None = None,
     ago: float = 0,
-    transfer_failed: bool = False,
+    ending: retries.Ending | None = None,
 ) -> None:
     attempt.phase = Phase.ENDED
     attempt.outcome, attempt.exit_code, attempt.message = outcome, exit_code, message
@@ -104,7 +122,12 @@ def end(
     worker, container = state.workers[attempt.worker], wanted_by(state, attempt)
     del state.attempts[attempt.id], worker.attempts[attempt.id]
     whole = not outcome.fault and outcome not in (Outcome.CANCELLED, Outcome.SETUP_FAILED)
-    state.forecast.ended(attempt, attempt.ended_at - attempt.assigned_at if whole else None)
+    state.forecast.ended(
+        attempt, worker.host, attempt.ended_at - attempt.assigned_at if whole else None
+    )
+    state.usage.add(attempt.shape, -1)
+    if attempt.shape.app and outcome is Outcome.SUCCEEDED:
+        state.unsaved_speeds[attempt.shape.app] = None
     worker.work_cost += attempt.cost(state.now)
     worker.idle_since = state.now
     state.changes.attempts[attempt.id] = attempt
@@ -120,9 +143,9 @@ def end(
     if outcome is not Outcome.SUCCEEDED or not container:
         state.effects.append(DiscardUploads())
     if container:
-        retries.conclude(state, container, attempt, transfer_failed)
+        retries.conclude(state, container, attempt, ending or retries.Ending())
 
 
 def wanted_by(state: State, attempt: Attempt) -> Container | None:
     container = state.containers.get(attempt.container)
-    return container if container and container.attempt is attempt else None
+    return container if container and attempt in container.running else None

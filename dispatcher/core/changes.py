@@ -9,6 +9,7 @@ from dispatcher.model.hardware import Measurement
 from dispatcher.model.records import Attempt, Container, Delivery, Gate, Need, PendingLaunch, Worker
 from dispatcher.model.sameness import Pin
 from dispatcher.model.states import JobState, Reason
+from dispatcher.planner.speeds import Speeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,9 @@ class Changes:
     """All of them, if any changed."""
     paused: frozenset[str] | None = None
     """All paused pools, if that changed."""
+    speeds: dict[str, Speeds] = field(default_factory=dict)
+    quarantine: dict[str, str | None] = field(default_factory=dict)
+    """By GPU, its fault. None lets it out."""
     consoles: dict[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -78,5 +82,7 @@ class Stored:
     spent: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """By pool and use, on workers that are gone."""
     paused: frozenset[str] = frozenset()
+    speeds: Mapping[str, Speeds] = field(default_factory=dict)
+    quarantine: Mapping[str, str] = field(default_factory=dict)
     missed: range = range(0)
     """The numbers of the ids that were given out between the last backup and its restore."""

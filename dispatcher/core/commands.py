@@ -1,10 +1,10 @@
 """What operators tell workers and pools to do. All of it is stored."""
 
-from dispatcher.core import pools, workers
+from dispatcher.core import devices, pools, trust, workers
 from dispatcher.core.events import PoolCommand, WorkerCommand
 from dispatcher.core.jobs import Refused
 from dispatcher.core.state import State
-from dispatcher.model.states import Reason, WorkerMode
+from dispatcher.model.states import Reason, WorkerMode, WorkerState
 
 
 def command_worker(state: State, command: WorkerCommand) -> None:
@@ -15,6 +15,13 @@ def command_worker(state: State, command: WorkerCommand) -> None:
         raise Refused(f"worker {command.worker} is terminated, and that is never taken back")
     if command.action == "terminate" and worker.instance:
         workers.terminate(state, worker, Reason("operator", "an operator terminated it"))
+        return
+    if command.action == "retest":
+        if worker.state is not WorkerState.READY:
+            raise Refused(f"worker {worker.id} is {worker.state}; retest it once it is ready")
+        trust.forgive(state, worker)
+        devices.retest(state, worker)
+        state.notice("worker retested", worker=worker.id)
         return
     if worker.mode_reason and worker.mode_reason.code == "preempted":
         raise Refused(f"worker {worker.id} is being taken back by the cloud")

@@ -7,22 +7,25 @@ from dispatcher.core import (
     attempts,
     commands,
     dependencies,
+    devices,
     events,
     jobs,
     launches,
     measurements,
     pools,
     publishing,
+    restart,
     reuse,
     silence,
     submissions,
+    trust,
     workers,
 )
 from dispatcher.core.changes import Changes, Stored
-from dispatcher.core.effects import Deliver, DiscardUploads, Effect
-from dispatcher.core.state import Launching, State
+from dispatcher.core.effects import Effect
+from dispatcher.core.state import State
 from dispatcher.model.rules import Rules
-from dispatcher.model.states import JobState, Phase, Reason, WorkerState
+from dispatcher.model.states import JobState, Reason, WorkerState
 from dispatcher.planner.plan import Planner
 from dispatcher.planner.why import Explainer
 
@@ -36,7 +39,7 @@ class Core:
         """Raises `Refused` if the rules would strand a stored worker."""
         self.state = State(stored, rules, now)
         self.planner = Planner()
-        _restore(self.state, stored)
+        restart.restore(self.state, stored)
         pools.configure(self.state, rules)
         for worker in self.state.workers.values():
             workers.connect(self.state, worker)
@@ -164,6 +167,9 @@ class Core:
                 attempts.started(state, event)
             case events.AttemptUploading():
                 attempts.uploading(state, event)
+            case events.GpusRead():
+                devices.read(state, worker, event)
+                workers.drain_if_useless(state, worker)
             case events.Cached():
                 worker.cached = event.marks
                 state.changes.workers[worker.id] = worker
@@ -174,6 +180,10 @@ class Core:
         silence.check_deadlines(self.state)
         launches.retry_due(self.state)
         measurements.renew(self.state)
+        trust.review(self.state)
+        # These are large, and change with every job. A crash loses only the last few samples.
+        apps, self.state.unsaved_speeds = self.state.unsaved_speeds, {}
+        self.state.changes.speeds |= {app: self.state.forecast.speeds[app] for app in apps}
         if self.planner.unplaceable:
             self.state.chores.append(self._fail_unplaceable())
 
@@ -218,40 +228,3 @@ class Core:
                 for container in reversed(list(group)[group.covered :]):
                     jobs.finish(state, container, JobState.FAILED, reason)
                     yield
-
-
-def _restore(state: State, stored: Stored) -> None:
-    """Nothing is known of any worker yet, and no time spent stopped counts against one."""
-    state.measurements = {measurement.key: measurement for measurement in stored.measurements}
-    state.spent.update(stored.spent)
-    for launch in stored.launches:
-        state.launches[launch.token] = Launching(launch, [], retry_at=state.now)
-    for worker in stored.workers:
-        state.workers[worker.id] = worker
-        worker.since = worker.idle_since = state.now
-        if worker.state is WorkerState.LAUNCHING:
-            state.launches[worker.launch].workers.append(worker)
-        elif worker.state is WorkerState.READY:
-            worker.state = WorkerState.UNREACHABLE
-            worker.reason = Reason("reconnecting", "the dispatcher has just started")
-    for container in stored.containers:
-        jobs.admit(state, container)
-    for gate in stored.gates:
-        for parent in gate.parents:
-            dependencies.await_job(state, gate, parent)
-    for job, need in stored.unbound.items():
-        if need.gate and need.gate.parents:
-            dependencies.block(state, job, need, need.gate)
-        else:
-            reuse.resolve(state, job, need)
-    state.deliveries.update(stored.deliveries)
-    state.effects += [Deliver(job, each.container) for job, each in stored.deliveries.items()]
-    state.effects.append(DiscardUploads())
-    for attempt in stored.attempts:
-        if attempt.phase is Phase.PUBLISH:
-            publishing.begin(state, state.containers[attempt.container], attempt)
-            continue
-        state.attempts[attempt.id] = state.workers[attempt.worker].attempts[attempt.id] = attempt
-        state.forecast.began(attempt)
-        if wanted_by := state.containers.get(attempt.container):
-            wanted_by.attempt = attempt

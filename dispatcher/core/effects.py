@@ -70,6 +70,7 @@ class StartAttempt:
     attempt: str
     container: str
     number: int
+    variant: str
     memory: int
     disk: int
     gpus: tuple[str, ...]
@@ -112,6 +113,8 @@ class SetHold:
 @dataclass(frozen=True, slots=True)
 class Measure:
     worker: str
+    retest: bool = False
+    """The agent forgets the faults that it remembers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,11 @@ from typing import Literal
 
 from dispatcher.model import arrays
 from dispatcher.model.data import OutputFile
-from dispatcher.model.hardware import Hardware
+from dispatcher.model.hardware import Gpu, Hardware
+from dispatcher.model.records import Usage
 from dispatcher.model.rules import Rules
 from dispatcher.model.sameness import Pin
-from dispatcher.model.shape import Shape
+from dispatcher.model.shape import DEFAULT_VARIANT, Shape
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Outcome, Reason
 from drivers.contract import DriverError, Instance, Offer
@@ -33,10 +34,10 @@ class NewJob:
     reuse: bool = False
 
     @classmethod
-    def of(cls, spec: JobSpec, gate: int | None = None) -> "NewJob":
+    def of(cls, spec: JobSpec, gate: int | None = None, now: float = 0) -> "NewJob":
         elements = arrays.elements(spec.array) if spec.array else ()
         about = spec.name, spec.app, spec.labels
-        need = spec.shape(), spec.priority, spec.retries
+        need = spec.shape(now), spec.priority, spec.retries
         return cls(*need, *about, spec.stored(), elements, gate, spec.wants(), spec.reuse)
 
     @property
@@ -72,7 +73,7 @@ class Configured:
     rules: Rules
 
 
-WorkerAction = Literal["drain", "hold", "resume", "terminate"]
+WorkerAction = Literal["drain", "hold", "resume", "terminate", "retest"]
 PoolAction = Literal["pause", "resume", "reset"]
 
 
@@ -144,6 +145,7 @@ class Claim:
 
     container: str
     gpus: tuple[str, ...]
+    variant: str = DEFAULT_VARIANT
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,6 +204,17 @@ class AttemptEnded:
     uploaded: int = 0
     transfer_failed: bool = False
     """For the sake of its lead's URLs, so the other jobs of its container need not fail."""
+    digest: str | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GpusRead:
+    """What the agent has seen of its devices since it measured them."""
+
+    worker: str
+    gpus: Sequence[Gpu]
+    readings: Mapping[str, tuple[float | None, int | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,6 +279,7 @@ FromWorker = (
     | AttemptUploading
     | AttemptEnded
     | Cached
+    | GpusRead
 )
 FromStorage = Resolved | Published | Delivered | Hindered
 FromDriver = OffersListed | InstancesListed | Launched | ConsoleRead

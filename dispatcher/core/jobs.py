@@ -1,11 +1,11 @@
 """The lives of jobs and their containers."""
 
 from dispatcher.core.changes import JobStatus
-from dispatcher.core.effects import StopAttempt
+from dispatcher.core.effects import DiscardUploads, StopAttempt
 from dispatcher.core.state import State
 from dispatcher.model.records import Container, Need, Share
 from dispatcher.model.shape import Shape
-from dispatcher.model.states import JobState, Reason
+from dispatcher.model.states import JobState, Phase, Reason
 
 
 class Refused(Exception):
@@ -24,8 +24,9 @@ def bind(state: State, job: str, need: Need, key: str | None = None) -> str:
         container.share.add(job, need)
         container.jobs = container.share.needs
     admit(state, container)
-    container.asked_memory = container.shape.memory
-    state.forecast.arrived(need.shape, state.now)
+    container.asked_memory = max(form.memory for form in container.shape.forms)
+    for form in need.shape.forms:
+        state.forecast.arrived(form, state.now)
     state.changes.containers[container.id] = container
     return container.id
 
@@ -99,6 +100,20 @@ def leave_queue(state: State, container: Container) -> None:
     if container.in_queue:
         state.queue.discard(container)
         container.displaced = False
+        if container.vote:
+            container.vote.short = False
+
+
+def dissolve_vote(state: State, container: Container) -> None:
+    """Stops the replicas that still run, and lets go of the uploads of those that have ended."""
+    leave_queue(state, container)
+    if vote := container.vote:
+        container.vote = None
+        state.effects += [StopAttempt(attempt.worker, attempt.id) for attempt in vote.running]
+        state.effects.append(DiscardUploads())
+        for ballot in vote.ballots:
+            ballot.phase = Phase.ENDED
+            state.changes.attempts[ballot.id] = ballot
 
 
 def requeue(state: State, container: Container, shape: Shape) -> None:
@@ -127,7 +142,7 @@ def finish(
 
 def close(state: State, container: Container, final: JobState) -> None:
     """Ends the container. The caller sees to its jobs."""
-    leave_queue(state, container)
+    dissolve_vote(state, container)
     container.state = final
     state.changes.containers[container.id] = state.containers.pop(container.id)
     for job in container.jobs:

@@ -1,8 +1,8 @@
 """What is believed of a worker's measurement, for the worker itself and for its type."""
 
-from collections.abc import Collection
 from dataclasses import asdict, replace
 
+from dispatcher.core.devices import RECHECK_INTERVAL, screened
 from dispatcher.core.effects import Measure
 from dispatcher.core.state import State
 from dispatcher.model import versions
@@ -15,9 +15,6 @@ from drivers.contract import Tenure
 
 REMEMBERED_FOR = 24 * 3600.0
 """A wrong listing costs one boot a day, and a mended one is noticed within a day."""
-
-RECHECK_INTERVAL = 300.0
-"""For a worker with a fault, which someone may have mended."""
 
 
 def accept(state: State, worker: Worker, measured: Hardware) -> None:
@@ -34,7 +31,7 @@ def accept(state: State, worker: Worker, measured: Hardware) -> None:
         hardware = replace(hardware, disk=worker.hardware.disk)
     elif listed.disk is not None and hardware.disk is not None:
         hardware = replace(hardware, disk=min(listed.disk, hardware.disk))
-    worker.hardware = hardware
+    worker.hardware = hardware = replace(hardware, gpus=screened(state, worker, hardware.gpus))
     faulty = hardware.gpu_faults or hardware.engine_faults or hardware.missing_volumes
     worker.measure_at = state.now + (RECHECK_INTERVAL if faulty else float("inf"))
     _report(state, worker, listed)
@@ -92,6 +89,7 @@ def _speaks_for_its_type(state: State, worker: Worker, listed: Hardware) -> bool
 
 def _remember(state: State, worker: Worker, hardware: Hardware, expires_at: float | None) -> None:
     offer = worker.offer
+    hardware = replace(hardware, gpus=tuple(replace(gpu, busy=None) for gpu in hardware.gpus))
     measurement = Measurement(
         worker.pool,
         offer.instance_type,
@@ -118,13 +116,6 @@ def _says_the_same(old: Measurement, new: Measurement) -> bool:
     amounts = (was.memory, now.memory), (was.disk or 0, now.disk or 0)
     close = all(before <= after <= before * 1.01 for before, after in amounts)
     return close and gist(was) == gist(now) and old.instance_type == new.instance_type
-
-
-def condemn(state: State, worker: Worker, uuids: Collection[str], fault: str) -> None:
-    """Until the worker is measured again."""
-    gpus = (replace(gpu, fault=fault) if gpu.uuid in uuids else gpu for gpu in worker.hardware.gpus)
-    worker.hardware = replace(worker.hardware, gpus=tuple(gpus))
-    worker.measure_at = state.now + RECHECK_INTERVAL
 
 
 def renew(state: State) -> None:

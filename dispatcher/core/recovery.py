@@ -63,7 +63,8 @@ def _adopt(state: State, worker: Worker, id: str, claim: Claim) -> bool:
         return False
     room = Room(state.rules.pools[worker.pool], worker.offer, worker.hardware, worker)
     room.devices = [device for device in room.devices if device.gpu.uuid in claim.gpus]
-    if (gpus := room.take(container.shape)) is None:
+    shape = next((form for form in container.shape.forms if form.variant == claim.variant), None)
+    if shape is None or (gpus := room.take(shape)) is None:
         return False
-    attempts.record(state, id, container, worker, gpus)
+    attempts.record(state, id, container, worker, shape, gpus)
     return True

@@ -1,22 +1,35 @@
 """What the end of an attempt means for its container: success, another try, or failure."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from dispatcher.core import jobs, publishing
+from dispatcher.core import jobs, publishing, replicas
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container
-from dispatcher.model.states import JobState, Outcome, Reason
-from dispatcher.planner.fit import fits
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import JobState, Outcome, Reason, WorkerMode, WorkerState
 
 
-def conclude(state: State, container: Container, attempt: Attempt, transfer_failed: bool) -> None:
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """What is known of an attempt's end besides what is stored."""
+
+    transfer_failed: bool = False
+    blameless: bool = False
+    """It never began, since someone else had taken its GPU."""
+
+
+def conclude(state: State, container: Container, attempt: Attempt, ending: Ending) -> None:
     shape, outcome = container.shape, attempt.outcome
     assert outcome
+    if container.vote:
+        container.vote.running.remove(attempt)
     if (failure := publishing.verdict(attempt)[1]) is None:
-        publishing.begin(state, container, attempt)
+        (replicas.cast if container.vote else publishing.begin)(state, container, attempt)
+    elif ending.blameless:
+        _again(state, container, shape)
     elif outcome.fault and may_survive_a_fault(state, container):
         container.faults += 1
-        jobs.requeue(state, container, replace(shape, avoid=attempt.worker))
+        _again(state, container, shape.changed(avoid=_faulty_worker(state, attempt)))
     elif outcome.fault:
         allowed = state.rules.max_fault_retries
         message = (
@@ -25,13 +38,38 @@ def conclude(state: State, container: Container, attempt: Attempt, transfer_fail
         jobs.finish(state, container, JobState.FAILED, Reason(outcome, message), attempt.exit_code)
     elif container.retries:
         container.retries -= 1
-        starved = outcome is Outcome.OUT_OF_MEMORY
-        memory = _more_memory(state, container) if starved else shape.memory
-        jobs.requeue(state, container, replace(shape, memory=memory))
-    elif transfer_failed:
+        if outcome is Outcome.OUT_OF_MEMORY:
+            shape = _with_more_memory(state, container, attempt.variant)
+        elif outcome is not Outcome.TIMED_OUT:
+            shape = shape.changed(
+                avoid=attempt.worker if _has_other_worker(state, shape, attempt) else None
+            )
+        _again(state, container, shape)
+    elif ending.transfer_failed:
         publishing.fail_lead(state, container, attempt, failure)
     else:
+        jobs.dissolve_vote(state, container)
         publishing.begin(state, container, attempt)
+
+
+def _again(state: State, container: Container, shape: Shape) -> None:
+    (replicas.fill if container.vote else jobs.requeue)(state, container, shape)
+
+
+def _faulty_worker(state: State, attempt: Attempt) -> str | None:
+    """A device that is in quarantine is avoided anyway, and its neighbours may be sound."""
+    return None if any(uuid in state.quarantine for uuid in attempt.gpus) else attempt.worker
+
+
+def _has_other_worker(state: State, shape: Shape, attempt: Attempt) -> bool:
+    """Its own failure is no reason to launch one."""
+    types = state.menu.types_for(shape)
+    return any(
+        worker.id != attempt.worker
+        and (worker.state, worker.mode) == (WorkerState.READY, WorkerMode.RUN)
+        and state.menu.bit_of(worker) & types
+        for worker in state.workers.values()
+    )
 
 
 def may_survive_a_fault(state: State, container: Container) -> bool:
@@ -39,16 +77,13 @@ def may_survive_a_fault(state: State, container: Container) -> bool:
     return container.faults < state.rules.max_fault_retries
 
 
-def _more_memory(state: State, container: Container) -> int:
+def _with_more_memory(state: State, container: Container, variant: str) -> Shape:
     """Twice as much, within `max_memory_growth` and what the largest type has."""
-    shape = container.shape
+    shape = next(form for form in container.shape.forms if form.variant == variant)
+    types = state.menu.types_for(shape)
     largest = max(
-        (
-            choice.hardware.usable_memory
-            for choice in state.menu.choices
-            if fits(shape, choice.hardware, choice.pool, choice.offers[0])
-        ),
-        default=0,
+        (c.hardware.usable_memory for c in state.menu.choices if c.bit & types), default=0
     )
     bound = int(container.asked_memory * state.rules.max_memory_growth)
-    return max(shape.memory, min(2 * shape.memory, bound, largest))
+    memory = max(shape.memory, min(2 * shape.memory, bound, largest))
+    return container.shape.having(replace(shape, memory=memory))

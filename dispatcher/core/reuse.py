@@ -1,11 +1,14 @@
 """Finds a container for a job that is ready: an earlier success, one under way, or a new one."""
 
+from math import inf
+
 from dispatcher.core import jobs
 from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import Deliver, Resolve
 from dispatcher.core.events import Delivered, Resolved
 from dispatcher.core.state import State
 from dispatcher.model.records import Container, Delivery, Need
+from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome, Reason
 
 MOST_LET_DOWNS = 2
@@ -92,9 +95,20 @@ def _may_join(need: Need, container: Container) -> bool:
     return (
         (ours.spot == theirs.spot or flexible)
         and ours.max_runtime == theirs.max_runtime
-        and (ours.pools, ours.labels) == (theirs.pools, theirs.labels)
-        and ours.arch in (None, theirs.arch)
+        and _demands(ours) == _demands(theirs)
+        and all(a.arch in (None, b.arch) for a, b in zip(_all(ours), _all(theirs), strict=True))
+        and (
+            running or (theirs.hurried >= ours.hurried and (theirs.due or inf) <= (ours.due or inf))
+        )
     )
+
+
+def _all(shape: Shape) -> list[Shape]:
+    return sorted(shape.variants, key=lambda form: form.variant) or [shape]
+
+
+def _demands(shape: Shape) -> list[object]:
+    return [(form.pools, form.labels, form.cpu_flags, form.beta) for form in _all(shape)]
 
 
 def deliver(state: State, job: str, delivery: Delivery) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from dispatcher.core import ids
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect, Level, Notice
+from dispatcher.model.conduct import Work
 from dispatcher.model.hardware import Measurement
 from dispatcher.model.records import Attempt, Container, Delivery, Gate, Need, PendingLaunch, Worker
 from dispatcher.model.rules import Rules
@@ -17,6 +18,7 @@ from dispatcher.planner.limits import Refusals, Scope
 from dispatcher.planner.menu import Menu
 from dispatcher.planner.queue import Queue
 from dispatcher.planner.situation import RECONNECT_GRACE, Situation
+from dispatcher.planner.usage import Tally
 from drivers.contract import Offer
 
 
@@ -102,7 +104,14 @@ class State:
         self.measurements: dict[tuple[str, str, str | None], Measurement] = {}
         self.spent: defaultdict[tuple[str, str], float] = defaultdict(float)
 
-        self.forecast = Forecast()
+        self.forecast = Forecast(stored.speeds)
+        self.unsaved_speeds: dict[str, None] = {}
+        self.usage = Tally()
+        self.quarantine = dict(stored.quarantine)
+        self.witnesses: dict[Work, dict[str, deque[bool]]] = {}
+        """By kind of work and worker, which of its latest attempts failed."""
+        self.suspects: dict[Worker, None] = {}
+        """Those that are held or barred for their failures."""
         self.refusals = Refusals()
         self.short_counts: dict[Scope, int] = {}
         """The last GPU count that fell short of a listing, until another worker confirms it."""
@@ -147,6 +156,7 @@ class State:
             self.menu,
             self.queue,
             self.forecast,
+            self.usage,
             self.workers,
             self.refusals,
             closed,

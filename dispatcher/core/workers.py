@@ -1,6 +1,6 @@
 """The lives of workers: boot, contact, preemption and termination."""
 
-from dispatcher.core import attempts, breaker, jobs, measurements, recovery, retries
+from dispatcher.core import attempts, breaker, devices, jobs, measurements, recovery, retries
 from dispatcher.core.effects import Connect, Disconnect, SetHold
 from dispatcher.core.events import AttemptEnded, LinkUp
 from dispatcher.core.state import State
@@ -8,7 +8,7 @@ from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Worker
 from dispatcher.model.states import Outcome, Reason, WorkerMode, WorkerState
 from dispatcher.planner.limits import Block, offer_scope
-from drivers.contract import SshEndpoint
+from drivers.contract import SshEndpoint, Tenure
 
 PREEMPTION_PAUSE = 180.0
 """Where the cloud has just taken one instance back, a new one would not last."""
@@ -73,7 +73,8 @@ def measured_again(state: State, worker: Worker, hardware: Hardware) -> None:
 def _defect(worker: Worker) -> Reason | None:
     """Why a worker that we pay for is not what we pay for."""
     hardware = worker.hardware
-    if worker.offer.instance_type.gpu and not hardware.healthy_gpus:
+    sick = worker.offer.tenure is Tenure.RENTED and hardware.gpu_faults
+    if worker.offer.instance_type.gpu and (sick or not hardware.healthy_gpus):
         return Reason("gpu_fault", "; ".join(hardware.gpu_faults))
     if hardware.missing_volumes and not worker.owned:
         return Reason("volume", f"it has nothing at {', '.join(hardware.missing_volumes)}")
@@ -133,7 +134,7 @@ def preempt(state: State, worker: Worker) -> None:
     avoid_offer(state, worker)
     for attempt in worker.attempts.values():
         container = attempts.wanted_by(state, attempt)
-        if container and retries.may_survive_a_fault(state, container):
+        if container and not container.vote and retries.may_survive_a_fault(state, container):
             jobs.displace(state, container)
 
 
@@ -181,5 +182,7 @@ def forget(state: State, worker: Worker, reason: Reason | None) -> None:
     """Its instance is confirmed gone, or never came to be."""
     enter(state, worker, WorkerState.GONE, reason)
     del state.workers[worker.id]
+    if worker.offer.tenure is Tenure.RENTED:
+        devices.release(state, worker)
     for use, cost in worker.costs(state.now).items():
         state.spent[worker.pool, use] += cost

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from dispatcher.model.places import Place
 
+AFTER_PINNING = "after the job was pinned for reuse; `dispatcher rerun` pins it anew."
+
 
 class DataError(Exception):
     """Its message is a sentence for the job's user, and names the URL."""

@@ -9,7 +9,7 @@ from pydantic import Base64Bytes, BaseModel, Field
 
 from dispatcher.agent.questions import FILES_AT_ONCE, LINK_PART, MOST_FILES, Listing, Route, Staged
 from dispatcher.data.blocking import Threads
-from dispatcher.data.contract import DataError, Entry, Missing
+from dispatcher.data.contract import AFTER_PINNING, DataError, Entry, Missing
 from dispatcher.data.depot import Depot
 from dispatcher.data.staging import planned
 from dispatcher.data.storage import identity_of
@@ -22,8 +22,6 @@ from dispatcher.store.uploads import Upload
 
 Bytes = Annotated[int, Field(ge=0, lt=2**62)]
 Name = Annotated[str, Field(max_length=4096)]
-
-_AGAIN = "after the job was pinned for reuse; `dispatcher rerun` pins it anew."
 
 
 class Found(BaseModel):
@@ -87,7 +85,7 @@ class Desk:
                 case "role" if work.spec.aws_role:
                     return await self._threads(credentials.assume, work.spec.aws_role, id)
                 case "login":
-                    return await self._threads(self._login, work, question.registry)
+                    return await self._threads(self._login, attempt, work, question.registry)
         except ValueError as error:
             raise DataError(f"{error}.") from None
         raise DataError(f"The job has no use for {question.about}.")
@@ -142,7 +140,7 @@ class Desk:
                 return None
             raise
         if pinned not in (None, identity := identity_of(entries)):
-            raise DataError(f"{place} changed {_AGAIN}")
+            raise DataError(f"{place} changed {AFTER_PINNING}")
         files = await self._threads(self._listed, place, entries)
         return {**listing, "route": self._route(place), "identity": identity, "files": files}
 
@@ -231,16 +229,14 @@ class Desk:
         for name in {entry.name for entry in work.spec.secrets}:
             value = credentials.secret(name)
             if pinned.get(name) not in (None, credentials.fingerprint(value)):
-                raise DataError(f"Secret {name} changed {_AGAIN}")
+                raise DataError(f"Secret {name} changed {AFTER_PINNING}")
             values[name] = base64.b64encode(value).decode()
         return values
 
-    def _login(self, work: Work, host: str) -> dict[str, str]:
-        sources = (
-            self._depot.settings.sources(ImageName.parse(work.spec.image))
-            if work.spec.image
-            else []
-        )
+    def _login(self, attempt: Attempt, work: Work, host: str) -> dict[str, str]:
+        build = self._depot.rules.pools[self._pool].apps.get(work.spec.app or "")
+        image = work.spec.way(attempt.variant, build).image
+        sources = self._depot.settings.sources(ImageName.parse(image)) if image else []
         if any(source.registry == host for source in sources) and (
             login := self._depot.credentials.login(host)
         ):

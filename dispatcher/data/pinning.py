@@ -38,14 +38,16 @@ def web_identity(url: str, etag: str) -> str:
     return digest([url, etag])
 
 
+def _able(spec: JobSpec, pools: Mapping[str, PoolRules]) -> list[PoolRules]:
+    named = {name for way in spec.ways().values() for name in way.requires.pools or pools}
+    return [
+        p for p in pools.values() if p.name in named and spec.volumes.keys() <= p.volumes.keys()
+    ]
+
+
 def volume_versions(spec: JobSpec, pools: Mapping[str, PoolRules]) -> dict[str, str]:
     """Raises `DataError` unless each pool that could run the job declares the same ones."""
-    able = [
-        pool
-        for name, pool in pools.items()
-        if name in (spec.requires.pools or pools) and spec.volumes.keys() <= pool.volumes.keys()
-    ]
-    versions = {}
+    able, versions = _able(spec, pools), {}
     for name in spec.volumes:
         declared = {pool.volumes[name].version for pool in able}
         if len(declared) > 1:
@@ -104,13 +106,21 @@ class Pinning:
         credentials = self._depot.credentials
         found = await each(lambda entry: self._input(entry, since), spec.inputs)
         inputs = dict(zip((bare(entry.path) for entry in spec.inputs), found, strict=True))
-        if spec.workdir and not spec.image:
+        ways, pools = spec.ways().values(), self._depot.rules.pools
+        if spec.workdir and not all(way.image for way in ways):
             raise DataError(f"Its workdir, {spec.workdir}, holds files that have no version.")
-        image, names = spec.image, [entry.name for entry in spec.secrets]
+        builds = {
+            p.name: p.apps[app] for p in _able(spec, pools) if (app := spec.app or "") in p.apps
+        }
+        named = [way.image for way in ways] + [build.image for build in builds.values()]
+        images, names = list(dict.fromkeys(filter(None, named))), [s.name for s in spec.secrets]
         values = await each(lambda name: self._threads(credentials.secret, name), names)
+        volumes = volume_versions(spec, pools)
+        digests = await each(lambda i: self._once(i, since, lambda: self._digest(i)), images)
         return Versions(
-            volumes=volume_versions(spec, self._depot.rules.pools),
-            image=image and await self._once(image, since, lambda: self._digest(image)),
+            volumes=volumes,
+            images=dict(zip(images, digests, strict=True)),
+            builds=builds,
             inputs={path: identity for path, (identity, _) in inputs.items()},
             handles={path: handle for path, (_, handle) in inputs.items() if handle},
             secrets=dict(zip(names, map(credentials.fingerprint, values), strict=True)),

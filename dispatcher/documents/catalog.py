@@ -48,6 +48,7 @@ class _Line(Section):
             model=self.gpu_model,
             memory=round(self.gpu_memory_mib * MiB) or None,
             capability=self.gpu_capability,
+            stack=self.gpu_stack,
         )
         return InstanceType(
             name=self.name,
@@ -67,12 +68,9 @@ _TEXT = ("name", "arch", "gpu_stack", "gpu_model", "gpu_capability")
 
 
 def read_catalog(data: bytes) -> list[InstanceType]:
-    """Types whose GPUs are not NVIDIA's are left out."""
     found: dict[str, InstanceType] = {}
     numeric = [name for name in COLUMNS if name not in _TEXT]
     for row in read_table(data, _REQUIRED, COLUMNS, numeric):
-        if row.cells.get("gpu_stack", "").lower() == "rocm":
-            continue
         listed = _checked(row).listing()
         if found.setdefault(listed.name, listed) != listed:
             raise Invalid(f"line {row.line}: {listed.name} is there twice, differently; keep one")
@@ -86,7 +84,7 @@ def _checked(row: Row) -> _Line:
         line = validate(_Line, {name: row.cells[name] for name in COLUMNS if name in row.cells})
     except Invalid as error:
         raise Invalid(f"line {row.line}: {error.mistakes[0]}") from None
-    if line.gpus and line.gpu_stack != "cuda":
+    if line.gpus and line.gpu_stack not in ("cuda", "rocm"):
         raise Invalid(f"line {row.line}: gpu_stack: use cuda or rocm")
     return line
 
@@ -112,7 +110,7 @@ def _row(listed: InstanceType) -> dict[str, object]:
         "memory_mib": _short(listed.memory / MiB),
         "local_disk_gb": _short(listed.local_disk / GB),
         "gpus": gpu.count,
-        "gpu_stack": "cuda" if gpu.count else None,
+        "gpu_stack": gpu.stack if gpu.count else None,
         "gpu_model": gpu.model,
         "gpu_memory_mib": _short((gpu.memory or 0) / MiB),
         "gpu_capability": gpu.capability,

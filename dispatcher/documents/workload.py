@@ -15,8 +15,8 @@ from dispatcher.documents.tables import Row, as_text, read_table
 from dispatcher.documents.validate import Invalid, validate
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
+from dispatcher.model.requests import GpuCount, GpuRequest
 from dispatcher.model.shape import WHOLE_GPU, Shape
-from dispatcher.model.spec import GpuCount, GpuRequest
 from dispatcher.model.units import MILLICPUS, MiB, quote
 
 _Amount = Annotated[fields.Number, Field(ge=0, le=10**10)]

@@ -14,7 +14,7 @@ from dispatcher.fleet import messages, orders
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.shipping import in_words
 from dispatcher.fleet.streams import LinkError, Stream
-from dispatcher.model.records import Attempt
+from dispatcher.model.records import Attempt, Usage
 from dispatcher.model.states import Outcome
 from dispatcher.store.database import StoreError
 from dispatcher.store.history import Work
@@ -61,7 +61,7 @@ class Conversation:
             case effects.SetHold():
                 self._write("hold", held=order.held)
             case effects.Measure():
-                self._measure(0)
+                self._measure(0, order.retest)
 
     def _start(self, start: effects.StartAttempt, work: Work) -> None:
         depot = self._services.depot
@@ -74,9 +74,9 @@ class Conversation:
             self._followed[start.attempt] = True
             self._write("start", attempt=start.attempt, order=order)
 
-    def _measure(self, engine_wait: float) -> None:
+    def _measure(self, engine_wait: float, retest: bool = False) -> None:
         volumes = orders.volumes_of(self._services.depot.rules.pools[self._pool])
-        self._write("measure", engine_wait=engine_wait, volumes=volumes)
+        self._write("measure", engine_wait=engine_wait, volumes=volumes, retest=retest)
 
     def _wanted(self, id: str) -> Attempt | None:
         attempt = self._services.wanted(id)
@@ -167,6 +167,9 @@ class Conversation:
                 tell(events.AttemptStarted(self._worker, message.attempt, message.ago))
             case messages.Uploading() if message.attempt in self._followed:
                 tell(events.AttemptUploading(self._worker, message.attempt))
+            case messages.Gpus():
+                readings = {gpu.uuid: (gpu.utilisation, gpu.memory_used) for gpu in message.gpus}
+                tell(events.GpusRead(self._worker, [gpu.gpu() for gpu in message.gpus], readings))
             case messages.Cached():
                 tell(events.Cached(self._worker, message.marks))
             case messages.Ask():
@@ -193,5 +196,8 @@ class Conversation:
         del self._followed[end.attempt]
         if end.attempt in self._unsealed:
             await self._services.logs.seal(end.attempt)
+        usage = Usage(**dict(end.usage)) if end.usage else None
         ending = end.outcome, end.exit_code, end.message, end.ago, end.uploaded, end.transfer_failed
-        self._services.tell(events.AttemptEnded(self._worker, end.attempt, *ending))
+        self._services.tell(
+            events.AttemptEnded(self._worker, end.attempt, *ending, end.digest, usage)
+        )

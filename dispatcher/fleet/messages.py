@@ -8,6 +8,7 @@ from dispatcher.core.events import Claim
 from dispatcher.data.desk import Question
 from dispatcher.model import versions
 from dispatcher.model.hardware import Gpu, Hardware
+from dispatcher.model.shape import DEFAULT_VARIANT
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import MILLICPUS
 
@@ -30,6 +31,15 @@ class GpuReading(_Message):
     memory: Bytes | None
     capability: VersionReading
     fault: Words | None
+    lasting: bool = False
+    busy: Words | None = None
+    stack: Literal["cuda", "rocm"] = "cuda"
+    target: Id | None = None
+    utilisation: Annotated[float, Field(ge=0, le=1)] | None = None
+    memory_used: Bytes | None = None
+
+    def gpu(self) -> Gpu:
+        return Gpu(**self.model_dump(exclude={"utilisation", "memory_used"}))
 
 
 class Machine(_Message):
@@ -43,6 +53,8 @@ class Machine(_Message):
     cuda: VersionReading
     driver_version: VersionReading
     gpu_fault: Words | None
+    cpu_model: Words | None = None
+    cpu_flags: Annotated[str, Field(max_length=8192)] | None = None
     missing_volumes: Annotated[tuple[Words, ...], Field(max_length=1024)] = ()
 
     def hardware(self) -> Hardware:
@@ -51,12 +63,14 @@ class Machine(_Message):
             memory=self.memory,
             arch=self.arch,
             disk=self.disk,
-            gpus=tuple({gpu.uuid: Gpu(**dict(gpu)) for gpu in self.gpus}.values()),
+            gpus=tuple({gpu.uuid: gpu.gpu() for gpu in self.gpus}.values()),
             cuda=self.cuda,
             driver_version=self.driver_version,
             gpu_fault=self.gpu_fault,
             engines=tuple(self.engines),
             engine_faults=tuple(self.engine_faults.items()),
+            cpu_model=self.cpu_model,
+            cpu_flags=self.cpu_flags,
             missing_volumes=self.missing_volumes,
             measured=True,
         )
@@ -65,6 +79,7 @@ class Machine(_Message):
 class _Claim(_Message):
     container: Id | None = None
     gpus: tuple[Id, ...] = ()
+    variant: Words = DEFAULT_VARIANT
 
 
 class Hello(_Message):
@@ -73,7 +88,9 @@ class Hello(_Message):
 
     def claims(self) -> dict[str, Claim | None]:
         return {
-            id: Claim(claim.container, claim.gpus) if claim and claim.container else None
+            id: Claim(claim.container, claim.gpus, claim.variant)
+            if claim and claim.container
+            else None
             for id, claim in self.attempts.items()
         }
 
@@ -103,6 +120,18 @@ class Log(_Message):
     data: Base64Bytes
 
 
+class Gpus(_Message):
+    op: Literal["gpus"]
+    gpus: Annotated[list[GpuReading], Field(max_length=1024)]
+
+
+class Usage(_Message):
+    memory: Bytes | None = None
+    cpus: Age | None = None
+    gpu_memory: Bytes | None = None
+    gpus: Age | None = None
+
+
 class Ended(_Message):
     op: Literal["ended"]
     attempt: Id
@@ -112,6 +141,8 @@ class Ended(_Message):
     ago: Age = 0
     uploaded: Annotated[int, Field(ge=0, lt=2**31)] = 0
     transfer_failed: bool = False
+    digest: Id | None = None
+    usage: Usage | None = None
 
 
 class Uploading(_Message):
@@ -140,6 +171,17 @@ class Pong(_Message):
 
 
 Message = (
-    Hello | Refused | Measured | Started | Uploading | Log | Ended | Ask | Cached | Notice | Pong
+    Hello
+    | Refused
+    | Measured
+    | Started
+    | Uploading
+    | Log
+    | Ended
+    | Ask
+    | Cached
+    | Gpus
+    | Notice
+    | Pong
 )
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="op")])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dispatcher.agent import protocol
 from dispatcher.config.data import DataSettings
 from dispatcher.core.effects import StartAttempt
-from dispatcher.data.contract import DataError
+from dispatcher.data.contract import AFTER_PINNING, DataError
 from dispatcher.model.data import bare
 from dispatcher.model.places import ImageName, mark_of
 from dispatcher.model.rules import PoolRules
@@ -16,12 +16,17 @@ def order_for(
     start: StartAttempt, work: Work, pool: PoolRules, settings: DataSettings
 ) -> protocol.Order:
     """A plain job is one step. Raises `DataError` if the config no longer has what it needs."""
-    spec = work.spec
+    build = pool.apps.get(work.spec.app or "")
+    if work.pin and work.pin.key and work.pin.versions.builds.get(pool.name) != build:
+        raise DataError(f"The build of its app in pool {pool.name} changed {AFTER_PINNING}")
+    spec = work.spec.way(start.variant, build)
+    need = spec.resources.gpu.need() if start.gpus else None
     env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number)}
     if not spec.reuse:
         env["DISPATCHER_JOB_ID"] = work.job
     return {
         "container": start.container,
+        "variant": start.variant,
         "steps": [
             {
                 "image": spec.image,
@@ -41,6 +46,7 @@ def order_for(
         "memory": start.memory,
         "disk": start.disk,
         "gpus": list(start.gpus),
+        "gpu_stack": need.stack if need else "cuda",
         "max_runtime": spec.max_runtime or start.default_max_runtime,
         "stop_grace": spec.stop_grace,
         "log_size": start.log_size,
@@ -56,7 +62,7 @@ def volumes_of(pool: PoolRules) -> list[protocol.Volume]:
 
 def _image(reference: str, work: Work, settings: DataSettings) -> protocol.Image:
     named = ImageName.parse(reference)
-    digest = work.pin and work.pin.versions.image
+    digest = work.pin and work.pin.versions.images.get(reference)
     return {
         "mark": mark_of(reference),
         "sources": [
@@ -109,9 +115,6 @@ def _volume(name: str, work: Work, pool: PoolRules) -> protocol.Volume:
         raise DataError(f"Pool {pool.name} no longer has volume {name}.")
     pinned = work.pin.versions.volumes.get(name) if work.pin else None
     if pinned not in (None, volume.version):
-        raise DataError(
-            f"Volume {name} changed from version {pinned} after the job was pinned for reuse; "
-            "`dispatcher rerun` pins it anew."
-        )
+        raise DataError(f"Volume {name} changed from version {pinned} {AFTER_PINNING}")
     target = bare(work.spec.volumes[name])
     return {"source": volume.path, "target": target, "read_only": volume.read_only}

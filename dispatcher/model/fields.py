@@ -110,7 +110,7 @@ Duration = Annotated[float, scalar(units.parse_duration)]
 Version = Annotated[str, scalar(versions.check_version)]
 VersionRange = Annotated[str, scalar(versions.check_range)]
 Arch = Annotated[Literal["amd64", "arm64"], scalar(_arch)]
-Stack = Annotated[Literal["cuda"], Lowercase]
+Stack = Annotated[Literal["cuda", "rocm"], Lowercase]
 LabelKey = Annotated[
     Text, matching(r"[^\s=,]{1,128}", "a label name; use up to 128 characters, no space, = or ,")
 ]

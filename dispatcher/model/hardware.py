@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dispatcher.model.shape import WHOLE_GPU, Shape
 from dispatcher.model.units import MILLICPUS, MiB
-from drivers.contract import GpuListing, InstanceType
+from drivers.contract import GpuListing, InstanceType, Offer, Tenure
 
 MEMORY_RESERVE = 256 * MiB
 """Kept back for the system, the engine and the agent."""
@@ -24,6 +25,24 @@ class Gpu:
     memory: int | None = None
     capability: str | None = None
     fault: str | None = None
+    lasting: bool = False
+    """Its fault lies in the device itself, so that only a retest may clear it."""
+    busy: str | None = None
+    """Who else is using it."""
+    stack: str = "cuda"
+    target: str | None = None
+
+
+class Host(NamedTuple):
+    """A machine, as far as run times are learned by it."""
+
+    cpu: str
+    gpu: str | None
+    type: str
+    worker: str | None = None
+
+    def model(self, shape: Shape) -> str:
+        return self.gpu if shape.gpu and self.gpu else self.cpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +62,9 @@ class Hardware:
     """The engines that work, best first."""
     engine_faults: tuple[tuple[str, str], ...] = ()
     """The engines that are installed but do not work, and why."""
+    cpu_model: str | None = None
+    cpu_flags: str | None = None
+    """Separated by spaces."""
     missing_volumes: tuple[str, ...] = ()
     """Their paths."""
     measured: bool = False
@@ -56,7 +78,15 @@ class Hardware:
             arch=instance_type.arch,
             disk=instance_type.disk,
             gpus=tuple(
-                Gpu(str(index), gpu.model, gpu.memory, gpu.capability) for index in range(gpu.count)
+                Gpu(
+                    str(index),
+                    gpu.model,
+                    gpu.memory,
+                    gpu.capability,
+                    stack=gpu.stack,
+                    target=gpu.target,
+                )
+                for index in range(gpu.count)
             ),
             cuda=gpu.cuda,
             driver_version=gpu.driver_version,
@@ -97,9 +127,24 @@ class Hardware:
             shares.append(shape.gpu_share / WHOLE_GPU / len(self.gpus))
         return sum(shares) / len(shares)
 
+    def host(self, offer: Offer, worker: str | None = None) -> Host:
+        """A rented type goes by its listing, which is all that is known before a launch."""
+        listed = offer.instance_type
+        if offer.tenure is Tenure.OWNED:
+            gpu = next((gpu.model for gpu in self.gpus if gpu.model), None)
+            return Host(self.cpu_model or listed.name, gpu, listed.name, worker)
+        return Host(
+            family_of(listed), listed.gpu.model if listed.gpu else None, listed.name, worker
+        )
+
     def engine(self, wanted: str) -> str | None:
         """The working engine that a pool's `engine` setting picks here."""
         return next((engine for engine in self.engines or () if wanted in ("auto", engine)), None)
+
+
+def family_of(listed: InstanceType) -> str:
+    """Clouds name types so that those which agree up to the dot have the same CPU."""
+    return listed.name.partition(".")[0]
 
 
 @dataclass(frozen=True, slots=True)

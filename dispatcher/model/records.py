@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from dispatcher.model.hardware import Hardware
+from dispatcher.model.conduct import PROVEN_AFTER, QUOTA, Conduct
+from dispatcher.model.hardware import Hardware, Host
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome, Phase, Reason, WorkerMode, WorkerState
@@ -42,6 +44,8 @@ class Container:
     wants: tuple[str, ...] = ()
     """The marks of its image and inputs."""
     share: Share | None = None
+    vote: Vote | None = None
+    """In place of `attempt`, if it runs as replicas."""
 
     @property
     def lead(self) -> str:
@@ -50,11 +54,38 @@ class Container:
 
     @property
     def in_queue(self) -> bool:
-        return self.state is JobState.QUEUED or self.displaced
+        return (
+            self.state is JobState.QUEUED or self.displaced or bool(self.vote and self.vote.short)
+        )
+
+    @property
+    def running(self) -> list[Attempt]:
+        """Its wanted attempts."""
+        return self.vote.running if self.vote else [self.attempt] if self.attempt else []
 
     def rank(self) -> Rank:
         """Priority, then age, since ids sort by time."""
         return -self.priority, self.id
+
+
+@dataclass(slots=True, eq=False)
+class Vote:
+    running: list[Attempt] = field(default_factory=list)
+    ballots: list[Attempt] = field(default_factory=list)
+    """The replicas that have succeeded."""
+    short: bool = False
+    """It is in the queue for one more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The most that an attempt used at once. None was not to be measured."""
+
+    memory: int | None = None
+    cpus: float | None = None
+    gpu_memory: int | None = None
+    gpus: float | None = None
+    """Its devices' utilisation, added up."""
 
 
 @dataclass(slots=True, eq=False)
@@ -139,6 +170,10 @@ class Attempt:
     """Its share of the worker's price."""
     assigned_at: float
     variant: str = "default"
+    model: str = ""
+    """Of its GPUs, or else of its CPU."""
+    projected: float | None = None
+    """The seconds that it was expected to take, if anything was known."""
     phase: Phase = Phase.PREPARE
     started_at: float | None = None
     ended_at: float | None = None
@@ -147,7 +182,20 @@ class Attempt:
     message: str | None = None
     uploaded: int = 0
     """How many files it has staged, if it has finished them all."""
+    digest: str | None = None
+    """Of those files together."""
+    outvoted: bool = False
+    usage: Usage | None = None
     logs_expired: bool = False
+    pace: float = 0
+    """Not stored: see `Forecast.pace`."""
+
+    @property
+    def late(self) -> bool:
+        """When it was placed, it was not expected to meet its deadline."""
+        return (
+            self.shape.due is not None and self.assigned_at + (self.projected or 0) > self.shape.due
+        )
 
     def cost(self, now: float) -> float:
         return cost_of(self.price, self.assigned_at, self.ended_at or now)
@@ -185,7 +233,15 @@ class Worker:
     adopted: bool = False
     """It was launched after the backup from which the store was restored."""
 
+    successes: int = 0
+    """Of its attempts, in a row."""
+    agreements: int = 0
+    """Of its replicas' results, in a row."""
+
     # The rest is not stored.
+    conduct: Conduct = field(default_factory=Conduct)
+    readings: Mapping[str, tuple[float | None, int | None]] = field(default_factory=dict)
+    """By GPU, its latest utilisation and the memory in use."""
     attempts: dict[str, Attempt] = field(default_factory=dict)
     strays: set[str] = field(default_factory=set)
     """Attempts that it has and we do not. What they use is unknown, so it has no room meanwhile."""
@@ -206,6 +262,25 @@ class Worker:
     @property
     def type_name(self) -> str:
         return self.offer.instance_type.name
+
+    @property
+    def host(self) -> Host:
+        return self.hardware.host(self.offer, self.id)
+
+    def allowance(self, now: float) -> float:
+        """How many more attempts it may be given before something is seen of those that it has."""
+        conduct = self.conduct
+        if now < conduct.held_until:
+            return 0
+        if conduct.excused or (self.successes and not conduct.streak):
+            return math.inf
+        young = 0
+        for attempt in self.attempts.values():
+            if now < attempt.assigned_at + PROVEN_AFTER:
+                young += 1
+            elif attempt.assigned_at >= conduct.failed_at:
+                return math.inf
+        return max(1, QUOTA - len(conduct.streak)) - young
 
     @property
     def owned(self) -> bool:

@@ -24,6 +24,33 @@ class Volume:
 
 
 @dataclass(frozen=True, slots=True)
+class Accept:
+    """The work that a pool takes. The names are patterns."""
+
+    apps: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    work: str = "any"
+    beta: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """A pool's own image or command for an app."""
+
+    image: str | None = None
+    command: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """On what may run at once. None is no limit."""
+
+    containers: int | None = None
+    cpus: float | None = None
+    gpus: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class PoolRules:
     name: str
     driver: str = ""
@@ -44,6 +71,8 @@ class PoolRules:
     volumes: Mapping[str, Volume] = field(default_factory=dict)
     shared_filesystem: bool = False
     cache_size: int | None = None
+    accept: Accept = Accept()
+    apps: Mapping[str, Build] = field(default_factory=dict)
 
     @property
     def boot_digest(self) -> str | None:
@@ -72,3 +101,4 @@ class Rules:
     max_fault_retries: int = 5
     max_memory_growth: float = 4
     max_failed_boots: int = 3
+    app_limits: Mapping[str, Limits] = field(default_factory=dict)

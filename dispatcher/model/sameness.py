@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dispatcher.model.data import bare
+from dispatcher.model.rules import Build
 from dispatcher.model.shape import GpuNeed
 from dispatcher.model.spec import JobSpec
 
@@ -22,7 +23,10 @@ _NO_GPU = asdict(GpuNeed(0))
 class Versions:
     """What the names in a spec stood for when its job became ready."""
 
-    image: str | None = None
+    images: Mapping[str, str] = field(default_factory=dict)
+    """By name, its digest."""
+    builds: Mapping[str, Build] = field(default_factory=dict)
+    """By pool, its own build of the app."""
     inputs: Mapping[str, str] = field(default_factory=dict)
     """By path, the identity of its contents."""
     handles: Mapping[str, str] = field(default_factory=dict)
@@ -57,16 +61,13 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _counted(spec: JobSpec, versions: Versions) -> dict[str, Any]:
+def _of_variant(spec: JobSpec, versions: Versions) -> dict[str, Any]:
     shape = spec.shape()
-    gpu = asdict(shape.gpu) | {"models": tuple(sorted(shape.gpu.models))} if shape.gpu else {}
+    gpu = asdict(shape.gpu) if shape.gpu else {}
+    gpu |= {name: tuple(sorted(gpu[name])) for name in ("models", "targets") if gpu}
     beside_defaults: dict[str, tuple[object, object]] = {
-        "image": (versions.image, None),
+        "image": (spec.image and versions.images[spec.image], None),
         "command": (spec.command, ()),
-        "keep_entrypoint": (spec.keep_entrypoint, False),
-        "workdir": (spec.workdir, None),
-        "checkpoint.path": (spec.checkpoint and bare(spec.checkpoint.path), None),
-        "aws_role": (versions.aws_role, None),
         "resources.cpus": (shape.millicpus, _PLAIN.millicpus),
         "resources.memory": (shape.memory, _PLAIN.memory),
         "resources.disk": (shape.disk, _PLAIN.disk),
@@ -76,6 +77,29 @@ def _counted(spec: JobSpec, versions: Versions) -> dict[str, Any]:
     return {
         **{name: value for name, (value, default) in beside_defaults.items() if value != default},
         **{f"env.{name}": value for name, value in spec.env.items()},
+    }
+
+
+def _counted(spec: JobSpec, versions: Versions) -> dict[str, Any]:
+    replicas = spec.replicas and spec.replicas.replication()
+    if_any = {
+        "keep_entrypoint": spec.keep_entrypoint,
+        "workdir": spec.workdir,
+        "checkpoint.path": spec.checkpoint and bare(spec.checkpoint.path),
+        "aws_role": versions.aws_role,
+        "replicas": replicas and [replicas.quorum, replicas.adaptive],
+    }
+    return {
+        **{name: value for name, value in if_any.items() if value},
+        **{
+            f"variants.{variant}.{name}" if spec.variants else name: value
+            for variant, way in spec.ways().items()
+            for name, value in _of_variant(way, versions).items()
+        },
+        **{
+            f"pools.{pool}.apps": [build.image and versions.images[build.image], build.command]
+            for pool, build in versions.builds.items()
+        },
         **{f"inputs.{path}": identity for path, identity in versions.inputs.items()},
         **{
             f"outputs.{each.path}": ["optional"] * each.optional

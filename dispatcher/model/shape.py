@@ -1,10 +1,12 @@
 """A container's shape: all that decides where it should run. Equal shapes are planned together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+
+DEFAULT_VARIANT = "default"
 
 WHOLE_GPU = 1000
 """Shares are counted in thousandths, so that they add up exactly."""
@@ -24,6 +26,15 @@ class GpuNeed:
     capability: str | None = None
     models: tuple[str, ...] = ()
     share: int = WHOLE_GPU
+    stack: str = "cuda"
+    targets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Replication:
+    count: int
+    quorum: int
+    adaptive: bool = False
 
 
 @lru_cache(4096)
@@ -58,19 +69,55 @@ class Shape(_Derived):
     app: str | None = None
     max_runtime: float | None = None
     volumes: tuple[str, ...] = ()
+    cpu_flags: tuple[str, ...] = ()
+    user: str = "admin"
+    beta: bool = False
+    expected_runtime: float | None = None
+    due: float | None = None
+    hurried: bool = False
+    """It wants the earliest finish, and not the lowest cost."""
+    replicas: Replication | None = None
+
+    variant: str = DEFAULT_VARIANT
+    speed: float = 1
+    variants: tuple["Shape", ...] = ()
+    """If it has any, they are what is placed, and its own amounts are the least of theirs."""
+
     avoid: str | None = None
     """The worker that failed its last attempt."""
+    apart: tuple[str, ...] = ()
+    """The workers of its other replicas."""
+    like: tuple[str, str | None] | None = None
+    """Their variant, and their model of GPU or CPU."""
 
     def __post_init__(self) -> None:
         gpu_share = self.gpu.count * self.gpu.share if self.gpu else 0
-        where = self.pools, self.labels, self.volumes, self.spot
-        traits = self.arch, self.gpu, self.has_image, where
-        amounts = self.millicpus, self.memory, self.disk, self.app, self.max_runtime, self.avoid
+        where = self.pools, self.labels, self.volumes, self.spot, self.cpu_flags, self.like
+        traits = self.arch, self.gpu, self.has_image, where, self.app, self.user, self.beta
+        amounts = self.millicpus, self.memory, self.disk, self.max_runtime, self.expected_runtime
+        others = self.due, self.variant, self.variants, self.avoid, self.apart
         put = object.__setattr__
         put(self, "gpu_share", gpu_share)
         put(self, "size", _shared((self.millicpus, gpu_share, (self.memory - 1).bit_length())))
         put(self, "traits", _shared(repr(traits)))
-        put(self, "_hash", hash((self.traits, amounts)))
+        put(self, "_hash", hash((self.traits, amounts, others)))
+
+    @property
+    def forms(self) -> tuple["Shape", ...]:
+        """The ways in which it may run, in the job's order."""
+        if self.like and self.variants:
+            return tuple(each for each in self.variants if each.variant == self.like[0])
+        return self.variants or (self,)
+
+    def changed(self, **changes: Any) -> "Shape":
+        """In all its variants alike."""
+        variants = tuple(replace(each, **changes) for each in self.variants)
+        return replace(self, **changes, variants=variants)
+
+    def having(self, form: "Shape") -> "Shape":
+        """With that in place of its variant of the same name."""
+        variants = tuple(form if each.variant == form.variant else each for each in self.variants)
+        return either(variants) if variants else form
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,3 +125,9 @@ class Shape(_Derived):
     @property
     def gpu_count(self) -> int:
         return self.gpu.count if self.gpu else 0
+
+
+def either(variants: tuple[Shape, ...]) -> Shape:
+    least = min(variants, key=lambda each: each.gpu_share).gpu
+    millicpus, memory = min(v.millicpus for v in variants), min(v.memory for v in variants)
+    return replace(variants[0], millicpus=millicpus, memory=memory, gpu=least, variants=variants)

@@ -1,15 +1,17 @@
 """The job spec: what a user asks for."""
 
 import math
+import re
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
     TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
@@ -17,8 +19,10 @@ from dispatcher.model import arrays, data, fields
 from dispatcher.model.data import MOST_ENTRIES, Entries, EnvName
 from dispatcher.model.fields import Section, ShortText, Text
 from dispatcher.model.places import Place, mark_of, parse_url
-from dispatcher.model.shape import WHOLE_GPU, GpuNeed, Shape
-from dispatcher.model.units import MILLICPUS, MiB
+from dispatcher.model.requests import Replicas, Requires, Resources, as_count
+from dispatcher.model.rules import Build
+from dispatcher.model.shape import DEFAULT_VARIANT, Shape, either
+from dispatcher.model.units import MILLICPUS, MiB, parse_duration, quote
 
 MAX_COMMAND_BYTES = MiB
 """Of the command and environment together: half of what Linux gives a process by default."""
@@ -41,16 +45,6 @@ def _argv(value: Any) -> Any:
     return value
 
 
-def _gpu_count(value: Any) -> Any:
-    return {"count": value} if isinstance(value, str | int | float) else value
-
-
-def _whole_or_part(count: float) -> float:
-    if count > 1 and count % 1:
-        raise ValueError("must be whole GPUs, or a fraction of one such as 0.5")
-    return count if count % 1 else int(count)
-
-
 Image = Annotated[
     Text,
     Field(max_length=512),
@@ -65,7 +59,6 @@ Workdir = Annotated[
     Field(max_length=1024),
     fields.matching(r"/[^:,\n]*", "an absolute path without : or , in it, such as /work"),
 ]
-GpuCount = Annotated[fields.Number, Field(ge=0, le=1024), AfterValidator(_whole_or_part)]
 _PARAMETERS = TypeAdapter(tuple[dict[str, Text], ...])
 
 
@@ -88,49 +81,56 @@ def _array(value: Any) -> int | tuple[arrays.Element, ...]:
 Priority = Annotated[fields.Whole, Field(ge=0, le=1_000_000)]
 
 
-class GpuRequest(Section):
-    count: GpuCount | None = None
-    memory: fields.Size = 0
-    stack: fields.Stack | None = None
-    cuda: fields.VersionRange | None = None
-    driver_version: fields.VersionRange | None = None
-    capability: fields.VersionRange | None = None
-    models: Annotated[tuple[ShortText, ...], fields.OneOrMore, Field(max_length=64)] = ()
-
-    def need(self) -> GpuNeed | None:
-        """An empty request is none. Any other means one GPU, unless it gives a count."""
-        count = self.count if self.count is not None else int(bool(self.model_fields_set))
-        if not count:
-            return None
-        share = max(1, min(WHOLE_GPU, math.floor(round(count * WHOLE_GPU, 6))))
-        versions = self.cuda, self.driver_version, self.capability
-        return GpuNeed(math.ceil(count), self.memory, *versions, self.models, share)
-
-
-class Resources(Section):
-    cpus: Annotated[fields.Number, Field(ge=0, le=100_000)] = 1
-    memory: Annotated[fields.Size, Field(gt=0)] = 512 * MiB
-    disk: fields.Size = 0
-    arch: fields.Arch | None = None
-    gpu: Annotated[GpuRequest, BeforeValidator(_gpu_count)] = GpuRequest()
-
-
-class Requires(Section):
-    pools: Annotated[tuple[fields.Name, ...], fields.OneOrMore, Field(max_length=64)] = ()
-    labels: fields.Labels = Field(default_factory=dict)
-
-
 _ANYWHERE = Requires()
 """Shared, since a plain default would be copied for each job."""
+
+
+def _deadline(text: str) -> float | datetime:
+    try:
+        return parse_duration(text)
+    except ValueError:
+        pass
+    try:
+        moment = datetime.fromisoformat(re.sub(r" *(UTC|Z)$", "Z", text.strip().upper()))
+    except ValueError:
+        raise ValueError(
+            f"{quote(text)} is not a deadline; write 2h, or 2026-03-01T09:00Z"
+        ) from None
+    if moment.tzinfo is None:
+        raise ValueError(f"{quote(text)} has no time zone; add one, as in 2026-03-01T09:00+01:00")
+    return moment
+
+
+def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _overlaid(base[key], value) if isinstance(value, dict) and key in base else value
+        for key, value in changes.items()
+    }
+
+
+Command = Annotated[tuple[Text, ...], BeforeValidator(_argv), Field(max_length=50_000)]
+Env = Annotated[dict[EnvName, Text], Field(max_length=10_000)]
+
+
+class Variant(Section):
+    """What it gives replaces the job's, key by key."""
+
+    name: fields.Name
+    speed: Annotated[fields.Number, Field(ge=0.001, le=1_000_000)] = 1
+    image: Image | None = None
+    command: Command = ()
+    env: Env = Field(default_factory=dict)
+    resources: Resources = Resources()
+    requires: Requires = Field(default_factory=lambda: _ANYWHERE)
 
 
 class JobSpec(Section):
     name: ShortText | None = None
     app: ShortText | None = None
     image: Image | None = None
-    command: Annotated[tuple[Text, ...], BeforeValidator(_argv), Field(max_length=50_000)] = ()
+    command: Command = ()
     keep_entrypoint: bool = False
-    env: Annotated[dict[EnvName, Text], Field(max_length=10_000)] = Field(default_factory=dict)
+    env: Env = Field(default_factory=dict)
     workdir: Workdir | None = None
     resources: Resources = Resources()
     requires: Requires = Field(default_factory=lambda: _ANYWHERE)
@@ -151,9 +151,53 @@ class JobSpec(Section):
     checkpoint: data.Checkpoint | None = None
     aws_role: fields.Name | None = None
     reuse: bool = False
+    variants: Annotated[tuple[Variant, ...], Entries, Field(max_length=16)] = ()
+    expected_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
+    deadline: Annotated[float | datetime, fields.scalar(_deadline)] | None = None
+    optimize: Annotated[Literal["cost", "time"], fields.Lowercase] = "cost"
+    beta: bool = False
+    replicas: Annotated[Replicas, BeforeValidator(as_count)] | None = None
 
     @model_validator(mode="after")
-    def _can_be_started(self) -> Self:
+    def _goes_together(self) -> Self:
+        if self.replicas and self.replicas.count > 1 and (self.checkpoint or not self.outputs):
+            raise ValueError("replicas are compared by their outputs; give some, and no checkpoint")
+        if len({variant.name for variant in self.variants}) < len(self.variants):
+            raise ValueError("two variants have one name; give each its own")
+        for name, spec in self.ways().items():
+            try:
+                spec._can_be_started()
+            except ValueError as error:
+                raise ValueError(f"variant {name}: {error}" if self.variants else error) from None
+        return self
+
+    def ways(self) -> dict[str, Self]:
+        """By variant, the job as it is when that one runs."""
+        return {v.name: self._as(v) for v in self.variants} or {DEFAULT_VARIANT: self}
+
+    def way(self, variant: str, build: Build | None = None) -> Self:
+        spec = next((self._as(each) for each in self.variants if each.name == variant), self)
+        own = {"image": build.image, "command": build.command} if build else {}
+        return spec.model_copy(update={k: v for k, v in own.items() if v}) if own else spec
+
+    def _as(self, variant: Variant) -> Self:
+        changes: dict[str, Any] = {"variants": (), "env": self.env | variant.env}
+        changes |= {
+            "image": variant.image or self.image,
+            "command": variant.command or self.command,
+        }
+        for key in ("resources", "requires"):
+            ours, theirs = getattr(self, key), getattr(variant, key)
+            given = (each.model_dump(mode="json", exclude_unset=True) for each in (ours, theirs))
+            try:
+                changes[key] = type(ours).model_validate(_overlaid(*given))
+            except ValidationError as error:
+                raise ValueError(
+                    f"variant {variant.name}: {error.errors()[0]['ctx']['error']}"
+                ) from None
+        return self.model_copy(update=changes)
+
+    def _can_be_started(self) -> None:
         if not self.command and not self.image:
             raise ValueError("command is required without an image; add command: [PROGRAM, ...]")
         if self.command and not self.command[0] and not self.keep_entrypoint:
@@ -172,7 +216,6 @@ class JobSpec(Section):
             )
         if self.has_data:
             self._check_data()
-        return self
 
     @property
     def has_data(self) -> bool:
@@ -219,9 +262,10 @@ class JobSpec(Section):
 
     def wants(self) -> tuple[str, ...]:
         """Marks for what a worker might have already, of what its whole array has in common."""
-        if not (self.image or self.inputs):
+        if not (self.image or self.inputs or self.variants):
             return ()
-        names = [self.image, *(each.url for each in self.inputs)]
+        images = self.image, *(variant.image for variant in self.variants)
+        names = dict.fromkeys([*images, *(each.url for each in self.inputs)])
         return tuple(mark_of(name) for name in names if name and "{{" not in name)[:MOST_WANTS]
 
     @property
@@ -237,19 +281,34 @@ class JobSpec(Section):
                 return entry
             return entry.model_copy(update={"url": arrays.fill(entry.url, element)})
 
-        texts = {
-            "name": self.name and arrays.fill(self.name, element),
-            "command": tuple(arrays.fill(word, element) for word in self.command),
-            "env": {key: arrays.fill(value, element) for key, value in self.env.items()},
-            "inputs": tuple(map(placed, self.inputs)),
-            "outputs": tuple(map(placed, self.outputs)),
-            "checkpoint": placed(self.checkpoint),
-        }
-        return self.model_copy(
-            update={k: v for k, v in texts.items() if k in self.model_fields_set}
+        def worded(part: Any, **more: Any) -> Any:
+            more["command"] = tuple(arrays.fill(word, element) for word in part.command)
+            more["env"] = {key: arrays.fill(value, element) for key, value in part.env.items()}
+            return part.model_copy(
+                update={k: v for k, v in more.items() if k in part.model_fields_set}
+            )
+
+        filled: Self = worded(
+            self,
+            name=self.name and arrays.fill(self.name, element),
+            inputs=tuple(map(placed, self.inputs)),
+            outputs=tuple(map(placed, self.outputs)),
+            checkpoint=placed(self.checkpoint),
+            variants=tuple(map(worded, self.variants)),
+        )
+        return filled
+
+    def shape(self, submitted_at: float = 0, user: str = "admin") -> Shape:
+        if not self.variants:
+            return self._shape(submitted_at, user)
+        return either(
+            tuple(self._as(v)._shape(submitted_at, user, v.name, v.speed) for v in self.variants)
         )
 
-    def shape(self) -> Shape:
+    def _shape(
+        self, at: float, user: str, variant: str = DEFAULT_VARIANT, speed: float = 1
+    ) -> Shape:
+        due = self.deadline
         return Shape(
             millicpus=math.ceil(round(self.resources.cpus * MILLICPUS, 6)),
             memory=self.resources.memory,
@@ -263,6 +322,15 @@ class JobSpec(Section):
             app=self.app,
             max_runtime=self.max_runtime,
             volumes=tuple(sorted(self.volumes)),
+            cpu_flags=tuple(sorted(self.requires.cpu_flags)),
+            user=user,
+            beta=self.beta,
+            expected_runtime=self.expected_runtime,
+            due=due.timestamp() if isinstance(due, datetime) else None if due is None else at + due,
+            hurried=self.optimize == "time",
+            replicas=self.replicas.replication() if self.replicas else None,
+            variant=variant,
+            speed=speed,
         )
 
     def stored(self) -> str:

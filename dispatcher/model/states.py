@@ -24,6 +24,8 @@ class Phase(enum.StrEnum):
     PREPARE = "prepare"
     RUN = "run"
     UPLOAD = "upload"
+    VOTE = "vote"
+    """It is a replica that has left its worker, and waits for others to agree with it."""
     PUBLISH = "publish"
     """It has left its worker and is the winner. Its outputs are being put in their places."""
     ENDED = "ended"

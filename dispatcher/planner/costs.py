@@ -2,11 +2,13 @@
 
 import math
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
+from dispatcher.model.hardware import Host
 from dispatcher.model.shape import Shape
 from dispatcher.planner.fleet import Fleet
-from dispatcher.planner.forecast import MEMORY
+from dispatcher.planner.forecast import MEMORY, RunTime
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
@@ -20,64 +22,138 @@ WAIT_WORTH = 1
 
 
 class Option(NamedTuple):
-    cost: float
-    """For each container. Costs here are prices times seconds."""
-    copies: int
+    """A variant on a type. Costs are prices times seconds, for each container."""
+
+    shape: Shape
     choice: Choice
+    copies: int
+    overhead: float
+    work: float
+    boot: float
+    run_time: RunTime
+
+    @property
+    def cost(self) -> float:
+        return self.overhead + self.work
 
 
 class Costs:
-    """For one shape, of which `waiting` containers need room."""
+    """For one variant, of which `waiting` containers need room."""
 
     def __init__(self, situation: Situation, fleet: Fleet, shape: Shape, waiting: int) -> None:
         self._situation, self._fleet = situation, fleet
         self._shape, self.waiting = shape, max(1, waiting)
         now, forecast = situation.now, situation.forecast
-        self.run_time = forecast.run_time(shape, now)
-        stream, mean = forecast.stream(shape.size), self.run_time.mean
-        self._mean, self._straggle = mean, self.run_time.straggle
-        arrivals = stream.rate(now) * mean
-        # A stream that has flowed for some time is likely to flow for as long again.
-        age = now - stream.since if arrivals else 0
-        self._refill = age / (age + mean) * arrivals / (1 + arrivals)
-        self._demand = self.waiting + int(arrivals * self._refill)
+        self._speeds = forecast.speeds.get(shape.app or "")
+        self._usual = forecast.run_time(shape, now)
+        stream = forecast.stream(shape.size)
+        self._straggle, self._rate = self._usual.straggle, stream.rate(now)
+        self._age = now - stream.since if self._rate else 0
+        self._flow = self._flowing(self._usual.mean)
 
-    def _sharing(self, copies: int, refill: float) -> tuple[int, float]:
+    def _flowing(self, mean: float) -> tuple[float, int]:
+        """The chance that a freed slot is filled again, and how many want one at a time."""
+        arrivals = self._rate * mean
+        # A stream that has flowed for some time is likely to flow for as long again.
+        refill = self._age / (self._age + mean) * arrivals / (1 + arrivals)
+        return refill, self.waiting + int(arrivals * refill)
+
+    def run_time(self, host: Host) -> RunTime:
+        return self._usual.paced(self._speeds.slowness(self._shape, host) if self._speeds else 0)
+
+    def _sharing(self, run_time: RunTime, copies: int, backlog: float = 0) -> tuple[int, float]:
         """How many would share a machine, and how much longer than one of them it would live.
 
         The slowest of them keeps it, unless others come to fill the slots beside that one.
         """
-        sharers = min(copies, self._demand)
+        refill, demand = self._flow if run_time is self._usual else self._flowing(run_time.mean)
+        sharers, refill = min(copies, demand), max(refill, backlog)
         return sharers, refill + (1 - refill) * self._straggle ** math.log2(sharers)
+
+    @cached_property
+    def singles(self) -> list[Option]:
+        """The types that are worth having for one container: by price, or by what was learned."""
+        menu, shape = self._situation.menu, self._shape
+        by_price = menu.eligible(shape)
+        if not self._tried:
+            return list(map(self.option, by_price))
+        found = list(
+            map(
+                self.option,
+                dict.fromkeys(
+                    chain(by_price, *(menu.eligible(shape, bits) for bits in self._tried))
+                ),
+            )
+        )
+        if shape.hurried or shape.due is not None:
+            return found
+        # By market, so that a job that prefers spot can always fall back on demand.
+        alone = {o.choice: o.choice.price * (o.boot + o.run_time.mean) for o in found}
+        lowest = {
+            spot: min(
+                (
+                    cost
+                    for c, cost in alone.items()
+                    if cost and c.tenure is not Tenure.OWNED and c.spot <= spot
+                ),
+                default=0,
+            )
+            for spot in (False, True)
+        }
+        factor = self._situation.rules.max_price_factor
+        return [
+            option
+            for option in found
+            if option.choice.tenure is Tenure.OWNED
+            or alone[option.choice] <= factor * (lowest[False] or lowest[True]) + 1e-9
+        ]
+
+    @cached_property
+    def _tried(self) -> list[int]:
+        """For each model that its app has run on, the choices that have it."""
+        models, variant = self._situation.menu.models(self._shape), self._shape.variant
+        return [
+            models[name]
+            for name in (self._speeds.models(variant) if self._speeds else ())
+            if name in models
+        ]
 
     @cached_property
     def options(self) -> list[Option]:
         """The types to launch, by cost for each container that they would really hold."""
         menu, factor = self._situation.menu, self._situation.rules.max_price_factor
-        eligible = menu.eligible(self._shape)
-        choices = dict.fromkeys(
-            [*eligible, *(menu.larger(self._shape) if self._demand > 1 else ())]
+        singles = {option.choice: option for option in self.singles}
+        larger = (
+            menu.larger(self._shape, bits) for bits in (-1, *self._tried) if self._flow[1] > 1
         )
-        options = [self._option(choice) for choice in choices if choice.tenure is not Tenure.OWNED]
+        choices = dict.fromkeys(chain(singles, *larger))
+        options = [
+            singles.get(c) or self.option(c) for c in choices if c.tenure is not Tenure.OWNED
+        ]
         options.sort(key=lambda option: round(option.cost, 9))
         if not options:
             return []
-        # A larger type must be within `max_price_factor` of the best, as the eligible ones are.
+        # A larger type must be within `max_price_factor` of the best, as the others are.
         most = factor * next((option.cost for option in options if option.cost), 0)
         near = [option for option in options if option.cost <= most]
         pool = options[0].choice.pool
         places = max(1, pool.max_workers - self._fleet.staying[pool.name])
         if (wanted := -(-self.waiting // places)) > options[0].copies:
             near.sort(key=lambda option: -min(wanted, option.copies))  # Or work would be left.
-        return near + [o for o in options if o.cost > most and o.choice in eligible]
+        return near + [o for o in options if o.cost > most and o.choice in singles]
 
-    def _option(self, choice: Choice) -> Option:
-        situation, pool = self._situation, choice.pool
+    def option(self, choice: Choice) -> Option:
+        situation, pool, run_time = self._situation, choice.pool, self.run_time(choice.host)
+        if choice.tenure is Tenure.OWNED:
+            return Option(self._shape, choice, 1, 0, 0, 0, run_time)
         copies = choice.hardware.copies(self._shape)
         backlog = 1 - copies * max(1, pool.max_workers) / self.waiting
-        sharers, stretch = self._sharing(copies, max(self._refill, backlog))
-        overhead = situation.forecast.boot(pool.name) + (situation.rules.idle_timeout or 0)
-        return Option(choice.price * (overhead + self._mean * stretch) / sharers, copies, choice)
+        sharers, stretch = self._sharing(run_time, copies, backlog)
+        boot, price = situation.forecast.boot(pool.name), choice.price / sharers
+        overhead = price * (boot + (situation.rules.idle_timeout or 0))
+        return Option(
+            self._shape, choice, copies, overhead, price * run_time.mean * stretch, boot, run_time
+        )
 
     def of_room(self, room: Room, busy_for: float) -> float:
         """A container pays for the time by which it is expected to lengthen the worker's life."""
@@ -86,8 +162,9 @@ class Costs:
             or self._fleet.staying[room.pool.name] <= room.pool.min_workers
         ):
             return 0
-        sharers, stretch = self._sharing(room.hardware.copies(self._shape), self._refill)
-        return room.offer.price * self.run_time.beyond(busy_for) * stretch / sharers
+        run_time = self.run_time(room.host)
+        sharers, stretch = self._sharing(run_time, room.hardware.copies(self._shape))
+        return room.offer.price * run_time.beyond(busy_for) * stretch / sharers
 
 
 def busy_for(situation: Situation, room: Room) -> float:
@@ -96,10 +173,11 @@ def busy_for(situation: Situation, room: Room) -> float:
     if room.busy_until is None or now > room.busy_until[1]:
         attempts = list(worker.attempts.values()) if worker else []
         ages = [
-            (a.shape, now - a.assigned_at) for a in attempts[:MEMORY] + attempts[MEMORY:][-MEMORY:]
+            (forecast.of_attempt(a, now), now - a.assigned_at)
+            for a in attempts[:MEMORY] + attempts[MEMORY:][-MEMORY:]
         ]
-        ages += {group.shape: 0.0 for group in room.bookings}.items()
-        left = max((forecast.run_time(s, now).left(age, 0.5) for s, age in ages), default=0)
+        ages += [(forecast.run_time(s, now, room.host), 0) for s in {s for _, s in room.bookings}]
+        left = max((run_time.left(age, 0.5) for run_time, age in ages), default=0)
         room.busy_until = now + left, now + left / 4
     return room.busy_until[0] - now
 

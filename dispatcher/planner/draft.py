@@ -12,6 +12,7 @@ from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room, new_room
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.turnover import Turnover
+from dispatcher.planner.usage import Tally, limit_met
 from drivers.contract import Offer
 
 
@@ -19,6 +20,8 @@ from drivers.contract import Offer
 class Start:
     container: Container
     worker: Worker
+    shape: Shape
+    """Of the variant."""
     gpus: tuple[str, ...]
 
 
@@ -36,10 +39,18 @@ class Draft:
         self.situation, self.fleet, self.precedence = situation, fleet, precedence
         self.plan = Plan()
         self.dismissed: list[Room] = []
+        self._started = Tally()
         self.turnover = Turnover(situation, fleet)
         precedence.begin(situation, self.dismiss)
 
-    def start(self, group: Group, room: Room, shape: Shape | None = None) -> None:
+    def within_limit(self, shape: Shape, starting: bool) -> bool:
+        """Bookings count against new ones, so that no worker is launched that could not be used."""
+        limits, counted = self.situation.rules.app_limits, (self.situation.usage, self._started)
+        return not (
+            limits and limit_met(shape, limits, *counted, *[self.fleet.booked] * (not starting))
+        )
+
+    def start(self, group: Group, room: Room, shape: Shape) -> None:
         """Of the group's first container, which leaves the queue."""
         if (
             room.worker
@@ -47,25 +58,27 @@ class Draft:
             and room.worker.idle_since < self.situation.now
         ):
             self._wanted(room)
-        gpus, container = room.take(shape or group.shape), group[0]
+        gpus, container = room.take(shape), group[0]
         assert room.worker and gpus is not None
-        self.plan.starts.append(Start(container, room.worker, gpus))
-        self.precedence.started.setdefault(room, []).append((group.shape, gpus))
-        self._taken(group, room)
+        self.plan.starts.append(Start(container, room.worker, shape, gpus))
+        self.precedence.started.setdefault(room, []).append((shape, gpus))
+        self._started.add(shape)
+        self.fleet.spend_allowance(room, self.situation.now)
+        self._taken(group, room, shape)
         self.situation.queue.take_first(group)
         self.trim(group)
 
-    def book(self, group: Group, room: Room) -> None:
-        room.take(group.shape)
-        self.fleet.book(group, room)
-        self._taken(group, room)
+    def book(self, group: Group, room: Room, shape: Shape) -> None:
+        room.take(shape)
+        self.fleet.book(room, group, shape)
+        self._taken(group, room, shape)
 
-    def _taken(self, group: Group, room: Room) -> None:
+    def _taken(self, group: Group, room: Room, shape: Shape) -> None:
         now, forecast = self.situation.now, self.situation.forecast
         self.fleet.shelf_of(room).put(room)
         self.precedence.served(group)
-        self.turnover.taken(room, group.shape)
-        left = forecast.run_time(group.shape, now).median
+        self.turnover.taken(room, shape)
+        left = forecast.run_time(shape, now, room.host).median
         if room.busy_until and now + left > room.busy_until[0]:
             room.busy_until = now + left, now + left / 4
 
@@ -77,7 +90,7 @@ class Draft:
     def trim(self, group: Group) -> None:
         """Gives up the bookings that it no longer needs, the latest first."""
         while len(group.bookings) > len(group):
-            self.fleet.unbook(group, room := group.bookings[-1])
+            self.fleet.unbook(room := group.bookings[-1], group)
             self.reckon(room)
 
     def reckon(self, room: Room) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from weakref import WeakValueDictionary
 
 from dispatcher.model import versions
@@ -48,7 +49,7 @@ class Make:
         if (verdict := self._verdicts.get(shape.traits)) is None:
             if len(self._verdicts) > _REMEMBERED:
                 self._verdicts.clear()
-            sizeless = replace(shape, millicpus=0, memory=0)
+            sizeless = replace(shape, millicpus=0, memory=0, like=None)
             verdict = self._verdicts[shape.traits] = fits(sizeless, *self._machine)
         return verdict
 
@@ -57,23 +58,21 @@ _makes: WeakValueDictionary[object, Make] = WeakValueDictionary()
 
 
 def make_of(pool: PoolRules, offer: Offer, hardware: Hardware) -> Make:
-    gpus = tuple((gpu.model, gpu.memory, gpu.capability) for gpu in hardware.gpus if not gpu.fault)
-    software = hardware.cuda, hardware.driver_version, hardware.engines, hardware.measured
-    key = (
-        id(pool),
-        offer.spot,
-        offer.tenure,
-        hardware.arch,
-        gpus,
-        software,
-        hardware.missing_volumes,
+    gpus = tuple(
+        (g.model, g.memory, g.capability, g.stack, g.target) for g in hardware.gpus if not g.fault
     )
+    software = hardware.cuda, hardware.driver_version, hardware.engines, hardware.measured
+    cpu = hardware.arch, hardware.cpu_flags
+    key = id(pool), offer.spot, offer.tenure, cpu, gpus, software, hardware.missing_volumes
     return _makes.get(key) or _makes.setdefault(key, Make(pool, offer, hardware))
 
 
 def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> Iterator[Misfit]:
     tenure = offer.tenure
     yield from _pool_misfits(shape, pool)
+    yield from _refusals(shape, pool)
+    if shape.like and shape.like[1] not in (None, model := hardware.host(offer).model(shape)):
+        yield Misfit("replicas", f"has a {model}", f"a {shape.like[1]}, like its other replicas")
     if offer.spot and shape.spot == "never":
         yield Misfit("spot", "is a spot offer", "spot: prefer or only")
     if not offer.spot and shape.spot == "only" and tenure is not Tenure.OWNED:
@@ -86,7 +85,11 @@ def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> 
             yield Misfit("volume", f"has nothing at {path}", f"volume {name}")
     if shape.gpu:
         yield from _gpu_misfits(shape.gpu, hardware)
-    if shape.has_image and hardware.engines is not None and not hardware.engine(pool.engine):
+    if (
+        _has_image(shape, pool)
+        and hardware.engines is not None
+        and not hardware.engine(pool.engine)
+    ):
         wanted = "Docker, Podman or Apptainer" if pool.engine == "auto" else pool.engine
         faults = "".join(f" ({engine}: {fault})" for engine, fault in hardware.engine_faults)
         yield Misfit("engine", f"has no working engine{faults}", f"{wanted} for its image")
@@ -108,9 +111,28 @@ def _pool_misfits(shape: Shape, pool: PoolRules) -> Iterator[Misfit]:
             yield Misfit(
                 "volume", f"has no volume {name}", f"it in the volumes of pool {pool.name}"
             )
-    if not shape.has_image and not pool.allow_processes:
+    if not _has_image(shape, pool) and not pool.allow_processes:
         needs = f"an image, or allow_processes: true in pool {pool.name}"
         yield Misfit("image_required", "runs only jobs that have an image", needs)
+
+
+def _has_image(shape: Shape, pool: PoolRules) -> bool:
+    build = pool.apps.get(shape.app or "")
+    return shape.has_image or bool(build and build.image)
+
+
+def _refusals(shape: Shape, pool: PoolRules) -> Iterator[Misfit]:
+    accept, needs = pool.accept, f"another accept in pool {pool.name}"
+    for key, patterns, name in (
+        ("apps", accept.apps, shape.app),
+        ("users", accept.users, shape.user),
+    ):
+        if patterns and not (name and any(fnmatchcase(name, each) for each in patterns)):
+            yield Misfit("accept", f"accepts only the {key} {', '.join(patterns)}", needs)
+    if accept.work not in ("any", "gpu" if shape.gpu else "cpu"):
+        yield Misfit("accept", f"accepts only {accept.work.upper()} work", needs)
+    if shape.beta and not accept.beta:
+        yield Misfit("accept", "accepts no beta jobs", f"accept.beta in pool {pool.name}")
 
 
 def _machine_misfits(shape: Shape, hardware: Hardware, tenure: Tenure) -> Iterator[Misfit]:
@@ -118,6 +140,9 @@ def _machine_misfits(shape: Shape, hardware: Hardware, tenure: Tenure) -> Iterat
     if hardware.arch != arch:
         default = "" if shape.arch else " unless it sets resources.arch"
         yield Misfit("arch", f"is {hardware.arch}", arch + default)
+    if shape.cpu_flags and (flags := hardware.cpu_flags) is not None:
+        for flag in (flag for flag in shape.cpu_flags if flag not in flags.split()):
+            yield Misfit("cpu_flags", f"has a CPU without {flag}", "it")
     if hardware.millicpus < shape.millicpus:
         yield Misfit(
             "cpus",
@@ -151,6 +176,9 @@ def _gpu_misfits(need: GpuNeed, hardware: Hardware) -> Iterator[Misfit]:
             yield Misfit("gpu_count", has, str(need.count), gap)
         if not healthy:
             return
+    if all(gpu.stack != need.stack for gpu in healthy):
+        yield Misfit("gpu_stack", f"has {healthy[0].stack} GPUs", need.stack, 3)
+        return
     known = hardware.measured
     yield from _version("cuda_version", "CUDA", hardware.cuda, need.cuda, known)
     yield from _version(
@@ -162,6 +190,12 @@ def _gpu_misfits(need: GpuNeed, hardware: Hardware) -> Iterator[Misfit]:
 
 
 def _device_misfits(need: GpuNeed, gpu: Gpu, measured: bool) -> Iterator[Misfit]:
+    if gpu.stack != need.stack:
+        yield Misfit("gpu_stack", f"has a {gpu.stack} GPU", need.stack, 3)
+    if need.targets and gpu.target not in need.targets and (gpu.target or measured):
+        yield Misfit(
+            "gpu_target", f"has GPU target {gpu.target or 'unknown'}", " or ".join(need.targets)
+        )
     if need.memory and gpu.memory is None and measured:
         yield Misfit("gpu_memory", "does not report its GPU memory", format_size(need.memory))
     elif gpu.memory is not None and gpu.memory < need.memory:

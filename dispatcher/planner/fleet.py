@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable
 
+from dispatcher.model.conduct import PROVEN_AFTER
 from dispatcher.model.records import Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import WorkerMode, WorkerState
@@ -13,6 +14,7 @@ from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.shelves import Shelves
 from dispatcher.planner.situation import RECONNECT_GRACE, Situation
+from dispatcher.planner.usage import Tally
 
 
 class Fleet:
@@ -34,6 +36,7 @@ class Fleet:
         self.unbooked: dict[Group, None] = {}
         """Groups to look at again, as when they have lost a booking."""
         self.holders = Holders()
+        self.booked = Tally()
         self._bits: Counter[int] = Counter()
         self._counted: dict[Worker, tuple[WorkerState, bool, int]] = {}
         self._alarms: list[tuple[float, int, Worker]] = []
@@ -125,13 +128,23 @@ class Fleet:
 
     def _shelve(self, room: Room, worker: Worker, situation: Situation) -> None:
         takes_work = worker.mode is WorkerMode.RUN and not worker.state.leaving
-        if situation.now < worker.rests_until:
-            self.look_again(room, worker.rests_until)
+        if situation.now < (until := max(worker.rests_until, worker.conduct.barred.get(None, 0))):
+            self.look_again(room, until)
             takes_work = False
         room.ready = worker.state is WorkerState.READY and not worker.strays
         booting = worker.state.starting and not worker.owned
         awaited = situation.now < worker.since + RECONNECT_GRACE
-        if takes_work and awaited and not (room.ready or booting):
+        room.allowance = worker.allowance(situation.now)
+        if (
+            takes_work
+            and room.ready
+            and room.allowance < float("inf")
+            and (worker.attempts or room.allowance <= 0)
+        ):
+            self.look_again(room, _next_proof(worker, situation.now))
+        if takes_work and room.ready and room.allowance <= 0:
+            room.ready, awaited = False, True
+        elif takes_work and awaited and not (room.ready or booting):
             self.look_again(room, worker.since + RECONNECT_GRACE)
         if (
             takes_work
@@ -143,12 +156,22 @@ class Fleet:
         else:
             self._close(room)
 
+    def spend_allowance(self, room: Room, now: float) -> None:
+        """With none left, work waits for its room as it would for a boot."""
+        room.allowance -= 1
+        if room.allowance < float("inf"):
+            self.look_again(room, now + PROVEN_AFTER)
+        if room.allowance <= 0:
+            self.ready.remove(room)
+            room.ready = False
+            self.grown[room] = None
+
     def _close(self, room: Room) -> None:
         self.ready.remove(room)
         self.coming.remove(room)
         self.grown.pop(room, None)
-        for group in room.bookings.copy():
-            self._drop(group, room)
+        for booking in room.bookings.copy():
+            self._drop(room, *booking)
         room.ready = False
         room.refill(room.worker.attempts.values() if room.worker else ())
 
@@ -157,27 +180,38 @@ class Fleet:
         room.refill(room.worker.attempts.values() if room.worker else ())
         for shape, gpus in started:
             room.deduct(shape, gpus)
-        for group in room.bookings.copy():
-            if room.take(group.shape) is None:
-                self._drop(group, room)
+        for group, shape in room.bookings.copy():
+            if room.take(shape) is None:
+                self._drop(room, group, shape)
         self.shelf_of(room).put(room)
         self.grown[room] = None
 
     def shelf_of(self, room: Room) -> Shelves:
         return self.ready if room.ready else self.coming
 
-    def book(self, group: Group, room: Room) -> None:
+    def book(self, room: Room, group: Group, shape: Shape) -> None:
         """The caller has taken the room."""
         group.bookings.append(room)
-        room.bookings.append(group)
+        room.bookings.append((group, shape))
+        self.booked.add(shape)
 
-    def _drop(self, group: Group, room: Room) -> None:
-        self.unbook(group, room)
+    def _drop(self, room: Room, group: Group, shape: Shape) -> None:
+        self.unbook(room, group, shape)
         self.unbooked[group] = None
 
-    def unbook(self, group: Group, room: Room) -> None:
+    def unbook(self, room: Room, group: Group, shape: Shape | None = None) -> None:
         if group.bookings[-1] is room:
             group.bookings.pop()
         else:
             group.bookings.remove(room)
-        room.bookings.remove(group)
+        shape = shape or next(form for booked, form in room.bookings if booked is group)
+        room.bookings.remove((group, shape))
+        self.booked.add(shape, -1)
+
+
+def _next_proof(worker: Worker, now: float) -> float:
+    times = [
+        worker.conduct.held_until,
+        *(a.assigned_at + PROVEN_AFTER for a in worker.attempts.values()),
+    ]
+    return min((time for time in times if time > now), default=float("inf"))

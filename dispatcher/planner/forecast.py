@@ -1,18 +1,23 @@
 """What the planner expects: how long jobs run, how soon more come, and how long a boot takes.
 
 All of it is learned as the daemon runs. Run times are taken to be log-normal, which needs only two
-numbers for each kind of job and has the long tail that real ones have.
+numbers for each kind of job and has the long tail that real ones have. They are kept with the
+job's *pace* taken out: what it declared, and how fast its variant is on its hardware.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
+from dispatcher.model.hardware import Host
 from dispatcher.model.records import Attempt
-from dispatcher.model.shape import Shape, Size
+from dispatcher.model.shape import DEFAULT_VARIANT, Shape, Size
+from dispatcher.model.states import Outcome
+from dispatcher.planner.speeds import Speeds
 
 FIRST_BOOT = 60.0
 """Until a pool has booted a worker. It is about what clouds take."""
@@ -47,6 +52,9 @@ class RunTime:
     def mean(self) -> float:
         return math.exp(self.mu + self.sigma**2 / 2)
 
+    def paced(self, pace: float) -> RunTime:
+        return RunTime(self.mu + pace, self.sigma, self.known) if pace else self
+
     def _z(self, seconds: float) -> float:
         return (math.log(max(seconds, _SHORTEST)) - self.mu) / self.sigma
 
@@ -78,6 +86,9 @@ class RunTime:
 
 UNKNOWN = RunTime(math.log(300), 2)
 """With no history: minutes, but anything from seconds to hours, so that packing looks risky."""
+
+DECLARED = RunTime(-(0.5**2) / 2, 0.5)
+"""As a multiple of `expected_runtime`: right on average, give or take a factor of 1.6."""
 
 
 @dataclass(slots=True)
@@ -114,9 +125,12 @@ class Kind:
 
     app: _Moments
     """Of all sizes."""
+    declared: bool
     finished: _Moments = field(default_factory=_Moments)
     running: dict[Attempt, None] = field(default_factory=dict)
     """Oldest first."""
+    remembered: RunTime | None = None
+    """From before a restart."""
     estimate: RunTime = UNKNOWN
     stale_at: float = 0
 
@@ -146,43 +160,63 @@ class Stream:
 
 
 class Forecast:
-    def __init__(self) -> None:
+    def __init__(self, speeds: Mapping[str, Speeds] | None = None) -> None:
         self.busy: dict[Kind, None] = {}
         """The kinds that have attempts running."""
-        self._kinds: dict[tuple[str | None, Size], Kind] = {}
-        self._apps: dict[str | None, _Moments] = {}
+        self.speeds = dict(speeds or {})
+        """By app. Of all that is learned, these alone are stored."""
+        self._stored = set(self.speeds)
+        self._kinds: dict[tuple[str | None, bool, Size | None], Kind] = {}
+        self._apps: dict[tuple[str | None, bool], _Moments] = {}
         self._all = _Moments()
         self._streams: dict[object, Stream] = {}
         self._boots: dict[str, _Moments] = {}
 
     def kind(self, shape: Shape) -> Kind:
-        if (kind := self._kinds.get(key := (shape.app, shape.size))) is None:
+        """A job's variants are of one kind, so that they differ only by their pace."""
+        app = shape.app, shape.expected_runtime is not None
+        key = *app, shape.size if shape.variant == DEFAULT_VARIANT else None
+        if (kind := self._kinds.get(key)) is None:
             if len(self._kinds) > _KINDS_KEPT + len(self.busy):
                 self._kinds = {key: each for key, each in self._kinds.items() if each.running}
                 self._streams, self._apps = {}, {}
-            kind = self._kinds[key] = Kind(self._apps.setdefault(shape.app, _Moments()))
+            kind = self._kinds[key] = Kind(self._apps.setdefault(app, _Moments()), app[1])
+            if usual := shape.app in self._stored and self.speeds[shape.app or ""].usual(shape):
+                kind.remembered = RunTime(*usual, known=True)
         return kind
 
-    def run_time(self, shape: Shape, now: float) -> RunTime:
-        return self.estimate(self.kind(shape), now)
+    def pace(self, shape: Shape, host: Host | None) -> float:
+        """The logarithm of the factor by which it takes longer than its kind."""
+        speeds = self.speeds.get(shape.app) if host and shape.app else None
+        learned = speeds.slowness(shape, host) if speeds and host else 0
+        return math.log((shape.expected_runtime or 1) / shape.speed) + learned
+
+    def run_time(self, shape: Shape, now: float, host: Host | None = None) -> RunTime:
+        return self.estimate(self.kind(shape), now).paced(self.pace(shape, host))
+
+    def of_attempt(self, attempt: Attempt, now: float) -> RunTime:
+        return self.estimate(self.kind(attempt.shape), now).paced(attempt.pace)
+
+    def projection(self, shape: Shape, now: float, host: Host) -> float | None:
+        """The mean seconds, unless that would be a mere guess."""
+        run_time = self.run_time(shape, now, host)
+        return run_time.mean if run_time.known or shape.expected_runtime else None
 
     def estimate(self, kind: Kind, now: float) -> RunTime:
         """Finished jobs alone would be too hopeful, since the quick ones finish first."""
         if now >= kind.stale_at:
-            known = kind.finished.count > 0
-            prior = UNKNOWN
-            for wider in (self._all, kind.app):
-                prior = wider.after(prior).run_time(False)
-            moments = kind.finished.after(prior)
+            known = kind.finished.count > 0 or kind.remembered is not None
+            prior = DECLARED if kind.declared else self._all.after(UNKNOWN).run_time(False)
+            moments = kind.finished.after(kind.remembered or kind.app.after(prior).run_time(False))
             first = moments.run_time(known)
             running = list(kind.running)
             sample = running[:: 1 + len(running) // MEMORY]
             weight = min(len(running), MEMORY) / max(1, len(sample))
             for attempt in sample:
-                if (age := now - attempt.assigned_at) > first.median:
+                if (age := (now - attempt.assigned_at) / math.exp(attempt.pace)) > first.median:
                     moments.add(first.log_given(age), weight)
             kind.estimate = moments.run_time(known)
-            kind.stale_at = now + kind.estimate.median / 8
+            kind.stale_at = now + kind.estimate.paced(running[0].pace if running else 0).median / 8
         return kind.estimate
 
     def stream(self, key: object) -> Stream:
@@ -198,20 +232,28 @@ class Forecast:
         if not (stream := self.stream(shape.size)).has(now):
             stream.add(now, pause=self.run_time(shape, now).mean)
 
-    def began(self, attempt: Attempt) -> None:
+    def began(self, attempt: Attempt, host: Host) -> None:
         kind = self.kind(attempt.shape)
+        attempt.pace = self.pace(attempt.shape, host)
         kind.running[attempt] = self.busy[kind] = None
 
-    def ended(self, attempt: Attempt, seconds: float | None) -> None:
+    def ended(self, attempt: Attempt, host: Host, seconds: float | None) -> None:
         """`seconds` is None if it was cut short, which says nothing of its kind."""
-        kind = self.kind(attempt.shape)
+        shape, kind = attempt.shape, self.kind(attempt.shape)
         del kind.running[attempt]
         if not kind.running:
             del self.busy[kind]
-        if seconds is not None:
-            for moments in (kind.finished, kind.app, self._all):
-                moments.learn(math.log(max(seconds, _SHORTEST)))
-            kind.stale_at = 0
+        if seconds is None:
+            return
+        taken = math.log(max(seconds, _SHORTEST))
+        # A job that fails may do so at any point, which says nothing of the hardware.
+        if shape.app and attempt.outcome is Outcome.SUCCEEDED:
+            if shape.app not in self.speeds:
+                self.speeds[shape.app] = Speeds()
+            self.speeds[shape.app].learn(shape, host, taken - self.pace(shape, None))
+        for moments in (kind.finished, kind.app, *([] if kind.declared else [self._all])):
+            moments.learn(taken - self.pace(shape, host))
+        kind.stale_at = 0
 
     def booted(self, pool: str, seconds: float) -> None:
         self._boots.setdefault(pool, _Moments()).learn(seconds)

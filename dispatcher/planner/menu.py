@@ -1,19 +1,21 @@
 """The ranking: which instance types to launch for a shape, best first, and why not the others."""
 
+import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import accumulate, compress
 
-from dispatcher.model.hardware import Hardware, Measurement
+from dispatcher.model.hardware import Hardware, Host, Measurement, family_of
 from dispatcher.model.records import Worker
 from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.states import Reason
 from dispatcher.model.units import count
 from dispatcher.planner.fit import Make, Misfit, make_of, misfits
+from dispatcher.planner.usage import beyond_limit
 from drivers.contract import InstanceType, Offer, Tenure
 
 NEAREST_MISSES = 3
@@ -27,6 +29,7 @@ class Choice:
     pool: PoolRules
     offers: tuple[Offer, ...]
     hardware: Hardware
+    host: Host
     corrected: bool = False
     """A measurement has overruled its listing, in whole or in part."""
     bit: int = 0
@@ -67,7 +70,7 @@ class Menu:
         measurements: Iterable[Measurement] = (),
     ) -> None:
         """A pool that is missing from `offers` has not listed them yet: its config stands in."""
-        self._factor = rules.max_price_factor
+        self._factor, self._limits = rules.max_price_factor, rules.app_limits
         by_age = sorted(measurements, key=lambda measurement: measurement.taken_at)
         ranked = sorted(
             (
@@ -82,7 +85,10 @@ class Menu:
         self.renting = {c.pool.name: None for c in self.choices if c.tenure is not Tenure.OWNED}
         self._bits = {(c.pool.name, c.name, c.spot): c.bit for c in self.choices}
         self._makes: dict[Make, int] = {}
+        self._models: dict[bool, dict[str, int]] = {False: defaultdict(int), True: defaultdict(int)}
         for choice in self.choices:
+            self._models[False][choice.host.cpu] |= choice.bit
+            self._models[True][choice.host.gpu or choice.host.cpu] |= choice.bit
             make = make_of(choice.pool, choice.offers[0], choice.hardware)
             self._makes[make] = self._makes.get(make, 0) | choice.bit
         self._cpus = _AtLeast(self.choices, lambda hardware: hardware.millicpus)
@@ -100,8 +106,14 @@ class Menu:
         return [self.choices[bit.bit_length() - 1] for bit in bits if bit]
 
     def types_for(self, shape: Shape) -> int:
-        """The choices that fit."""
+        """The choices that fit it, or any of its variants."""
+        if shape.variants:
+            return reduce(operator.or_, map(self.types_for, shape.forms))
+        if self._limits and beyond_limit(shape, self._limits):
+            return 0
         admitting = sum(bits for make, bits in self._makes.items() if make.admits(shape))
+        if shape.like and shape.like[1]:
+            admitting &= self.models(shape).get(shape.like[1], 0)
         return (
             admitting
             & self._cpus[shape.millicpus]
@@ -109,20 +121,24 @@ class Menu:
             & self._disk[shape.disk]
         )
 
-    def eligible(self, shape: Shape) -> Sequence[Choice]:
-        """Those that are worth launching for one such container."""
-        return self._eligible(self.types_for(shape), bool(shape.gpu))
+    def models(self, shape: Shape) -> Mapping[str, int]:
+        """The choices, by their model of GPU if it needs one, or else of CPU."""
+        return self._models[shape.gpu is not None]
+
+    def eligible(self, shape: Shape, among: int = -1) -> Sequence[Choice]:
+        """Those that by their price are worth launching for one container of one variant."""
+        return self._eligible(self.types_for(shape) & among, bool(shape.gpu))
 
     def _find_eligible(self, types: int, needs_gpu: bool) -> Sequence[Choice]:
         fitting = self._among(types)
         passed_over = self._passed_over(needs_gpu, fitting)
         return [choice for choice in fitting if choice not in passed_over]
 
-    def larger(self, shape: Shape) -> Sequence[Choice]:
+    def larger(self, shape: Shape, among: int = -1) -> Sequence[Choice]:
         """For each number of such containers, the cheapest in each market that holds them."""
         step = max(0, shape.memory.bit_length() - 4)  # Shapes that are nearly the same share this.
         memory = -(-shape.memory >> step) << step
-        return self._larger(self.types_for(shape), shape.millicpus, memory, shape.gpu)
+        return self._larger(self.types_for(shape) & among, shape.millicpus, memory, shape.gpu)
 
     def _find_larger(
         self, types: int, millicpus: int, memory: int, gpu: GpuNeed | None
@@ -144,6 +160,8 @@ class Menu:
         for choice in self.choices:
             if found := choice.misfits(shape):
                 yield choice, Reason(found[0].code, found[0].detail)
+            elif beyond := beyond_limit(shape, self._limits):
+                yield choice, Reason("app_limit", beyond)
             elif not (better := passed_over.get(choice)):
                 continue
             elif choice.hardware.gpus and not better.hardware.gpus:
@@ -157,16 +175,24 @@ class Menu:
 
     def refusal(self, shape: Shape) -> str:
         """For a shape that nothing fits: the nearest misses."""
+        if not shape.variants:
+            return f"No instance type can run this job. {self._misses(shape, NEAREST_MISSES)}"
+        misses = (f"As variant {form.variant}: {self._misses(form, 1)}" for form in shape.forms)
+        return " ".join(["No instance type can run this job.", *misses])
+
+    def _misses(self, shape: Shape, shown: int) -> str:
+        if beyond := beyond_limit(shape, self._limits):
+            return f"It {beyond}."
         # The other market would only repeat each miss.
         in_market = [choice for choice in self.choices if choice.spot == (shape.spot == "only")]
         misses = sorted(
             ((choice, choice.misfits(shape)) for choice in in_market or self.choices),
             key=lambda miss: sum(1 + misfit.gap for misfit in miss[1]),
         )
-        sentences = [found[0].sentence(choice.label) for choice, found in misses[:NEAREST_MISSES]]
-        if further := len(misses[NEAREST_MISSES:]):
+        sentences = [found[0].sentence(choice.label) for choice, found in misses[:shown]]
+        if further := len(misses[shown:]):
             sentences.append(f"{count(further, 'other type')} fit no better")
-        return ". ".join(["No instance type can run this job", *sentences]) + "."
+        return ". ".join(sentences) + "." if sentences else "No pool has any."
 
     def _passed_over(self, needs_gpu: bool, fitting: list[Choice]) -> dict[Choice, Choice]:
         """Those that fit but are not worth launching, and for which other. Owned ones are there."""
@@ -227,16 +253,19 @@ def _choices(
     measured = {(_machine(m.instance_type), m.image): m.hardware for m in ours}
     # The GPU driver comes with the image, so one type's reading of it holds for the others.
     drivers = {m.image: m.hardware for m in ours if m.hardware.gpus and m.hardware.cuda}
+    flags = {family_of(m.instance_type): m.hardware.cpu_flags for m in ours if m.expires_at}
     for group in groups.values():
         offer = group[0]
         listed = Hardware.listed(offer.instance_type)
         hardware = measured.get((_machine(offer.instance_type), offer.image), listed)
         if hardware is listed and listed.gpus and (seen := drivers.get(offer.image)):
             hardware = replace(listed, cuda=seen.cuda, driver_version=seen.driver_version)
+        if not hardware.measured and (known := flags.get(family_of(offer.instance_type))):
+            hardware = replace(hardware, cpu_flags=known)
         corrected = hardware is not listed
         if offer.max_disk:
             hardware = replace(hardware, disk=offer.max_disk)
-        yield Choice(pool, tuple(group), hardware, corrected)
+        yield Choice(pool, tuple(group), hardware, hardware.host(offer), corrected)
 
 
 def _machine(listed: InstanceType) -> InstanceType:

@@ -1,25 +1,35 @@
 """Finds room for one group's containers, a step at a time, so that groups take turns by rank."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain, islice
 
+from dispatcher.model.conduct import RELIABLE
 from dispatcher.model.records import Rank
-from dispatcher.planner.costs import Costs, Option, busy_for
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import Reason
+from dispatcher.planner.choosing import Choosing, Merit
+from dispatcher.planner.costs import Option, busy_for
 from dispatcher.planner.draft import Draft
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.shelves import LOOK, Shelves
+from dispatcher.planner.trials import Trials
 from drivers.contract import Offer, Tenure
+
+EXCHANGE_GAIN = 1.25
+"""In a full pool, a worker makes way for other hardware if that does the job for this much less."""
 
 _MOST_COMPARED = 6 * LOOK
 
+_Spot = tuple[Room, Shape]
+
 
 class Placing:
-    def __init__(self, draft: Draft, group: Group) -> None:
+    def __init__(self, draft: Draft, group: Group, trials: Trials) -> None:
         self._draft, self._group, self._shape = draft, group, group.shape
-        self._situation, self._fleet = draft.situation, draft.fleet
+        self._situation, self._fleet, self._trials = draft.situation, draft.fleet, trials
         self._passed_up = False
 
     def steps(self) -> Iterator[Rank]:
@@ -31,6 +41,9 @@ class Placing:
         group = self._group
         if not self._draft.turnover.has_served(group):
             group.expected = 0
+        if self._shape.app in self._situation.forecast.speeds and group.uncovered > 0:
+            yield group[group.covered].rank()
+            self._launch_trial()
         yield from self._fill(self._fleet.ready)
         yield from self._fill(self._fleet.coming)
         while group.uncovered > 0:
@@ -43,22 +56,33 @@ class Placing:
             yield from self._fill(self._fleet.coming)
         if group.uncovered > 0 and self._shape.avoid:
             self._go_back()
+        group.limited = not self._forms(starting=False)
+
+    def _forms(self, starting: bool) -> Sequence[Shape]:
+        if not self._situation.rules.app_limits:
+            return self._shape.forms
+        return [form for form in self._shape.forms if self._draft.within_limit(form, starting)]
 
     @cached_property
-    def _costs(self) -> Costs:
-        return Costs(self._situation, self._fleet, self._shape, self._group.uncovered)
+    def _choosing(self) -> Choosing:
+        return Choosing(self._situation, self._fleet, self._shape, self._group.uncovered)
+
+    def _offer(self, option: Option) -> Offer | Reason:
+        group = self._group
+        load = self._draft.precedence.load_for(
+            group, group[min(group.covered, len(group) - 1)].rank()
+        )
+        return self._situation.offer(option.choice, load)
 
     @cached_property
     def _launch(self) -> tuple[Option, Offer] | None:
         """The best that is to be had."""
-        group = self._group
         if not self._situation.any_launchable(self._fleet.load):
             return None
-        load = self._draft.precedence.load_for(
-            group, group[min(group.covered, len(group) - 1)].rank()
-        )
-        for option in self._costs.options:
-            if isinstance(offer := self._situation.offer(option.choice, load), Offer):
+        for option in self._choosing.options:
+            if not self._draft.within_limit(option.shape, starting=False):
+                continue
+            if isinstance(offer := self._offer(option), Offer):
                 return option, offer
             if offer.code == "launching":
                 break  # The answer is a moment away, and a dearer type would be for keeps.
@@ -67,97 +91,190 @@ class Placing:
     def _fill(self, shelves: Shelves) -> Iterator[Rank]:
         group = self._group
         starts = shelves is self._fleet.ready and not group.displaced
-        while len(group) if starts else group.uncovered > 0:
+        while len(group) > self._on_trial if starts else group.uncovered > 0:
             container = group[0 if starts else group.covered]
             yield (rank := container.rank())
-            if (room := self._best(shelves, rank, container.wants)) is None:
+            if (spot := self._best(shelves, rank, container.wants, starts)) is None:
                 return
-            if starts:
-                self._draft.start(group, room)
-            else:
-                self._draft.book(group, room)
+            (self._draft.start if starts else self._draft.book)(group, *spot)
 
-    def _best(self, shelves: Shelves, rank: Rank, wants: Sequence[str]) -> Room | None:
-        shape, precedence = self._shape, self._draft.precedence
-        refused: set[Room] = set()
+    @property
+    def _on_trial(self) -> int:
+        """So many wait for the workers that were launched to try them on."""
+        return self._trials.awaited(self._group)
 
-        def fits(room: Room) -> bool:
-            return room not in refused and room.gpus_for(shape) is not None
-
-        while rooms := list(islice(_candidates(shelves.rows(shape), fits), _MOST_COMPARED)):
-            if wants:
-                holding = (r for r in self._fleet.holders.of(wants) if r in shelves and fits(r))
-                rooms = list(dict.fromkeys([*rooms, *holding]))
-            if len(rooms) > 1:
-                rooms.sort(key=lambda room: self._preference(room, wants))
-            for room in rooms:
-                if not self._worth(room, None):
+    def _best(
+        self, shelves: Shelves, rank: Rank, wants: Sequence[str], starts: bool
+    ) -> _Spot | None:
+        precedence, refused = self._draft.precedence, set[_Spot]()
+        while spots := [
+            s for f in self._forms(starts) for s in self._spots(shelves, f, wants, refused)
+        ]:
+            if len(spots) > 1:
+                spots.sort(key=partial(self._preference, wants))
+            for room, shape in spots:
+                if not self._worth(shape, room):
                     self._passed_up = True
                     return None
-                if not room.ready or precedence.allows(self._group, rank, room):
-                    return room
-                refused.add(room)
+                if room.ready and self._exchanged(shape, room):
+                    break
+                if not room.ready or precedence.allows(self._group, shape, rank, room):
+                    return room, shape
+                refused.add((room, shape))
         return None
 
-    def _preference(self, room: Room, wants: Sequence[str]) -> tuple[float, ...]:
-        """Cheap, without GPUs, with the bytes, then full, so that empty workers can be let go."""
-        cost = self._costs.of_room(room, busy_for(self._situation, room))
+    def _spots(
+        self, shelves: Shelves, shape: Shape, wants: Sequence[str], refused: set[_Spot]
+    ) -> list[_Spot]:
+        def fits(room: Room) -> bool:
+            usable = room.gpus_for(shape) is not None and not (refused and (room, shape) in refused)
+            return usable and (shape.due is None or self._in_time(shape, room))
+
+        rows = shelves.rows(shape)
+        rooms = islice((r for row in rows for r in islice(filter(fits, row), LOOK)), _MOST_COMPARED)
+        holding = (room for room in self._fleet.holders.of(wants) if room in shelves and fits(room))
+        return [
+            (room, shape) for room in (dict.fromkeys(chain(rooms, holding)) if wants else rooms)
+        ]
+
+    def _wait_for(self, room: Room) -> float:
+        booted = self._situation.now - room.worker.launched_at if room.worker else 0
+        return 0 if room.ready else max(0, self._situation.forecast.boot(room.pool.name) - booted)
+
+    def _in_time(self, shape: Shape, room: Room, wait: float = 0) -> bool:
+        run_time = self._choosing.costs[shape.variant].run_time(room.host)
+        return self._choosing.in_time(run_time, wait or self._wait_for(room))
+
+    def _merit(self, shape: Shape, room: Room, busy: float | None = None) -> Merit:
+        busy = busy_for(self._situation, room) if busy is None else busy
+        return self._choosing.merit_of_room(shape, room, busy, self._wait_for(room))
+
+    def _preference(self, wants: Sequence[str], spot: _Spot) -> tuple[float, ...]:
+        """Cheap, without needless GPUs, quick, with the bytes, then full, so that others can go.
+
+        A retry puts a reliable worker before all that.
+        """
+        room, shape = spot
+        time, cost = self._merit(shape, room)
         saved = self._fleet.holders.seconds_saved(room, wants) if wants else 0
         if saved and cost:
-            cost = max(0, cost - saved * room.offer.price * room.hardware.share_of(self._shape))
-        return round(cost, 6), bool(room.hardware.gpus), -saved, room.offer.price, room.millicpus
+            cost = max(0, cost - saved * room.offer.price * room.hardware.share_of(shape))
+        doubtful = bool(shape.avoid) and not (room.worker and room.worker.successes >= RELIABLE)
+        pace = round(4 * self._situation.forecast.pace(shape, room.host))
+        needless = bool(room.hardware.gpus) and not shape.gpu
+        return (
+            doubtful,
+            time,
+            round(cost, 6),
+            needless,
+            pace,
+            -saved,
+            room.offer.price,
+            room.millicpus,
+        )
 
-    def _worth(self, room: Room, busy: float | None) -> bool:
-        if room.offer.tenure is Tenure.OWNED:
+    def _worth(self, shape: Shape, room: Room, busy: float | None = None) -> bool:
+        if room.offer.tenure is Tenure.OWNED and not (shape.hurried or shape.due is not None):
             return True
         if self._launch:
-            limit = self._launch[0].cost
-        elif self._group.uncovered <= 0 and (options := self._costs.options):
-            limit = options[0].cost  # It has a worker on its way.
+            rival = self._launch[0]
+        elif self._group.uncovered <= 0 and (options := self._choosing.options):
+            rival = options[0]  # It has a worker on its way.
         else:
             return True
-        busy = busy_for(self._situation, room) if busy is None else busy
-        return self._costs.of_room(room, busy) <= limit + 1e-9
+        return self._merit(shape, room, busy) <= self._choosing.merit(rival)
+
+    def _exchanged(self, shape: Shape, room: Room) -> bool:
+        """Drains a worker whose place in a full pool would serve far better for other hardware."""
+        worker, group = room.worker, self._group
+        if not (self._shape.variants or self._shape.app in self._situation.forecast.speeds):
+            return False
+        if not worker or worker.owned or self._launch or group.uncovered <= len(self._fleet.going):
+            return False
+        trial = self._trials.pick(self._situation, self._shape, self._choosing)
+        option = trial or next(iter(self._choosing.options), None)
+        if not option or option.choice.pool is not room.pool or option.choice.bit == room.bit:
+            return False
+        if not trial:
+            run_time = self._choosing.costs[shape.variant].run_time(room.host)
+            ours, theirs = self._merit(shape, room), self._choosing.merit(option)
+            index = not self._choosing.hurried
+            same_pace = (
+                run_time.mean
+                < EXCHANGE_GAIN * option.run_time.mean
+                < EXCHANGE_GAIN**2 * run_time.mean
+            )
+            if same_pace or ours[index] <= EXCHANGE_GAIN * theirs[index]:
+                return False
+        elif self._fleet.going or worker.attempts:
+            return False
+        freed = self._situation.offer(option.choice, self._fleet.load.without([worker]))
+        if isinstance(freed, Reason) or not self._draft.within_limit(option.shape, starting=False):
+            return False
+        why = f"the next jobs are to run on a {option.choice.name}, and the pool is full"
+        self._draft.dismiss(room, Reason("making_way", why))
+        return True
+
+    def _launch_trial(self) -> None:
+        group = self._group
+        if group.uncovered <= 0 or not self._situation.any_launchable(self._fleet.load):
+            return
+        option = self._trials.pick(self._situation, self._shape, self._choosing)
+        allowed = option and self._draft.within_limit(option.shape, starting=False)
+        if option and allowed and isinstance(offer := self._offer(option), Offer):
+            room = self._draft.launch(option.choice, offer, option.shape)
+            self._draft.book(group, room, option.shape)
+            self._trials.begin(self._situation, option, self._choosing.options[0], room)
 
     def _launch_or_wait(self) -> bool:
         draft, group, situation = self._draft, self._group, self._situation
         self.__dict__.pop("_launch", None)
         if not situation.any_launchable(self._fleet.load):
             return False
-        if 2 * group.uncovered <= self._costs.waiting:  # The rest may call for a smaller type.
-            del self._costs
+        if 2 * group.uncovered <= self._choosing.waiting:  # The rest may call for a smaller type.
+            del self._choosing
         if not self._launch:
             return False
-        if self._launch[0].copies > group.uncovered < self._costs.waiting:
-            del self._costs, self._launch
+        if self._launch[0].copies > group.uncovered < self._choosing.waiting:
+            del self._choosing, self._launch
             return True
         option, offer = self._launch
-        boot, patience = situation.forecast.boot(option.choice.pool.name), situation.rules.patience
+        shape, urgent = option.shape, self._shape.hurried or self._shape.due is not None
+        patience = 0 if urgent else situation.rules.patience
         waited = situation.now - group[group.covered].queued_at
-        if waited < max(patience, boot) and not group.displaced:
-            within = boot + max(0, patience - waited)
-            if served := draft.turnover.serve(group, within, self._worth_when_free):
+        if waited < max(patience, option.boot) and not group.displaced:
+            within = option.boot + max(0, patience - waited)
+
+            def worth(room: Room) -> bool:
+                return self._worth(shape, room, 0) and self._in_time(shape, room, within)
+
+            if served := draft.turnover.serve(group, shape, within, worth):
                 group.expected += served
                 return True
-        room = draft.launch(option.choice, offer, self._shape)
-        while group.uncovered > 0 and room.gpus_for(self._shape) is not None:
-            draft.book(group, room)
+        room = draft.launch(option.choice, offer, shape)
+        while (
+            group.uncovered > 0
+            and room.gpus_for(shape) is not None
+            and draft.within_limit(shape, starting=False)
+        ):
+            draft.book(group, room, shape)
         return True
-
-    def _worth_when_free(self, room: Room) -> bool:
-        return self._worth(room, 0)
 
     def _go_back(self) -> None:
         """A machine of our own that failed it gets it again, if no other is there or to be had."""
-        worker, shape = self._situation.workers.get(self._shape.avoid or ""), self._shape
+        worker, group = self._situation.workers.get(self._shape.avoid or ""), self._group
         room = self._fleet.rooms.get(worker) if worker and worker.owned else None
-        if room is None or room not in self._fleet.ready or self._group.displaced:
+        if (
+            room is None
+            or group.displaced
+            or any(r.form_for(self._shape) for r in self._fleet.ready)
+        ):
             return
-        if not any(other.could_run(shape) for other in self._fleet.ready):
-            forgiving = replace(shape, avoid=None)
-            while len(self._group) and room.gpus_for(forgiving) is not None:
-                self._draft.start(self._group, room, forgiving)
-
-
-def _candidates(rows: Iterator[Iterator[Room]], fits: Callable[[Room], bool]) -> Iterator[Room]:
-    return (room for row in rows for room in islice(filter(fits, row), LOOK))
+        for shape in (replace(form, avoid=None) for form in self._shape.forms):
+            while (
+                len(group)
+                and room in self._fleet.ready
+                and room.gpus_for(shape) is not None
+                and self._draft.within_limit(shape, starting=True)
+            ):
+                self._draft.start(group, room, shape)

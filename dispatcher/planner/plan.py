@@ -5,6 +5,7 @@ cost does not grow with the backlog or the fleet. It stores nothing: after a res
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dispatcher.model.records import Rank, Worker
@@ -12,10 +13,11 @@ from dispatcher.planner import standing
 from dispatcher.planner.draft import Draft, Plan
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.placing import Placing
-from dispatcher.planner.precedence import MOST_PASSES, Precedence
+from dispatcher.planner.precedence import Precedence
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
+from dispatcher.planner.trials import Trials
 
 STEPS_AT_ONCE = 1000
 """A longer plan is continued in the next turn, so that the daemon goes on answering."""
@@ -35,6 +37,9 @@ class Planner:
         """When to plan again, even if nothing happens."""
         self._active: dict[Group, None] = {}
         self._expecting: dict[Group, None] = {}
+        self._limited: defaultdict[str, dict[Group, None]] = defaultdict(dict)
+        """By app, the groups that may have been held back by its limits."""
+        self._trials = Trials()
         self._idle = standing.Idle()
         self._world: tuple[object, ...] = ()
         self._limits: tuple[object, ...] = ()
@@ -47,6 +52,10 @@ class Planner:
         if eased and situation.any_launchable(self.fleet.load):
             self._active.update(dict.fromkeys(self.precedence.stuck()))
         self._active |= self.fleet.take_unbooked() | ({} if resumed else self._expecting)
+        for tally in (situation.usage, self.fleet.booked):
+            for app in sorted(tally.eased & self._limited.keys()):
+                self._active |= self._limited.pop(app)
+            tally.eased.clear()
         emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
         # Taking up a plan again costs a little for each group, so with many it goes on for longer.
         budget, stuck_anew = max(STEPS_AT_ONCE, len(self._active)), bool(self._active)
@@ -65,7 +74,13 @@ class Planner:
             self.fleet.enrol(room)
         self.fleet.update([*plan.drains, *plan.retirements], situation)
         # One that goes while it boots makes room among the launches that a breaker allows.
-        if self.fleet.unbooked or any(w.ready_at is None for w in plan.retirements):
+        eased = any(worker.ready_at is None for worker in plan.retirements)
+        if (
+            eased
+            or self.fleet.unbooked
+            or situation.queue.changed
+            or self.fleet.booked.eased & self._limited.keys()
+        ):
             self.wake_at = situation.now
 
     def _catch_up(self, draft: Draft, workers: list[Worker]) -> list[Worker]:
@@ -89,35 +104,35 @@ class Planner:
 
     def _welcome(self, draft: Draft, room: Room) -> None:
         """A new worker is for those who booked it, unless a higher priority wants its type."""
-        menu, booked = draft.situation.menu, [g for g in room.bookings if not g.displaced]
+        menu, booked = draft.situation.menu, [b for b in room.bookings if not b[0].displaced]
         if not booked:
             return
-        rivals = (g for g in self.precedence.stuck() if g.types & room.bit)
+
+        def wants_type(group: Group) -> bool:
+            return any(c.bit == room.bit for form in group.shape.forms for c in menu.eligible(form))
+
         rival = next(
-            (g for g in rivals if any(c.bit == room.bit for c in menu.eligible(g.shape))), None
+            (g for g in self.precedence.stuck() if g.types & room.bit and wants_type(g)), None
         )
         outranked_below = -rival.place[0] if rival and rival.place else 0
-        for group in booked:
-            self.fleet.unbook(group, room)
+        for group, shape in booked:
+            self.fleet.unbook(room, group, shape)
             self._active[group] = None
         draft.reckon(room)
-        for group in booked:
-            if group[0].priority >= outranked_below and room.gpus_for(group.shape) is not None:
-                draft.start(group, room)
+        for group, shape in booked:
+            if group.uncovered + group.expected <= 0 or group[0].priority < outranked_below:
+                continue
+            if room.gpus_for(shape) is not None and draft.within_limit(shape, room.ready):
+                (draft.start if room.ready else draft.book)(group, room, shape)
 
     def _takers(self, situation: Situation, grown: list[Room]) -> Iterator[Group]:
         """In turn, those that might use new room, as far as the ones before have left it."""
-        groups, types = situation.queue.groups.values(), self.fleet.types
+        groups, breadth = situation.queue.groups.values(), self.precedence.breadth
         ranked = []
         for room in grown:
             cpus, memory, gpu = room.millicpus, room.memory, room.gpu_room
             ranked += [
-                (
-                    rank[0],
-                    -1 if g.passed >= MOST_PASSES else (g.types & types).bit_count(),
-                    rank[1],
-                    g,
-                )
+                (rank[0], breadth(g), rank[1], g)
                 for g in groups
                 if (shape := g.shape).millicpus <= cpus
                 and shape.memory <= memory
@@ -149,7 +164,7 @@ class Planner:
             if not turns:
                 break
             _, group, begun = heapq.heappop(turns)
-            steps, budget = begun or Placing(draft, group).steps(), budget - 1
+            steps, budget = begun or Placing(draft, group, self._trials).steps(), budget - 1
             if rank := next(steps, None):
                 heapq.heappush(turns, (self._order(group, rank), group, steps))
             else:
@@ -164,9 +179,14 @@ class Planner:
         return rank[0], self.precedence.breadth(group), rank[1]
 
     def _conclude(self, situation: Situation, group: Group) -> None:
-        stuck = len(group) > group.covered
+        waits, app = len(group) > group.covered, group.shape.app
+        stuck = waits and not (group.limited and group.types)
         self.precedence.mark(group, stuck)
-        if group.expected and len(group):
+        if waits and app and app in situation.rules.app_limits:
+            self._limited[app][group] = None
+        # As a deadline nears, what is good enough for it changes.
+        hopeful = stuck and group.shape.due is not None and situation.now < group.shape.due
+        if (group.expected or hopeful) and len(group):
             self._expecting[group] = None
         else:
             self._expecting.pop(group, None)

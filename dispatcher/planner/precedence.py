@@ -14,6 +14,7 @@ from itertools import islice
 from dispatcher.model.records import Attempt, Rank, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
+from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.costs import busy_for
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.limits import Load, quota_scope
@@ -33,6 +34,8 @@ _RIVALS_AT_A_LIMIT = 16
 @dataclass(frozen=True, slots=True, eq=False)
 class Reservation:
     group: Group
+    shape: Shape
+    """Of the variant."""
     blockers: frozenset[Attempt]
     """Once these have ended, there is room."""
     due: float
@@ -86,8 +89,13 @@ class Precedence:
                 self._fleet.grown[room] = None
 
     def breadth(self, group: Group) -> int:
-        """How many of the fleet's types can run it. At equal priority the fewest go first."""
-        return (group.types & self._fleet.types).bit_count() if group.passed < MOST_PASSES else -1
+        """How many of the fleet's types can run it. At equal priority the fewest go first.
+
+        Beta jobs run only where a pool asks for them, and there they come before others.
+        """
+        if group.passed >= MOST_PASSES or group.shape.beta:
+            return -1
+        return (group.types & self._fleet.types).bit_count()
 
     def load_for(self, group: Group, rank: Rank) -> Load:
         load = self._fleet.load
@@ -109,28 +117,27 @@ class Precedence:
         if group.place <= held.group.place:
             return True
         cpus, memory = self._beside(room, held)
-        return (shape.millicpus <= cpus and shape.memory <= memory) or self._ends_by(
-            shape, held.due
-        )
+        fits_beside = shape.millicpus <= cpus and shape.memory <= memory
+        return fits_beside or any(self._ends_by(form, room, held.due) for form in shape.forms)
 
     def _beside(self, room: Room, held: Reservation) -> tuple[int, int]:
         assert room.worker
         if (known := self._spare.get(held)) is None:
             blocking = [a.shape for a in held.blockers if a.id in room.worker.attempts]
-            cpus = sum(shape.millicpus for shape in blocking) - held.group.shape.millicpus
-            memory = sum(shape.memory for shape in blocking) - held.group.shape.memory
+            cpus = sum(shape.millicpus for shape in blocking) - held.shape.millicpus
+            memory = sum(shape.memory for shape in blocking) - held.shape.memory
             known = self._spare[held] = cpus, memory
         return room.millicpus + known[0], room.memory + known[1]
 
-    def _ends_by(self, shape: Shape, due: float) -> bool:
+    def _ends_by(self, shape: Shape, room: Room, due: float) -> bool:
         now = self.situation.now
         if due <= now:
             return False
-        run_time = self.situation.forecast.run_time(shape, now)
+        run_time = self.situation.forecast.run_time(shape, now, room.host)
         lasts = run_time.left(0, CONFIDENCE) if run_time.known else float("inf")
         return now + min(lasts, shape.max_runtime or lasts) <= due
 
-    def allows(self, group: Group, rank: Rank, room: Room) -> bool:
+    def allows(self, group: Group, shape: Shape, rank: Rank, room: Room) -> bool:
         """Whether the group may take room that it fits. This is when reservations are made."""
         if not self._stuck or self._stuck[0][0] >= rank:
             return True
@@ -139,7 +146,7 @@ class Precedence:
             held = self._contest(group, rank, room)
         if room not in self._fleet.ready:
             return False
-        return held is None or self._backfills(group.shape, room, held)
+        return held is None or self._backfills(shape, room, held)
 
     def _contest(self, group: Group, rank: Rank, room: Room) -> Reservation | None:
         for index, (place, rival) in enumerate(self._stuck):
@@ -147,7 +154,7 @@ class Precedence:
                 break
             if rival is group:
                 continue
-            if rival.types & room.bit and room.could_run(rival.shape):
+            if rival.types & room.bit and room.form_for(rival.shape):
                 if place[0] == rank[0] and self.breadth(group) < self.breadth(rival):
                     rival.passed += 1
                     continue
@@ -160,7 +167,7 @@ class Precedence:
         """A group reserves one worker: of those that others have wanted, the first to have room."""
         new = self._reservation(rival, room)
         old, now = rival.reserved, self.situation.now
-        usable = old and old in self._fleet.ready and old.could_run(rival.shape)
+        usable = old and old in self._fleet.ready and old.form_for(rival.shape)
         # Moving forfeits what has been kept free, so it must promise much.
         if old and usable and self._reservation(rival, old).likely - now <= 2 * (new.likely - now):
             return None
@@ -172,22 +179,22 @@ class Precedence:
 
     def _reservation(self, rival: Group, room: Room) -> Reservation:
         assert room.worker
-        now = self.situation.now
+        now, shape = self.situation.now, room.form_for(rival.shape) or rival.shape
         ends = {attempt: self._ending(attempt) for attempt in room.worker.attempts.values()}
         order = sorted(ends, key=lambda attempt: ends[attempt][1])
 
         def enough(ended: int) -> bool:
-            return self._with_started(room, order[ended:]).gpus_for(rival.shape) is not None
+            return self._with_started(room, order[ended:]).gpus_for(shape) is not None
 
         blockers = order[: bisect_left(range(len(order)), True, key=enough)]
         due, likely = (max((ends[b][n] for b in blockers), default=0) for n in (0, 1))
-        return Reservation(rival, frozenset(blockers), now + due, now + likely)
+        return Reservation(rival, shape, frozenset(blockers), now + due, now + likely)
 
     def _ending(self, attempt: Attempt) -> tuple[float, float]:
         """For how long it will surely run, by its history or else its limit, and likely."""
         now, limit = self.situation.now, attempt.shape.max_runtime
         age = now - attempt.assigned_at
-        run_time = self.situation.forecast.run_time(attempt.shape, now)
+        run_time = self.situation.forecast.of_attempt(attempt, now)
         most = max(0, limit - age) if limit else float("inf")
         sure = run_time.left(age, 1 - CONFIDENCE) if run_time.known else most if limit else 0
         return min(sure, most), min(run_time.left(age, 0.5), most)
@@ -201,12 +208,12 @@ class Precedence:
     def _backfills(self, shape: Shape, room: Room, held: Reservation) -> bool:
         """It would have ended by the time that the room is there, or it fits beside."""
         assert room.worker
-        if self._ends_by(shape, held.due):
+        if self._ends_by(shape, room, held.due):
             return True
         staying = [a for a in room.worker.attempts.values() if a not in held.blockers]
         future = self._with_started(room, staying)
         future.deduct(shape, room.gpus_for(shape) or ())
-        return future.gpus_for(held.group.shape) is not None
+        return future.gpus_for(held.shape) is not None
 
     def offer_idle(self, room: Room) -> None:
         """An empty worker that nothing wants goes at once, if that helps any job."""
@@ -226,8 +233,9 @@ class Precedence:
             for other in self._fleet.going
             if not other.attempts or busy_for(self.situation, self._fleet.rooms[other]) <= patience
         ]
-        for choice in self.situation.menu.eligible(rival.shape):
-            launches = -(-rival.uncovered // choice.hardware.copies(rival.shape)) if empty else 1
+        for option in Choosing(self.situation, self._fleet, rival.shape, 1).singles:
+            choice = option.choice
+            launches = -(-rival.uncovered // option.copies) if empty else 1
             limit = self._obstacle(choice, going, min(launches, len(going) + 1))
             if limit is None:
                 return False

@@ -27,6 +27,7 @@ class Group:
         "bookings",
         "displaced",
         "expected",
+        "limited",
         "passed",
         "place",
         "reserved",
@@ -44,6 +45,8 @@ class Group:
         """One for each of its first containers, on workers that are on their way."""
         self.expected = 0
         """How many more wait for slots that should soon be free."""
+        self.limited = False
+        """The rest wait for their app's limit, and so make no claim on any room."""
         self.place: Rank | None = None
         """If the rest are stuck: the rank of the first of them."""
         self.passed = 0

@@ -40,12 +40,14 @@ class Device:
 
 class Room:
     __slots__ = (
+        "allowance",
         "bit",
         "bookings",
         "busy_until",
         "devices",
         "disk",
         "hardware",
+        "host",
         "make",
         "memory",
         "millicpus",
@@ -66,7 +68,9 @@ class Room:
         self.ready = False
         self.bit = 0
         """Its type's, in the menu."""
-        self.bookings: list[Group] = []
+        self.bookings: list[tuple[Group, Shape]] = []
+        """Each with the variant that it is for."""
+        self.allowance = float("inf")
         self.reservation: Reservation | None = None
         self.describe(pool, hardware)
         self.refill(worker.attempts.values() if worker else ())
@@ -74,6 +78,7 @@ class Room:
     def describe(self, pool: PoolRules, hardware: Hardware) -> None:
         self.pool, self.hardware = pool, hardware
         self.make = make_of(pool, self.offer, hardware)
+        self.host = hardware.host(self.offer, self.worker.id if self.worker else None)
 
     def refill(self, attempts: Iterable[Attempt]) -> None:
         """Works out what these leave free. Bookings are for the caller to take again."""
@@ -83,7 +88,7 @@ class Room:
         self.devices = [
             Device(gpu, WHOLE_GPU, float("inf") if gpu.memory is None else gpu.memory)
             for gpu in hardware.gpus
-            if not gpu.fault
+            if not (gpu.fault or gpu.busy)
         ]
         self.busy_until: tuple[float, float] | None = None
         """When its work is expected to end, and until when that estimate serves."""
@@ -103,9 +108,14 @@ class Room:
             shape.millicpus <= hardware.millicpus
             and shape.memory <= hardware.usable_memory
             and (hardware.disk is None or shape.disk <= hardware.disk)
-            and not (self.worker and self.worker.id == shape.avoid)
+            and not (self.worker and _shuns(shape, self.worker))
             and self.make.admits(shape)
+            and not (shape.like and shape.like[1] not in (None, self.host.model(shape)))
         )
+
+    def form_for(self, shape: Shape) -> Shape | None:
+        """The first of its variants that it could run."""
+        return next(filter(self.could_run, shape.forms), None)
 
     def gpus_for(self, shape: Shape) -> tuple[str, ...] | None:
         """The UUIDs of the devices that it would get, or None if there is no room for it."""
@@ -148,6 +158,15 @@ class Room:
         copy = Room(self.pool, self.offer, self.hardware)
         copy.refill(attempts)
         return copy
+
+
+def _shuns(shape: Shape, worker: Worker) -> bool:
+    barred = worker.conduct.barred
+    return (
+        worker.id == shape.avoid
+        or worker.id in shape.apart
+        or bool(barred and (shape.app, shape.variant) in barred)
+    )
 
 
 def new_room(choice: Choice, offer: Offer, shape: Shape | None) -> Room:

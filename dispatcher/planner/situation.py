@@ -12,6 +12,7 @@ from dispatcher.planner.forecast import Forecast
 from dispatcher.planner.limits import Load, Refusals
 from dispatcher.planner.menu import Choice, Menu
 from dispatcher.planner.queue import Queue
+from dispatcher.planner.usage import Tally
 from drivers.contract import Offer, Tenure
 
 RECONNECT_GRACE = 30.0
@@ -25,6 +26,8 @@ class Situation:
     menu: Menu
     queue: Queue
     forecast: Forecast
+    usage: Tally
+    """Of the attempts."""
     workers: Mapping[str, Worker]
     """Those not yet confirmed gone."""
     refusals: Refusals

@@ -52,7 +52,7 @@ class Turnover:
         found = (self._after(room, shape) for room, shape in self._taken)
         if not self._looked:
             started = ((room, shape) for room, shape in self._taken if room.ready)
-            booked = ((room, group.shape) for room in self._fleet.coming for group in room.bookings)
+            booked = ((room, shape) for room in self._fleet.coming for _, shape in room.bookings)
             found = (self._after(*each) for each in islice(chain(started, booked), _MOST_SLOTS))
         new = list(filter(None, found))
         if not self._looked:
@@ -65,7 +65,7 @@ class Turnover:
         for kind in forecast.busy:
             run_time = forecast.estimate(kind, now)
             for attempt in islice(kind.running, _MOST_SLOTS) if self._counts(run_time) else ():
-                left = run_time.left(now - attempt.assigned_at, self._chance)
+                left = run_time.paced(attempt.pace).left(now - attempt.assigned_at, self._chance)
                 room = self._fleet.rooms.get(self._situation.workers[attempt.worker])
                 if left <= self._reach and room and room.ready:
                     yield _Slot(room, attempt.shape, left)
@@ -75,20 +75,20 @@ class Turnover:
 
     def _after(self, room: Room, shape: Shape) -> _Slot | None:
         now, forecast = self._situation.now, self._situation.forecast
-        run_time = forecast.run_time(shape, now)
+        run_time = forecast.run_time(shape, now, room.host)
         left = run_time.left(0, self._chance)
         if not room.ready:
             booted = now - room.worker.launched_at if room.worker else 0
             left += max(0, forecast.boot(room.pool.name) - booted)
         return _Slot(room, shape, left) if left <= self._reach and self._counts(run_time) else None
 
-    def serve(self, group: Group, within: float, worth: Callable[[Room], bool]) -> int:
-        """How many more of its containers could start within that time."""
-        shape, count, seen = group.shape, group.uncovered, self._seen.get(group, 0)
+    def serve(
+        self, group: Group, shape: Shape, within: float, worth: Callable[[Room], bool]
+    ) -> int:
+        """How many more of its containers could start within that time, as that variant."""
+        count, seen, now = group.uncovered, self._seen.get(group, 0), self._situation.now
         self._slots += self._look()
         self._seen[group] = len(self._slots)
-        run_time = self._situation.forecast.run_time(shape, self._situation.now)
-        each = run_time.left(0, self._chance) if self._counts(run_time) else float("inf")
         served = 0
         for slot in self._slots[seen:]:
             if (
@@ -97,6 +97,8 @@ class Turnover:
                 and _holds(slot, shape)
                 and worth(slot.room)
             ):
+                run_time = self._situation.forecast.run_time(shape, now, slot.room.host)
+                each = run_time.left(0, self._chance) if self._counts(run_time) else float("inf")
                 turns = min(count - served, 1 + int((within - slot.free_in) / each))
                 slot.free_in += turns * each
                 served += turns

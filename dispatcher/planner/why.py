@@ -8,17 +8,20 @@ from dispatcher.model.records import Container, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerMode, WorkerState
 from dispatcher.model.units import count, format_duration, format_size, whole_cpus
+from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.fit import misfits
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.plan import Planner
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
+from dispatcher.planner.usage import limit_met
 from drivers.contract import Tenure
 
 _MOST_CAUSES = 3
 
 HELD = Reason("held", "Its priority is 0; raise it to let the job run.")
+LATE = "Nothing is projected to meet its deadline, so it takes what is fastest."
 STARTING = Reason("starting", "It is leaving the queue at this moment.")
 
 
@@ -69,7 +72,10 @@ class Explainer:
 
     def _stuck_code(self, group: Group) -> str:
         """Shapes that the same types fit are stuck for the same kind of reason."""
-        key = group.types, bool(group.shape.gpu)
+        shape = group.shape
+        if shape.variants or shape.app or shape.apart or shape.due is not None:
+            return self._stuck(shape).code
+        key = group.types, bool(shape.gpu)
         if key not in self._codes:
             self._codes[key] = self._stuck(group.shape).code
         return self._codes[key]
@@ -91,6 +97,10 @@ class Explainer:
         message = f"{_label(worker)} has been {worker.state} for {age}"
         if worker.strays:
             message = f"{_label(worker)} is stopping work that is no longer wanted"
+        elif worker.state is WorkerState.READY:
+            message = (
+                f"{_label(worker)} gets more once its latest attempts are seen not to fail at once"
+            )
         elif worker.reason:
             message += f" ({worker.reason.message})"
         return Reason(_awaiting_code(worker), message)
@@ -102,21 +112,32 @@ class Explainer:
 
     def _work_out(self, shape: Shape) -> Reason:
         situation = self._situation
-        eligible = situation.menu.eligible(shape)
+        choosing = Choosing(situation, self._fleet, shape, 1)
+        eligible = choosing.singles
         if not eligible and (unknown := situation.unknown_offers):
             return unknown
         if not eligible:
             timeout = format_duration(situation.rules.unplaceable_timeout)
             fate = f"The job fails if this lasts for {timeout} (unplaceable_timeout)."
             return Reason("unplaceable", f"{situation.menu.refusal(shape)} {fate}")
-        obstacles = list(dict.fromkeys(self._obstacle(choice, shape) for choice in eligible))
+        obstacles = list(
+            dict.fromkeys(self._obstacle(each.choice, each.shape) for each in eligible)
+        )
         # That our own machines are full is normal; what stops a launch is the news.
         obstacles.sort(key=lambda obstacle: obstacle.code == "no_room")
         causes = [obstacle.message for obstacle in obstacles[:_MOST_CAUSES]]
         causes += islice(self._unfit_workers(shape), _MOST_CAUSES)
+        if shape.due is not None:
+            causes.append(LATE if choosing.late else "Only what would meet its deadline counts")
         return Reason(obstacles[0].code, _sentences(causes))
 
     def _obstacle(self, choice: Choice, shape: Shape) -> Reason:
+        limits, counted = (
+            self._situation.rules.app_limits,
+            (self._situation.usage, self._fleet.booked),
+        )
+        if limit := limit_met(shape, limits, *counted):
+            return Reason("app_limit", limit)
         if paused := self._situation.paused.get(choice.pool.name):
             return paused
         for worker in self._situation.workers.values() if choice.tenure is Tenure.OWNED else ():
@@ -130,6 +151,10 @@ class Explainer:
             if (rest := worker.rests_until - self._situation.now) > 0:
                 message = f"{_label(worker)} lost its last attempts, and rests for"
                 return Reason("worker_resting", f"{message} {format_duration(rest)}")
+            if barred := _barred(worker, shape, self._situation.now):
+                return Reason("worker_resting", barred)
+            if worker.id in shape.apart:
+                return Reason("no_room", f"{_label(worker)} has run one of its replicas")
             if worker.id == shape.avoid:
                 return Reason("no_room", f"{_label(worker)} failed its last attempt")
             return _no_room(
@@ -146,18 +171,35 @@ class Explainer:
         """Workers of a type that should fit, whose own measurement says otherwise."""
         situation = self._situation
         eligible = {
-            (choice.pool.name, choice.name, choice.spot)
-            for choice in situation.menu.eligible(shape)
+            (choice.pool.name, choice.name, choice.spot): form
+            for form in shape.forms
+            for choice in situation.menu.eligible(form)
         }
         for worker, room in self._fleet.rooms.items():
-            kind = worker.pool, worker.type_name, worker.offer.spot
-            if worker.ready_at is None or kind not in eligible or room.could_run(shape):
+            form = eligible.get((worker.pool, worker.type_name, worker.offer.spot))
+            if worker.ready_at is None or form is None:
                 continue
-            if misfit := next(misfits(shape, worker.hardware, room.pool, worker.offer), None):
+            if not worker.owned and (barred := _barred(worker, form, situation.now)):
+                yield barred
+            elif not room.could_run(form) and (
+                misfit := next(misfits(form, worker.hardware, room.pool, worker.offer), None)
+            ):
                 yield misfit.sentence(f"{_label(worker)}, as measured,")
 
 
+def _barred(worker: Worker, shape: Shape, now: float) -> str | None:
+    barred = worker.conduct.barred
+    if (rest := max(barred.get(None, 0), barred.get((shape.app, shape.variant), 0)) - now) <= 0:
+        return None
+    return (
+        f"{_label(worker)} kept failing work that succeeds elsewhere, and gets none for "
+        f"{format_duration(rest)}; `dispatcher workers retest {worker.id}` ends that"
+    )
+
+
 def _awaiting_code(worker: Worker | None) -> str:
+    if worker and worker.state is WorkerState.READY and not worker.strays:
+        return "probation"
     return "worker_unreachable" if worker and not worker.state.starting else "booting"
 
 
@@ -176,7 +218,12 @@ def _no_room(room: Room, shape: Shape) -> Reason:
     if (held := room.reservation) and len(held.group) and room.gpus_for(shape) is not None:
         first = held.group[0].lead
         return Reason("no_room", f"the room on {_label(room.worker)} is reserved for {first}")
-    return Reason("no_room", f"{_label(room.worker)} has free: {free}; the job needs {needs}")
+    busy = "".join(
+        f" ({gpu.uuid} is used by {gpu.busy})"
+        for gpu in room.hardware.gpus
+        if shape.gpu and gpu.busy
+    )
+    return Reason("no_room", f"{_label(room.worker)} has free: {free}{busy}; the job needs {needs}")
 
 
 def _label(worker: Worker) -> str:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from dispatcher.core import effects, events
+from dispatcher.documents.apps import App
 from dispatcher.documents.workload import Job
 from dispatcher.model.hardware import LISTED_MEMORY_PERCENT, Hardware
 from dispatcher.model.records import SECONDS_PER_HOUR, PendingLaunch
 from dispatcher.model.rules import Rules
+from dispatcher.model.shape import Shape
 from dispatcher.planner.menu import listed_offers
 from dispatcher.sim.clock import Clock
 from drivers.contract import Instance, InstanceState, Offer, SshEndpoint
@@ -29,6 +31,9 @@ class Settings:
     interruptions: float = 0
     """Of each spot worker, in an hour."""
     seed: int = 0
+    apps: Mapping[str, App] = field(default_factory=dict)
+    speeds: str = "learned"
+    """Or `told` to the planner, or `ignored` by it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +53,7 @@ class Machine:
 class Run:
     job: Job
     attempt: str
+    shape: Shape
     machine: Machine
     gpus: tuple[str, ...]
     waited: float

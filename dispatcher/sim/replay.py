@@ -11,14 +11,18 @@ from dataclasses import replace
 from dispatcher.core import effects, events
 from dispatcher.core.changes import Stored, Submission
 from dispatcher.core.core import Core
+from dispatcher.documents.apps import App
 from dispatcher.documents.validate import Invalid
 from dispatcher.documents.workload import Job
 from dispatcher.model.rules import Rules
+from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome
 from dispatcher.sim.clock import Clock
 from dispatcher.sim.cloud import STORE_ID, Cloud, Machine, Run, Settings
+from dispatcher.sim.knowledge import Certain
 
 _SHORTEST_BOOT = 0.001
+_PLAIN = App()
 
 
 class Replay:
@@ -30,9 +34,13 @@ class Replay:
         self.cloud = Cloud(settings, rules, self.clock, self._tell, self._preempt)
         self._core = Core(Stored(STORE_ID), rules, self.clock.now)
         self._shapes = {
-            shape: replace(shape, spot="prefer" if settings.spot else "never")
+            shape: self._app(shape)
+            .shape_for(shape)
+            .changed(spot="prefer" if settings.spot else "never")
             for shape in {job.shape for job in jobs}
         }
+        if settings.speeds != "learned":
+            self._instruct(told=settings.speeds == "told")
         self._queued: dict[str | None, tuple[Job, float]] = {}
         """By container, with when it joined the queue."""
         self._ready: list[Job] = []
@@ -41,10 +49,24 @@ class Replay:
         self._ended = 0
         for job in jobs:
             if not self._core.state.menu.types_for(self._shapes[job.shape]):
-                raise Invalid(f"line {job.line}: {self._core.state.menu.refusal(job.shape)}")
+                raise Invalid(
+                    f"line {job.line}: {self._core.state.menu.refusal(self._shapes[job.shape])}"
+                )
             self.clock.at(job.submitted, self._count_down, job)
             for parent in job.after:
                 self._dependents[parent].append(job)
+
+    def _app(self, shape: Shape) -> App:
+        return self.cloud.settings.apps.get(shape.app or "", _PLAIN)
+
+    def _instruct(self, told: bool) -> None:
+        state = self._core.state
+        hosts = [choice.host for choice in state.menu.choices]
+        models = dict.fromkeys(name for host in hosts for name in (host.cpu, host.gpu) if name)
+        for shape in (shape for shape in self._shapes if shape.app):
+            state.forecast.speeds[shape.app or ""] = Certain(
+                self._app(shape) if told else _PLAIN, models
+            )
 
     def run(self, on_progress: Callable[[int], object] = lambda ended: None) -> "Replay":
         """Until every job has ended, and every worker is gone that `min_workers` lets go."""
@@ -102,9 +124,18 @@ class Replay:
     def _start(self, order: effects.StartAttempt) -> None:
         (job, since), now = self._queued[order.container], self.clock.now
         machine = self.cloud.of_worker[order.worker]
-        self.runs.append(run := Run(job, order.attempt, machine, order.gpus, now - since, now))
+        state = self._core.state
+        shape, host = state.attempts[order.attempt].shape, state.workers[order.worker].host
+        self.runs.append(
+            run := Run(job, order.attempt, shape, machine, order.gpus, now - since, now)
+        )
         machine.runs.append(run)
-        self.clock.after(job.duration, self._end, run, Outcome.SUCCEEDED)
+        self.clock.after(
+            job.duration / self._app(shape).true_speed(shape, host),
+            self._end,
+            run,
+            Outcome.SUCCEEDED,
+        )
 
     def _preempt(self, machine: Machine) -> None:
         """Its attempts stop on the notice, and their work is lost."""

@@ -46,7 +46,7 @@ def _spending(machine: Machine) -> dict[str, float]:
     """`idle` is with no job at all, and `unused_room` is beside jobs."""
     hardware = Hardware.listed(machine.offer.instance_type)
     boot = min(machine.ready, machine.terminated) - machine.launched
-    work = sum(hardware.share_of(run.job.shape) * (run.end - run.start) for run in machine.runs)
+    work = sum(hardware.share_of(run.shape) * (run.end - run.start) for run in machine.runs)
     busy, until = 0.0, -math.inf
     for run in machine.runs:
         busy += max(0, run.end - max(until, run.start))
@@ -66,7 +66,7 @@ def _utilisation(machines: Sequence[Machine]) -> dict[str, float | None]:
         for index, amount in enumerate((has.millicpus, has.memory, len(has.gpus) * WHOLE_GPU)):
             paid[index] += amount * _billed(machine)
         for run in machine.runs:
-            shape = run.job.shape
+            shape = run.shape
             for index, amount in enumerate((shape.millicpus, shape.memory, shape.gpu_share)):
                 asked[index] += amount * (run.end - run.start)
     shares = [used / whole if whole else None for used, whole in zip(asked, paid, strict=True)]

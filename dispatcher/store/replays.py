@@ -47,7 +47,7 @@ def _finished(db: Connection, selection: Selection, query: Any) -> list[Any]:
 
 
 def to_rerun(
-    history: History, selection: Selection, most: int
+    history: History, selection: Selection, most: int, now: float
 ) -> tuple[list[NewJob], list[Sequence[int | str]]]:
     """The finished ones, or over `most`. They wait as before, but not for what has ended."""
     query = select(jobs.c.id, jobs.c.submission, jobs.c.entry, jobs.c.element, specs.c.gate)
@@ -61,16 +61,20 @@ def to_rerun(
         awaited = position | {id: id for id, state in others.items() if not state.final}
         gates = {key: [awaited[id] for id in ids if id in awaited] for key, ids in parents.items()}
         numbers = {key: number for number, key in enumerate(key for key in gates if gates[key])}
-        return list(_entries(db, found, numbers)), [gates[key] for key in numbers]
+        return list(_entries(db, found, numbers, now)), [gates[key] for key in numbers]
 
 
-def _entries(db: Connection, found: list[Any], gates: dict[Any, int]) -> Iterator[NewJob]:
+def _entries(
+    db: Connection, found: list[Any], gates: dict[Any, int], now: float
+) -> Iterator[NewJob]:
     for (submission, entry), group in groupby(found, lambda row: (row.submission, row.entry)):
         members = list(group)
         query = select(specs.c.spec).where(specs.c.submission == submission, specs.c.entry == entry)
         spec = JobSpec.model_validate_json(db.execute(query).scalar_one())
         elements = [json.loads(row.element) for row in members if row.element]
-        yield replace(NewJob.of(spec, gates.get((submission, members[0].gate))), elements=elements)
+        yield replace(
+            NewJob.of(spec, gates.get((submission, members[0].gate)), now), elements=elements
+        )
 
 
 def workload(history: History, selection: Selection) -> list[Job]:

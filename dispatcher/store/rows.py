@@ -11,10 +11,11 @@ from pydantic import TypeAdapter
 from sqlalchemy import Table
 
 from dispatcher.model.hardware import Hardware, Measurement
-from dispatcher.model.records import Attempt, PendingLaunch, Worker
+from dispatcher.model.records import Attempt, PendingLaunch, Usage, Worker
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Outcome, Phase, Reason, WorkerMode, WorkerState
+from dispatcher.planner.speeds import Speeds
 from dispatcher.store import schema
 from drivers.contract import Endpoint, InstanceType, Offer
 
@@ -34,6 +35,7 @@ class Json(Generic[T]):
 
 SHAPE = Json[Shape](Shape)
 REASON = Json[Reason](Reason)
+SPEEDS = TypeAdapter(Speeds)
 _OFFER = Json[Offer](Offer)
 _HARDWARE = Json[Hardware](Hardware)
 
@@ -81,6 +83,7 @@ ATTEMPTS = Rows[Attempt](
     schema.attempts,
     shape=SHAPE,
     gpus=Json(tuple[str, ...]),
+    usage=Json(Usage),
     phase=Phase,
     outcome=Outcome,
 )

@@ -142,6 +142,11 @@ attempts = Table(
     Column("exit_code", Integer),
     Column("message", Text),
     Column("uploaded", Integer, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("projected", Double),
+    Column("digest", Text),
+    Column("outvoted", Boolean, nullable=False),
+    Column("usage", Text),
     Column("logs_expired", Boolean, nullable=False),
     Index("attempts_by_end", "logs_expired", "ended_at"),
     Index("attempts_by_container", "container", "number", unique=True),
@@ -202,6 +207,8 @@ workers = Table(
     Column("mode_reason", Text),
     Column("boot_digest", Text),
     Column("adopted", Boolean, nullable=False),
+    Column("successes", Integer, nullable=False),
+    Column("agreements", Integer, nullable=False),
     Column("console", Text),
     Column("instance", Text),
     Column("endpoint", Text),
@@ -238,6 +245,20 @@ measurements = Table(
     Column("taken_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("boot_digest", Text),
+)
+
+speeds = Table(
+    "speeds",
+    metadata,
+    Column("app", Text, primary_key=True),
+    Column("learned", Text, nullable=False),
+)
+
+quarantine = Table(
+    "quarantine",
+    metadata,
+    Column("gpu", Text, primary_key=True),
+    Column("fault", Text, nullable=False),
 )
 
 paused_pools = Table("paused_pools", metadata, Column("pool", Text, primary_key=True))

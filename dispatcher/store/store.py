@@ -29,6 +29,8 @@ from dispatcher.store.database import StoreError, translating_errors
 
 _FENCE = "UPDATE identity SET last_id = ? WHERE epoch = ?"
 _ATTEMPTS = upserting(schema.attempts, rows.ATTEMPTS.columns)
+_SPEEDS = upserting(schema.speeds, "app learned")
+_QUARANTINE = upserting(schema.quarantine, "gpu fault")
 _WORKERS = upserting(schema.workers, f"{rows.WORKERS.columns} boot_cost idle_cost")
 
 
@@ -95,6 +97,11 @@ class Store:
                 measurements=load(rows.MEASUREMENTS, select(schema.measurements)),
                 spent=spent_on(db, workers.c.state == WorkerState.GONE),
                 paused=frozenset(db.execute(select(schema.paused_pools)).scalars()),
+                speeds={
+                    app: rows.SPEEDS.validate_json(s)
+                    for app, s in db.execute(select(schema.speeds))
+                },
+                quarantine={row.gpu: row.fault for row in db.execute(select(schema.quarantine))},
                 missed=range(identity.missed_from or 0, identity.missed_until or 0),
             )
 
@@ -120,6 +127,10 @@ def _commit_fleet(db: Connection, changes: Changes) -> None:
     if changes.measurements is not None:
         db.execute(delete(schema.measurements))
         _insert(db, schema.measurements, map(rows.MEASUREMENTS.dump, changes.measurements))
+    _SPEEDS.run(db, ((app, rows.SPEEDS.dump_json(s).decode()) for app, s in changes.speeds.items()))
+    _QUARANTINE.run(db, (each for each in changes.quarantine.items() if each[1]))
+    if released := [gpu for gpu, fault in changes.quarantine.items() if not fault]:
+        db.execute(delete(schema.quarantine).where(schema.quarantine.c.gpu.in_(released)))
     if changes.paused is not None:
         db.execute(delete(schema.paused_pools))
         _insert(db, schema.paused_pools, ({"pool": pool} for pool in changes.paused))

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.loop import Loop
-from dispatcher.web import jobs, logs, pools, workers
+from dispatcher.web import apps, jobs, logs, pools, workers
 from dispatcher.web.gauges import Gauges
 from dispatcher.web.problems import Problem, as_problems
 from dispatcher.web.requests import LOOP
@@ -26,7 +26,9 @@ def make_app(loop: Loop, token: str) -> web.Application:
     )
     app[LOOP] = loop
     loop.telemetry.registry.register(Gauges(loop))
-    app.add_routes([*open_routes, *jobs.routes, *logs.routes, *workers.routes, *pools.routes])
+    app.add_routes(
+        [*open_routes, *jobs.routes, *logs.routes, *workers.routes, *pools.routes, *apps.routes]
+    )
     submissions = Submissions(loop)
     app.router.add_post("/api/v1/jobs", submissions.post)
     app.router.add_post("/api/v1/jobs/rerun", submissions.rerun)

@@ -25,8 +25,10 @@ class Gauges(Collector):
         now, core = time.time(), self._loop.core
         state = core.state
         waiting = core.explainer(now).tally()
-        running = sum(bool(wanted_by(state, attempt)) for attempt in state.attempts.values())
-        running += len(state.publishing)
+        running = len(
+            {a.container for a in state.attempts.values() if wanted_by(state, a)}
+            | state.publishing.keys()
+        )
         containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
         strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
         yield _gauge("containers", "Unfinished containers.", "state", containers)
@@ -38,6 +40,16 @@ class Gauges(Collector):
             "workers", "Workers not yet gone.", "pool instance_type state", _workers(state)
         )
         yield _gauge("gpus", "Measured GPUs.", "pool model state", _gpus(state))
+        yield from _devices(state)
+        barred = Counter(
+            w.pool for w in state.suspects if w.conduct.barred and w.id in state.workers
+        )
+        yield _gauge(
+            "barred_workers",
+            "Barred for their failures.",
+            "pool",
+            {p: barred[p] for p in state.pools},
+        )
         yield _gauge("hourly_cost_dollars", "The price of all workers.", "pool", _prices(state))
         yield _gauge("foreign_instances", "Instances of another store.", "pool", strangers)
         yield _gauge("breakers_open", "Paused for failed boots.", "pool", _breakers(state, now))
@@ -85,9 +97,27 @@ def _gpus(state: State) -> Counter[tuple[str, str, str]]:
     for worker in state.workers.values():
         busy = {uuid for attempt in worker.attempts.values() for uuid in attempt.gpus}
         for gpu in worker.hardware.gpus if worker.ready_at is not None else ():
-            use = "faulty" if gpu.fault else "busy" if gpu.uuid in busy else "free"
+            use = "faulty" if gpu.fault else "busy" if gpu.uuid in busy or gpu.busy else "free"
             gpus[worker.pool, gpu.model or "unknown", use] += 1
     return gpus
+
+
+def _devices(state: State) -> Iterator[Metric]:
+    devices = [
+        ((w.pool, w.id, gpu.uuid), gpu, w.readings.get(gpu.uuid, (None, None)))
+        for w in state.workers.values()
+        if w.ready_at is not None
+        for gpu in w.hardware.gpus
+    ]
+    for name, help, values in (
+        ("healthy", "1 if it has no fault.", {key: not gpu.fault for key, gpu, _ in devices}),
+        ("quarantined", "1 until it is retested.", {key: gpu.lasting for key, gpu, _ in devices}),
+        ("memory_bytes", "Its memory.", {key: gpu.memory for key, gpu, _ in devices}),
+        ("memory_used_bytes", "Of that, in use.", {key: now[1] for key, _, now in devices}),
+        ("utilisation_ratio", "How busy it is.", {key: now[0] for key, _, now in devices}),
+    ):
+        known = {key: value for key, value in values.items() if value is not None}
+        yield _gauge(f"gpu_{name}", help, "pool worker gpu", known)
 
 
 def _prices(state: State) -> dict[str, float]:

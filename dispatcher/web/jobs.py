@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Annotated, Literal
 
 from aiohttp import web
@@ -14,6 +15,7 @@ from dispatcher.documents.workload import write_workload
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.spec import JobChange
+from dispatcher.planner.projections import describe, weigh
 from dispatcher.store.replays import workload
 from dispatcher.web.requests import (
     LOOP,
@@ -84,6 +86,21 @@ async def get_job(request: web.Request) -> web.Response:
             async with asyncio.timeout(wait):
                 await _until_ended(request)
     return await _job_response(request)
+
+
+@routes.get("/api/v1/jobs/{id}/projections")
+async def get_projections(request: web.Request) -> web.Response:
+    """As they stand now, which for a job that has begun may not be as they were."""
+    loop, job = request.app[LOOP], await read_job(request)
+    work = await asyncio.to_thread(loop.history.work_of_job, job.id)
+    now = job.attempts[-1].assigned_at if job.attempts else time.time()
+    situation = loop.core.state.situation(time.time())
+    options, late = weigh(
+        situation, work.spec.shape(job.submitted_at + situation.now - now, job.user)
+    )
+    return web.json_response(
+        {"items": [describe(situation, each) for each in options], "late": late}
+    )
 
 
 async def _until_ended(request: web.Request) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.records import Attempt
-from dispatcher.model.states import Phase
+from dispatcher.model.states import Outcome
 from dispatcher.model.units import count
 from dispatcher.store.logs import LogStorage
 from dispatcher.web.problems import Problem
@@ -76,7 +76,7 @@ async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | No
     with request.app[LOOP].watchers.watch(request.match_info["id"]) as news:
         while True:
             job = await read_job(request)
-            number = query.attempt or max(1, len(job.attempts))
+            number = query.attempt or _telling(job.attempts)
             if number <= len(job.attempts):
                 return job.attempts[number - 1]
             if not query.follow or job.state.final:
@@ -89,10 +89,16 @@ async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | No
     return None
 
 
+def _telling(attempts: list[Attempt]) -> int:
+    """The number of the last, unless that is a replica that lost or was not needed."""
+    good = [a for a in attempts if a.outcome is Outcome.SUCCEEDED and not a.outvoted]
+    return (good or attempts)[-1].number if attempts else 1
+
+
 async def _has_ended(request: web.Request, attempt: Attempt) -> bool:
     if attempt.id in request.app[LOOP].core.state.attempts:
         return False
-    return (await read_job(request)).attempts[attempt.number - 1].phase is Phase.ENDED
+    return (await read_job(request)).attempts[attempt.number - 1].ended_at is not None
 
 
 def _tail_start(logs: LogStorage, attempt: str, stream: str, lines: int) -> int:

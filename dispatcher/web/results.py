@@ -1,10 +1,12 @@
 """The part of a job's record that is given only for one job: its outputs, and about reuse."""
 
+from datetime import datetime
 from typing import Any
 
 from dispatcher.model.data import bare
 from dispatcher.model.sameness import Pin
 from dispatcher.model.states import JobState
+from dispatcher.model.units import format_time
 from dispatcher.store import pins
 from dispatcher.store.history import History, JobRecord
 
@@ -16,6 +18,7 @@ def details(history: History, job: JobRecord, across_users: bool) -> dict[str, A
     work = history.work_of_job(job.id)
     declared = {bare(output.path): output for output in work.spec.outputs}
     files = history.ask(pins.outputs_of, job.id) if declared else ()
+    spec, due = work.spec.model_dump(exclude_unset=True), work.spec.deadline
     return {
         "outputs": [
             {
@@ -27,7 +30,9 @@ def details(history: History, job: JobRecord, across_users: bool) -> dict[str, A
             for f in files
         ],
         "reuse": work.pin and _reuse(history, job, work.pin, None if across_users else job.user),
-        "spec": work.spec.model_dump(exclude_unset=True),
+        "spec": spec | {"deadline": format_time(due.timestamp())}
+        if isinstance(due, datetime)
+        else spec,
     }
 
 
@@ -47,7 +52,7 @@ def _reuse(history: History, job: JobRecord, pin: Pin, user: str | None) -> dict
             nearest, state, theirs = min(earlier, key=lambda each: len(pin.differences(each[2])))
             differs = pin.differences(theirs)
             message = f"It is not reused: {_obstacle(nearest, state, differs)}."
-    about = {"key": pin.key, "image": pin.versions.image}
+    about = {"key": pin.key, "images": pin.versions.images}
     return {**about, "nearest": nearest, "differs": differs, "message": message}
 
 

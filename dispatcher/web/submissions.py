@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import hashlib
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 from aiohttp import web
@@ -57,7 +59,9 @@ class Submissions:
         ids = (await read_body(request)).decode(errors="replace").split()
         selection = read_strict_selection(request, ids)
         async with self._parsing:
-            new, gates = await asyncio.to_thread(to_rerun, self._loop.history, selection, MAX_JOBS)
+            new, gates = await asyncio.to_thread(
+                to_rerun, self._loop.history, selection, MAX_JOBS, time.time()
+            )
         if not new:
             raise Invalid("no finished job matches that selection")
         if sum(job.count for job in new) > MAX_JOBS:
@@ -120,4 +124,8 @@ def _request(body: bytes, json_only: bool, settings: DataSettings) -> Submitted:
         if spec.has_data and (refusal := next(settings.refusals(spec), None)):
             raise Invalid(about_job(index, len(specs), refusal))
     order = read_order(specs)
-    return Submitted(ADMIN, list(map(NewJob.of, specs, order.gate_of)), gates=order.gates)
+    return Submitted(
+        ADMIN,
+        list(map(partial(NewJob.of, now=time.time()), specs, order.gate_of)),
+        gates=order.gates,
+    )

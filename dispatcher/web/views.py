@@ -8,10 +8,12 @@ from typing import Any
 
 from dispatcher.core import dependencies
 from dispatcher.loop import Loop
+from dispatcher.model.conduct import RELIABLE
+from dispatcher.model.hardware import Gpu
 from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.states import JobState, Reason
 from dispatcher.model.units import format_time, whole_cpus
-from dispatcher.planner.why import STARTING, Explainer
+from dispatcher.planner.why import LATE, STARTING, Explainer
 from dispatcher.store.history import JobRecord
 from drivers.contract import SocketEndpoint, SshEndpoint
 
@@ -47,19 +49,26 @@ async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any
 
 
 def _reason(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
-    hindrances = loop.core.state.hindrances
-    if not job.state.final and (
-        error := hindrances.get(job.id) or hindrances.get(job.container or "")
-    ):
-        return Reason("publishing", f"Its outputs wait for their store. {error}")
-    if job.state is not JobState.QUEUED:
-        return job.reason if job.state.final else None
+    if job.state.final:
+        return job.reason
+    if job.state is JobState.RUNNING:
+        return _while_running(loop, job, explainer)
     if need := loop.core.state.unbound.get(job.id):
         return dependencies.why(need)
     container = loop.core.state.container_of.get(job.id)
     if container and container.state is JobState.QUEUED:
         return explainer.why(container)
     return STARTING
+
+
+def _while_running(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
+    container, hindrances = loop.core.state.container_of.get(job.id), loop.core.state.hindrances
+    if error := hindrances.get(job.id) or hindrances.get(job.container or ""):
+        return Reason("publishing", f"Its outputs wait for their store. {error}")
+    if container and container.vote and container.vote.short:
+        waiting = explainer.why(container)
+        return Reason(waiting.code, f"Its next replica waits. {waiting.message}")
+    return Reason("late", LATE) if job.attempts and job.attempts[-1].late else None
 
 
 def _plain(reason: Reason | None) -> dict[str, str] | None:
@@ -82,6 +91,11 @@ def _attempt_view(attempt: Attempt, last_output_at: float | None) -> dict[str, A
         "exit_code": attempt.exit_code,
         "outcome": attempt.outcome,
         "message": attempt.message,
+        "model": attempt.model,
+        "projected_runtime": attempt.projected,
+        "late": attempt.late,
+        "outvoted": attempt.outvoted,
+        "usage": attempt.usage and asdict(attempt.usage),
     }
 
 
@@ -113,8 +127,22 @@ def worker_view(worker: Worker, now: float) -> dict[str, Any]:
         "cuda": hardware.cuda if measured else None,
         "driver_version": hardware.driver_version if measured else None,
         "gpu_fault": hardware.gpu_fault if measured else None,
-        "gpus": [{**asdict(gpu), "healthy": not gpu.fault} for gpu in hardware.gpus if measured],
+        "gpus": [_gpu_view(worker, gpu) for gpu in hardware.gpus if measured],
+        "cpu_model": hardware.cpu_model,
+        "reliable": worker.successes >= RELIABLE,
+        "trusted": worker.agreements >= RELIABLE,
+        "barred": [
+            {"app": work and work[0], "variant": work and work[1], "until": format_time(until)}
+            for work, until in worker.conduct.barred.items()
+        ],
     }
+
+
+def _gpu_view(worker: Worker, gpu: Gpu) -> dict[str, Any]:
+    view = asdict(gpu)
+    view["utilisation"], view["memory_used"] = worker.readings.get(gpu.uuid, (None, None))
+    view["healthy"], view["quarantined"] = not gpu.fault, view.pop("lasting")
+    return view
 
 
 def _address(worker: Worker) -> str | None:

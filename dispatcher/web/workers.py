@@ -41,7 +41,7 @@ async def get_worker(request: web.Request) -> web.Response:
     return web.json_response({**worker_view(worker, time.time()), "console": console})
 
 
-@routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate}")
+@routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate|retest}")
 async def command_worker(request: web.Request) -> web.StreamResponse:
     worker, action = await _read_worker(request), request.match_info["action"]
     await request.app[LOOP].ask(WorkerCommand(worker.id, cast(WorkerAction, action)))

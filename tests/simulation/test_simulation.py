@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher.core import core, jobs, listings, recovery, reuse, silence
+from dispatcher.core import jobs, listings, recovery, restart, reuse, silence
 from dispatcher.planner import room
 from tests.simulation.simulation import SHARING_FROM, Simulation, failures
 from tests.simulation.store import SqliteStore
@@ -60,8 +60,8 @@ BUGS = {
         "6: an attempt was given up",
     ),
     "a restart forgets which attempt a container wants": (
-        core._restore,
-        ("wanted_by.attempt = attempt", "pass"),
+        restart._restore_attempts,
+        ("container.attempt = attempt", "pass"),
         "it never ends",
     ),
     "a success that came while the store was being asked is missed": (

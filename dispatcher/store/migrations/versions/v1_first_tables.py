@@ -93,12 +93,12 @@ def _create_work() -> None:
     op.create_table(
         "attempts",
         _key("id"),
-        *_required(Text, "container worker instance_type arch variant shape gpus phase"),
+        *_required(Text, "container worker instance_type arch variant model shape gpus phase"),
         *_required(Integer, "number uploaded"),
         *_required(Double, "price assigned_at"),
-        *_required(Boolean, "logs_expired"),
-        *_optional(Double, "started_at ended_at"),
-        *_optional(Text, "outcome message"),
+        *_required(Boolean, "logs_expired outvoted"),
+        *_optional(Double, "started_at ended_at projected"),
+        *_optional(Text, "outcome message digest usage"),
         *_optional(Integer, "exit_code"),
     )
     op.create_index("attempts_by_container", "attempts", ["container", "number"], unique=True)
@@ -136,6 +136,7 @@ def _create_fleet() -> None:
         *_required(Text, "pool location offer launch hardware state mode"),
         *_required(Double, "launched_at bound_at since boot_cost work_cost idle_cost"),
         *_required(Boolean, "adopted"),
+        *_required(Integer, "successes agreements"),
         *_optional(Text, "reason mode_reason boot_digest console instance endpoint host_key"),
         *_optional(Double, "ready_at"),
     )
@@ -155,5 +156,7 @@ def _create_fleet() -> None:
         *_optional(Text, "image boot_digest"),
         *_optional(Double, "expires_at"),
     )
+    op.create_table("speeds", _key("app"), *_required(Text, "learned"))
+    op.create_table("quarantine", _key("gpu"), *_required(Text, "fault"))
     op.create_table("paused_pools", _key("pool"))
     op.create_table("spent", _key("pool"), _key("use"), *_required(Double, "dollars"))

@@ -1,0 +1,79 @@
+"""`dispatcher apps`, and the table of projections that `why` and `explain` share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dispatcher.cli.output import AsJson, dollars, plain, print_json, print_table
+from dispatcher.client import Client
+from dispatcher.model.units import count, format_duration, format_size
+
+_BASES = {"variant": "of this variant", "model": "on this model", "instance_type": "on this type"}
+
+
+def apps(as_json: AsJson = False) -> None:
+    """Show each app's learned speeds, its cost per job, and requests far above its use."""
+    found = Client().apps()
+    if as_json:
+        print_json({"items": found})
+        return
+    header = (
+        "app",
+        "variant",
+        "type",
+        "model",
+        "succeeded",
+        "failed",
+        "speed",
+        "time",
+        "cost per job",
+    )
+    print_table(header, (_row(app["name"], each) for app in found for each in app["hardware"]))
+    if advice := [_advice(app["name"], each) for app in found for each in app["oversized"]]:
+        print("", *map(plain, advice), sep="\n")
+
+
+def _row(app: str, row: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        app,
+        *(row[key] for key in ("variant", "instance_type", "model", "succeeded", "failed")),
+        f"{row['speed']:.2f}",
+        row["succeeded"] and format_duration(row["mean_runtime"]),
+        row["succeeded"] and dollars(row["cost_per_job"]),
+    )
+
+
+def _advice(app: str, row: dict[str, Any]) -> str:
+    resource, variant = row["resource"], f" ({row['variant']})" * (row["variant"] != "default")
+    show = format_size if "memory" in resource else "{:.2g}".format
+    used = f"the most that any of {count(row['jobs'], 'job')} used was {show(row['most_used'])}"
+    return f"{app}{variant} asks for {resource}: {show(row['asked'])}, and {used}."
+
+
+def type_name(choice: dict[str, Any]) -> str:
+    return f"{choice['instance_type']}{' (spot)' if choice.get('spot') else ''}"
+
+
+def is_telling(options: Sequence[dict[str, Any]]) -> bool:
+    """Whether there is more to the choice than the price."""
+    return any(each["projected_runtime"] or each["variant"] != "default" for each in options)
+
+
+def print_projections(heading: str, options: Sequence[dict[str, Any]], late: bool) -> None:
+    header = heading, "pool", "price", "variant", "time", "cost", "based on"
+    width = len(header) if is_telling(options) else 3
+    print_table(header[:width], (_projection(each)[:width] for each in options))
+    if late:
+        print("None is projected to meet the deadline, so the fastest comes first.")
+
+
+def _projection(option: dict[str, Any]) -> tuple[object, ...]:
+    seconds, basis = option["projected_runtime"], _BASES.get(option["basis"])
+    return (
+        type_name(option),
+        option["pool"],
+        f"${option['price']:g}/h",
+        option["variant"],
+        seconds and format_duration(seconds),
+        seconds and dollars(option["projected_cost"]),
+        f"{count(option['samples'], 'job')} {basis}" if basis else "the declared speed",
+    )

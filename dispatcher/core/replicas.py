@@ -1,0 +1,121 @@
+"""A container that runs on several workers, and has succeeded when enough of them agree."""
+
+import zlib
+from collections import Counter
+from dataclasses import replace
+
+from dispatcher.core import jobs, publishing
+from dispatcher.core.state import State
+from dispatcher.model.conduct import RELIABLE
+from dispatcher.model.records import Attempt, Container, Vote, Worker
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import JobState, Phase, Reason
+from dispatcher.model.units import count
+from drivers.contract import Tenure
+
+TIE_BREAKERS = 2
+"""How many replicas beyond `count` may be needed to reach a quorum."""
+
+
+def began(state: State, container: Container, worker: Worker, attempt: Attempt) -> None:
+    """A trusted worker is checked with a chance of 1 in the length of its run."""
+    vote = container.vote = container.vote or Vote()
+    replicas = container.shape.replicas
+    assert replicas
+    trusted = replicas.adaptive and worker.agreements >= RELIABLE
+    if (
+        trusted
+        and not (vote.running or vote.ballots)
+        and zlib.crc32(attempt.id.encode()) % worker.agreements
+    ):
+        attempt.shape = replace(attempt.shape, replicas=None)
+    vote.running.append(attempt)
+    vote.short = False
+    fill(state, container)
+
+
+def rejoin(container: Container, attempt: Attempt) -> None:
+    """After a restart."""
+    vote = container.vote = container.vote or Vote()
+    (vote.ballots if attempt.phase is Phase.VOTE else vote.running).append(attempt)
+
+
+def cast(state: State, container: Container, attempt: Attempt) -> None:
+    """It has succeeded."""
+    vote, replicas = container.vote, container.shape.replicas
+    assert vote and replicas
+    attempt.phase = Phase.VOTE
+    vote.ballots.append(attempt)
+    agreeing = [ballot for ballot in vote.ballots if ballot.digest == attempt.digest]
+    if len(agreeing) < replicas.quorum and attempt.shape.replicas:
+        fill(state, container)
+        return
+    for ballot in vote.ballots:
+        _score(state, ballot, won=ballot in agreeing)
+    jobs.dissolve_vote(state, container)
+    publishing.begin(state, container, attempt)
+
+
+def _score(state: State, ballot: Attempt, won: bool) -> None:
+    if not won:
+        ballot.outvoted, ballot.message = True, "Its outputs differed from those of other replicas."
+        state.notice("worker outvoted", "error", worker=ballot.worker, attempt=ballot.id)
+    if worker := state.workers.get(ballot.worker):
+        worker.agreements, worker.successes = (
+            (worker.agreements + 1, worker.successes) if won else (0, 0)
+        )
+        state.changes.workers[worker.id] = worker
+
+
+def fill(state: State, container: Container, shape: Shape | None = None) -> None:
+    """Queues it for one more replica, if it needs one. `shape` is its new one after a failure."""
+    vote, replicas = container.vote, container.shape.replicas
+    assert vote and replicas
+    jobs.leave_queue(state, container)
+    shape, others = shape or container.shape, [*vote.ballots, *vote.running]
+    if not others:
+        container.vote = None
+        jobs.requeue(state, container, shape.changed(apart=(), like=None))
+        return
+    state.changes.containers[container.id] = container
+    agreeing = max(Counter(ballot.digest for ballot in vote.ballots).values(), default=0)
+    missing = replicas.quorum - agreeing - len(vote.running)
+    container.shape = shape = _like_the_others(state, shape, others, max(1, missing))
+    if not others[0].shape.replicas or (missing <= 0 and len(others) >= replicas.count):
+        return
+    if len(others) < replicas.count + TIE_BREAKERS and _spare_workers(state, shape) >= max(
+        1, missing
+    ):
+        vote.short, container.queued_at = True, state.now
+        state.queue.add(container)
+    elif missing > 0:
+        results = count(len({ballot.digest for ballot in vote.ballots}), "different result")
+        why = (
+            f"{len(vote.ballots)} gave {results}"
+            if vote.ballots[1:]
+            else "too few workers can run it"
+        )
+        reason = Reason("no_quorum", f"It needs {replicas.quorum} replicas to agree, but {why}.")
+        jobs.finish(state, container, JobState.FAILED, reason)
+
+
+def _like_the_others(state: State, shape: Shape, others: list[Attempt], wanted: int) -> Shape:
+    """Other hardware may round otherwise, so it is a last resort."""
+    apart, first = tuple(attempt.worker for attempt in others), others[0]
+    alike = shape.changed(apart=apart, like=(first.variant, first.model))
+    return (
+        alike
+        if _spare_workers(state, alike) >= wanted
+        else alike.changed(like=(first.variant, None))
+    )
+
+
+def _spare_workers(state: State, shape: Shape) -> float:
+    types = state.menu.types_for(shape)
+    if state.situation(state.now).unknown_offers:
+        return float("inf")
+    fitting = [choice for choice in state.menu.choices if choice.bit & types]
+    if any(choice.tenure is not Tenure.OWNED for choice in fitting):
+        return float("inf")
+    used = {state.workers[id].type_name for id in shape.apart if id in state.workers}
+    return sum(choice.name not in used for choice in fitting)

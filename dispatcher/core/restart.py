@@ -1,0 +1,58 @@
+"""Rebuilds the core's state from the store, and asks again for all that was under way."""
+
+from dispatcher.core import dependencies, jobs, publishing, replicas, reuse
+from dispatcher.core.changes import Stored
+from dispatcher.core.effects import Deliver, DiscardUploads
+from dispatcher.core.state import Launching, State
+from dispatcher.model.states import Phase, Reason, WorkerState
+
+
+def restore(state: State, stored: Stored) -> None:
+    """Nothing is known of any worker yet, and no time spent stopped counts against one."""
+    state.measurements = {measurement.key: measurement for measurement in stored.measurements}
+    state.spent.update(stored.spent)
+    for launch in stored.launches:
+        state.launches[launch.token] = Launching(launch, [], retry_at=state.now)
+    for worker in stored.workers:
+        state.workers[worker.id] = worker
+        worker.since = worker.idle_since = state.now
+        if worker.state is WorkerState.LAUNCHING:
+            state.launches[worker.launch].workers.append(worker)
+        elif worker.state is WorkerState.READY:
+            worker.state = WorkerState.UNREACHABLE
+            worker.reason = Reason("reconnecting", "the dispatcher has just started")
+    for container in stored.containers:
+        jobs.admit(state, container)
+    for gate in stored.gates:
+        for parent in gate.parents:
+            dependencies.await_job(state, gate, parent)
+    for job, need in stored.unbound.items():
+        if need.gate and need.gate.parents:
+            dependencies.block(state, job, need, need.gate)
+        else:
+            reuse.resolve(state, job, need)
+    state.deliveries.update(stored.deliveries)
+    state.effects += [Deliver(job, each.container) for job, each in stored.deliveries.items()]
+    state.effects.append(DiscardUploads())
+    _restore_attempts(state, stored)
+
+
+def _restore_attempts(state: State, stored: Stored) -> None:
+    winners = {attempt.container for attempt in stored.attempts if attempt.phase is Phase.PUBLISH}
+    for attempt in sorted(stored.attempts, key=lambda attempt: attempt.id):
+        if attempt.phase is Phase.PUBLISH:
+            publishing.begin(state, state.containers[attempt.container], attempt)
+            continue
+        container = state.containers.get(attempt.container)
+        if attempt.phase is not Phase.VOTE:
+            worker = state.workers[attempt.worker]
+            state.attempts[attempt.id] = worker.attempts[attempt.id] = attempt
+            state.forecast.began(attempt, worker.host)
+            state.usage.add(attempt.shape)
+        if container and not container.shape.replicas:
+            container.attempt = attempt
+        elif container and container.id not in winners:
+            replicas.rejoin(container, attempt)
+    for id in dict.fromkeys(attempt.container for attempt in stored.attempts):
+        if (container := state.containers.get(id)) and container.vote:
+            replicas.fill(state, container)

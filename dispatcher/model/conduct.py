@@ -1,0 +1,31 @@
+"""How a worker's latest attempts have gone, by which a broken one is kept from eating the queue."""
+
+from dataclasses import dataclass, field
+
+QUOTA = 4
+"""Failures in a row before a worker is judged. With one more after its rest, that makes five."""
+
+PROVEN_AFTER = 3.0
+"""An attempt that has lasted so long did not fail at once."""
+
+RELIABLE = 10
+"""Successes, or agreements, in a row."""
+
+Work = tuple[str | None, str]
+"""An app, and a variant."""
+
+
+@dataclass(slots=True, eq=False)
+class Conduct:
+    streak: dict[str, Work] = field(default_factory=dict)
+    """By container, its failures since it last succeeded at anything."""
+    streaks: dict[Work, set[str]] = field(default_factory=dict)
+    """The same for each kind of work, since it last succeeded at that."""
+    failed_at: float = 0
+    held_until: float = 0
+    """It waits for other workers to show whether the fault is the jobs'."""
+    excused: bool = False
+    """They have not shown it to be the worker's."""
+    barred: dict[Work | None, float] = field(default_factory=dict)
+    """Until when. None stands for all work."""
+    offences: int = 0

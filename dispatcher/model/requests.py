@@ -1,0 +1,91 @@
+"""The parts of a job spec that say what it needs of a machine."""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dispatcher.model import fields
+from dispatcher.model.fields import Section, ShortText
+from dispatcher.model.shape import WHOLE_GPU, GpuNeed, Replication
+from dispatcher.model.units import MiB
+
+
+def as_count(value: Any) -> Any:
+    return {"count": value} if isinstance(value, str | int | float) else value
+
+
+def _whole_or_part(count: float) -> float:
+    if count > 1 and count % 1:
+        raise ValueError("must be whole GPUs, or a fraction of one such as 0.5")
+    return count if count % 1 else int(count)
+
+
+GpuCount = Annotated[fields.Number, Field(ge=0, le=1024), AfterValidator(_whole_or_part)]
+Words = Annotated[
+    tuple[Annotated[fields.Name, fields.Lowercase], ...], fields.OneOrMore, Field(max_length=64)
+]
+
+
+class GpuRequest(Section):
+    count: GpuCount | None = None
+    memory: fields.Size = 0
+    stack: fields.Stack | None = None
+    cuda: fields.VersionRange | None = None
+    driver_version: fields.VersionRange | None = None
+    capability: fields.VersionRange | None = None
+    models: Annotated[tuple[ShortText, ...], fields.OneOrMore, Field(max_length=64)] = ()
+    targets: Words = ()
+
+    @model_validator(mode="after")
+    def _has_one_stack(self) -> Self:
+        if (self.targets or self.stack == "rocm") and (
+            self.cuda or self.capability or self.stack == "cuda"
+        ):
+            raise ValueError(
+                "cuda and capability are NVIDIA's, and targets AMD's; use variants for both"
+            )
+        return self
+
+    def need(self) -> GpuNeed | None:
+        """An empty request is none. Any other means one GPU, unless it gives a count."""
+        count = self.count if self.count is not None else int(bool(self.model_fields_set))
+        if not count:
+            return None
+        share = max(1, min(WHOLE_GPU, math.floor(round(count * WHOLE_GPU, 6))))
+        stack = self.stack or ("rocm" if self.targets else "cuda")
+        versions = self.cuda, self.driver_version, self.capability
+        return GpuNeed(
+            math.ceil(count), self.memory, *versions, self.models, share, stack, self.targets
+        )
+
+
+class Resources(Section):
+    cpus: Annotated[fields.Number, Field(ge=0, le=100_000)] = 1
+    memory: Annotated[fields.Size, Field(gt=0)] = 512 * MiB
+    disk: fields.Size = 0
+    arch: fields.Arch | None = None
+    gpu: Annotated[GpuRequest, BeforeValidator(as_count)] = GpuRequest()
+
+
+class Requires(Section):
+    pools: Annotated[tuple[fields.Name, ...], fields.OneOrMore, Field(max_length=64)] = ()
+    labels: fields.Labels = Field(default_factory=dict)
+    cpu_flags: Words = ()
+
+
+class Replicas(Section):
+    count: Annotated[fields.Whole, Field(ge=1, le=16)] = 2
+    quorum: Annotated[fields.Whole, Field(ge=1)] | None = None
+    adaptive: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if (self.quorum or 0) > self.count:
+            raise ValueError(f"quorum is above count ({self.count}); lower it")
+        return self
+
+    def replication(self) -> Replication | None:
+        """By default, most of them must agree."""
+        quorum = self.quorum or self.count // 2 + 1
+        return Replication(self.count, quorum, self.adaptive) if self.count > 1 else None

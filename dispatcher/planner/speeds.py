@@ -1,0 +1,160 @@
+"""How fast one app runs, by variant and hardware, as learned from its finished jobs.
+
+The logarithm of a job's run time is taken to be a sum: the size of the app's jobs of late, a term
+for the variant, one for the model of GPU or CPU, one for the instance type, and noise. A Kalman
+filter keeps their estimates. So a type that has not been tried starts from its model, and that from
+the declared speed; and since size may drift, only jobs that ran near in time are compared.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from dispatcher.model.hardware import Host
+from dispatcher.model.shape import DEFAULT_VARIANT, Shape
+
+SPREADS = {"level": 3.0, "size": 1.0, "variant": 1.0, "gpu": 0.7, "cpu": 0.2, "type": 0.05}
+"""Before any job has run: the standard deviation of each term."""
+WORKER_SPREAD = 0.1
+
+DRIFT = 0.02
+"""From one job to the next the size may wander by this share of the noise's variance."""
+
+_MOST_TERMS = 48
+_MOST_WORKERS = 256
+_NOISE_MEMORY = 50
+_OUTLIER = 3.0
+
+Term = tuple[str, ...]
+
+
+def terms_of(shape: Shape, host: Host) -> list[Term]:
+    variant = shape.variant
+    hardware: list[Term] = [
+        ("gpu" if shape.gpu else "cpu", variant, host.model(shape)),
+        ("type", variant, host.type),
+    ]
+    return hardware if variant == DEFAULT_VARIANT else [("variant", variant), *hardware]
+
+
+def _sizing(shape: Shape) -> list[Term]:
+    level = "level", "declared" if shape.expected_runtime else ""
+    return [level, ("size", str(shape.size))] if shape.variant == DEFAULT_VARIANT else [level]
+
+
+@dataclass(eq=False)
+class Speeds:
+    terms: list[Term] = field(default_factory=list)
+    means: list[float] = field(default_factory=list)
+    covariance: list[list[float]] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    last_seen: list[int] = field(default_factory=list)
+    noise: float = 0.25
+    count: int = 0
+    explored: float = 0
+    """What trials have cost beyond the best choice, in jobs' worth."""
+    workers: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """By worker and variant: by how much its jobs took longer than projected, and how many ran."""
+
+    def __post_init__(self) -> None:
+        self._reindex()
+
+    def _reindex(self) -> None:
+        self._index = {term: index for index, term in enumerate(self.terms)}
+
+    def slowness(self, shape: Shape, host: Host) -> float:
+        """The logarithm of the factor by which it takes longer there than was declared."""
+        index = self._index
+        shared = sum(self.means[index[term]] for term in terms_of(shape, host) if term in index)
+        excess, count = self.workers.get(f"{host.worker} {shape.variant}", (0, 0))
+        return shared + excess / (count + self.noise / WORKER_SPREAD**2)
+
+    def usual(self, shape: Shape) -> tuple[float, float] | None:
+        """The mean and the spread of the logarithm for such a job, with its pace taken out."""
+        if not self._index.keys() >= set(terms := _sizing(shape)):
+            return None
+        return sum(self.means[self._index[term]] for term in terms), math.sqrt(self.noise)
+
+    def basis(self, shape: Shape, host: Host) -> tuple[str, int] | None:
+        """The most particular thing that it has run on, and how often."""
+        if own := self.workers.get(f"{host.worker} {shape.variant}"):
+            return "worker", own[1]
+        index = self._index
+        known = [term for term in terms_of(shape, host) if term in index]
+        return (known[-1][0], self.samples[index[known[-1]]]) if known else None
+
+    def models(self, variant: str) -> list[str]:
+        return [term[2] for term in self.terms if term[0] in ("gpu", "cpu") and term[1] == variant]
+
+    def doubt(self, one: list[Term], other: list[Term]) -> tuple[float, float]:
+        """The variance of the difference between two sums of terms, and what it was at first."""
+        signs = {t: 1 for t in one if t not in other} | {t: -1 for t in other if t not in one}
+        index = self._index
+        known = [(index[term], sign) for term, sign in signs.items() if term in index]
+        learned = sum(a * b * self.covariance[i][j] for i, a in known for j, b in known)
+        untried = sum(SPREADS[term[0]] ** 2 for term in signs if term not in index)
+        return max(0, learned) + untried, sum(SPREADS[term[0]] ** 2 for term in signs)
+
+    def learn(self, shape: Shape, host: Host, log_seconds: float) -> None:
+        """`log_seconds` has had all that the job declared taken out."""
+        terms = [*_sizing(shape), *terms_of(shape, host)]
+        self.count += 1
+        used = self._places(terms, log_seconds)
+        self.covariance[used[0]][used[0]] += DRIFT * self.noise
+        links = [sum(row[index] for index in used) for row in self.covariance]
+        variance = sum(links[index] for index in used) + self.noise
+        surprise = log_seconds - sum(self.means[index] for index in used)
+        bound = _OUTLIER * math.sqrt(variance)
+        step = max(-bound, min(bound, surprise))
+        self.means = [m + link * step / variance for m, link in zip(self.means, links, strict=True)]
+        self.covariance = [
+            [cell - gain * link for cell, link in zip(row, links, strict=True)]
+            for row, gain in zip(self.covariance, (link / variance for link in links), strict=True)
+        ]
+        # A job on something new says little about the noise, since it was a surprise in any case.
+        weight = self.noise / variance / min(_NOISE_MEMORY, self.count + 1)
+        self.noise = max(0.05**2, self.noise * (1 + weight * (min(surprise**2 / variance, 25) - 1)))
+        if surprise**2 > 25 * variance:  # Its inputs have changed, and sizes with them.
+            self.covariance[used[0]][used[0]] += surprise**2
+        self._note_worker(f"{host.worker} {shape.variant}", step * self.noise / variance)
+
+    def _note_worker(self, key: str, excess: float) -> None:
+        total, count = self.workers.pop(key, (0, 0))
+        self.workers[key] = total + excess, count + 1
+        if len(self.workers) > _MOST_WORKERS:
+            del self.workers[next(iter(self.workers))]
+
+    def _places(self, terms: list[Term], log_seconds: float) -> list[int]:
+        for term in terms:
+            if term not in self.terms:
+                self._add(term, log_seconds if term[0] == "level" else 0)
+            index = self.terms.index(term)
+            self.samples[index] += 1
+            self.last_seen[index] = self.count
+        while len(self.terms) > _MOST_TERMS:
+            # Types go before models, which keep most of what those have taught.
+            ages = [
+                (t[0] != "type" or at == self.count, at)
+                for t, at in zip(self.terms, self.last_seen, strict=True)
+            ]
+            oldest = ages.index(min(ages))
+            del (
+                self.terms[oldest],
+                self.samples[oldest],
+                self.last_seen[oldest],
+                self.covariance[oldest],
+            )
+            for row in (self.means, *self.covariance):
+                del row[oldest]
+        self._reindex()
+        return [self._index[term] for term in terms]
+
+    def _add(self, term: Term, mean: float) -> None:
+        for row in self.covariance:
+            row.append(0)
+        self.covariance.append([0.0] * len(self.terms) + [SPREADS[term[0]] ** 2])
+        self.terms.append(term)
+        self.means.append(mean)
+        self.samples.append(0)
+        self.last_seen.append(0)

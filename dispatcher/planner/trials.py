@@ -1,0 +1,152 @@
+"""Exploration: when to run a container on what is not thought best, in order to learn.
+
+A trial is made if what it may teach is expected to save more than it costs, over as many jobs as
+the app has run and has waiting. That falls as samples grow. No chance is involved, so a replay
+makes the same trials.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from dispatcher.model.shape import Shape
+from dispatcher.planner.choosing import Choosing
+from dispatcher.planner.costs import Option
+from dispatcher.planner.menu import Choice
+from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Room
+from dispatcher.planner.situation import Situation
+from dispatcher.planner.speeds import Speeds, terms_of
+from drivers.contract import Tenure
+
+ALLOWANCE, ALLOWANCE_PER_JOB = 20, 0.05
+"""The most that an app's trials may cost beyond the best choice, in jobs' worth."""
+
+AT_ONCE = 3
+"""For each app."""
+
+HOPE = 0.5
+"""Until it is tried, a GPU at four times the price is taken to be twice as fast."""
+
+_NORMAL = NormalDist()
+_BATCHES = 1, 4, 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    option: Option
+    best: Option
+    room: Room
+    samples: int
+    charged: float
+
+
+class Trials:
+    def __init__(self) -> None:
+        self._under_way: dict[str, list[_Trial]] = {}
+        self._pointless: dict[tuple[str, object], int] = {}
+        """By app and kind of job: the horizon at which none was worth it."""
+
+    def pick(self, situation: Situation, shape: Shape, choosing: Choosing) -> Option | None:
+        if not (speeds := situation.forecast.speeds.get(app := shape.app or "")):
+            return None
+        if shape.due is not None or shape.avoid or shape.like or not choosing.options:
+            return None
+        under_way = self._review(app, speeds)
+        key, horizon = (app, (shape.traits, shape.size)), speeds.count + choosing.waiting
+        if len(under_way) >= AT_ONCE or horizon <= 1.1 * self._pointless.get(key, 0):
+            return None
+        best, busy = choosing.options[0], [_arm(trial.option) for trial in under_way]
+        left = ALLOWANCE + ALLOWANCE_PER_JOB * speeds.count - speeds.explored
+        values = [
+            (_value(speeds, option, best, horizon), option)
+            for option in _candidates(situation, shape, choosing)
+            if _arm(option) not in (_arm(best), *busy) and _excess(option, best) <= left
+        ]
+        value, option = max(values, key=lambda each: each[0], default=(0, None))
+        if value <= 0 and not under_way:
+            self._pointless[key] = horizon
+        return option if value > 0 else None
+
+    def begin(self, situation: Situation, option: Option, best: Option, room: Room) -> None:
+        speeds = situation.forecast.speeds[app := option.shape.app or ""]
+        speeds.explored += (charged := _excess(option, best))
+        trial = _Trial(option, best, room, _samples(speeds, option), charged)
+        self._under_way.setdefault(app, []).append(trial)
+
+    def awaited(self, group: Group) -> int:
+        trials = self._under_way.get(group.shape.app or "", ())
+        return sum(any(booked is group for booked, _ in trial.room.bookings) for trial in trials)
+
+    def _review(self, app: str, speeds: Speeds) -> list[_Trial]:
+        """One that has ended is charged for what it turned out to cost."""
+        going_on = []
+        for trial in self._under_way.pop(app, ()):
+            option, worker = trial.option, trial.room.worker
+            if _samples(speeds, option) > trial.samples:
+                shape, best = option.shape, trial.best
+                gap = speeds.slowness(shape, option.choice.host) - speeds.slowness(
+                    best.shape, best.choice.host
+                )
+                thought = (
+                    option.run_time.mu - best.run_time.mu + math.log(shape.speed / best.shape.speed)
+                )
+                found = option._replace(work=option.work * math.exp(gap - thought))
+                speeds.explored += _excess(found, best) - trial.charged
+            elif not (worker and worker.state.leaving):
+                going_on.append(trial)
+        if going_on:
+            self._under_way[app] = going_on
+        return going_on
+
+
+def _arm(option: Option) -> tuple[str, str]:
+    return option.shape.variant, option.choice.host.model(option.shape)
+
+
+def _samples(speeds: Speeds, option: Option) -> int:
+    basis = speeds.basis(option.shape, option.choice.host)
+    return basis[1] if basis and basis[0] == "type" else 0
+
+
+def _excess(option: Option, best: Option) -> float:
+    return max(0, option.cost / best.cost - 1) if best.cost else math.inf
+
+
+def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Iterator[Option]:
+    """For each variant, the cheapest type of each model. Without GPUs, only near the best price."""
+    menu = situation.menu
+    for form in shape.forms:
+        lists = [menu.eligible(form, bits) for bits in menu.models(form).values() if form.gpu]
+        firsts: dict[str, Choice] = {}
+        for choice in (choice for each in lists or [menu.eligible(form)] for choice in each):
+            if choice.tenure is not Tenure.OWNED:
+                firsts.setdefault(choice.host.model(form), choice)
+        yield from map(choosing.costs[form.variant].option, firsts.values())
+
+
+def _value(speeds: Speeds, option: Option, best: Option, horizon: int) -> float:
+    """What a few trials are expected to save, less what they are expected to cost."""
+    doubt, at_first = speeds.doubt(*(terms_of(o.shape, o.choice.host) for o in (option, best)))
+    hurried = option.shape.hurried
+    ours, to_beat = (
+        (option.run_time.mean, best.run_time.mean)
+        if hurried
+        else (option.work, best.cost - option.overhead)
+    )
+    if to_beat <= 0 or not doubt or not ours:
+        return 0
+    if option.shape.gpu and best.choice.price:
+        dearer = max(1, option.choice.price / option.copies / (best.choice.price / best.copies))
+        declared = max(1, option.shape.speed / best.shape.speed)
+        ours /= max(1, dearer**HOPE / declared) ** min(1, doubt / at_first)
+    # A trial needs a worker of its own, where the best choice may well have had one.
+    price = max(0, ours - to_beat) + (option.boot if hurried else option.overhead * option.copies)
+
+    def saving(trials: int) -> float:
+        spread = doubt / math.sqrt(doubt + speeds.noise / trials)
+        z = math.log(to_beat / ours) / spread
+        return to_beat * _NORMAL.cdf(z) - ours * math.exp(spread**2 / 2) * _NORMAL.cdf(z - spread)
+
+    return max(horizon * saving(trials) - trials * price for trials in _BATCHES)

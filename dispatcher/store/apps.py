@@ -1,0 +1,51 @@
+"""Reads what apps' latest attempts cost and used, and what has been learned of their speeds."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import Connection, func, select
+
+from dispatcher.model.records import Attempt
+from dispatcher.planner.speeds import Speeds
+from dispatcher.statedir import STORE_FILE
+from dispatcher.store import rows
+from dispatcher.store.schema import attempts, containers, jobs
+
+LATEST = 1000
+
+
+def names(db: Connection) -> list[str]:
+    """By one step in the index for each, however many jobs there are."""
+    found: list[str] = []
+    while app := db.execute(
+        select(func.min(jobs.c.app)).where(jobs.c.app > (found or [""])[-1])
+    ).scalar():
+        found.append(app)
+    return found
+
+
+def latest_attempts(db: Connection, app: str) -> list[Attempt]:
+    query = (
+        select(attempts)
+        .select_from(jobs)
+        .join(
+            containers, (containers.c.id == jobs.c.container) & (containers.c.origin == jobs.c.id)
+        )
+        .join(attempts, attempts.c.container == containers.c.id)
+        .where(jobs.c.app == app, attempts.c.ended_at.is_not(None))
+        .order_by(jobs.c.id.desc())
+    )
+    return [rows.ATTEMPTS.load(row) for row in db.execute(query.limit(LATEST)).mappings()]
+
+
+def stored_speeds(state_dir: Path, app: str | None) -> dict[str, Speeds]:
+    """For a command that needs no daemon. Empty if there is no store that we may read."""
+    try:
+        with closing(
+            sqlite3.connect(f"{(state_dir / STORE_FILE).as_uri()}?mode=ro", uri=True)
+        ) as db:
+            found = db.execute("SELECT app, learned FROM speeds WHERE app = ?", [app]).fetchall()
+    except sqlite3.Error:
+        return {}
+    return {name: rows.SPEEDS.validate_json(learned) for name, learned in found}

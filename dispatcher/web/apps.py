@@ -1,0 +1,98 @@
+"""`GET /api/v1/apps`: for each app, its learned speeds, its costs, and what it asks for in vain."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+
+from dispatcher.core.state import State
+from dispatcher.model.hardware import Host
+from dispatcher.model.records import Attempt
+from dispatcher.model.shape import WHOLE_GPU, Shape
+from dispatcher.model.states import Outcome
+from dispatcher.model.units import MILLICPUS
+from dispatcher.store import apps
+from dispatcher.web.requests import LOOP
+
+routes = web.RouteTableDef()
+
+FAR_ABOVE = 2
+"""A request is too high if it is this many times what any of the latest jobs has used."""
+_ENOUGH = 3
+
+_ASKED: dict[str, Callable[[Shape], float]] = {
+    "memory": lambda shape: shape.memory,
+    "cpus": lambda shape: shape.millicpus / MILLICPUS,
+    "gpu_memory": lambda shape: shape.gpu.memory if shape.gpu else 0,
+    "gpus": lambda shape: shape.gpu_share / WHOLE_GPU,
+}
+
+
+@routes.get("/api/v1/apps")
+async def list_apps(request: web.Request) -> web.Response:
+    loop, items = request.app[LOOP], []
+    for app in await asyncio.to_thread(loop.history.ask, apps.names):
+        attempts = await asyncio.to_thread(loop.history.ask, apps.latest_attempts, app)
+        state = loop.core.state
+        limits = state.rules.app_limits.get(app)
+        items.append(
+            {
+                "name": app,
+                "running": state.usage.of(app)[0],
+                "limits": limits and asdict(limits),
+                "hardware": _by_hardware(state, attempts),
+                "oversized": _oversized(attempts),
+            }
+        )
+    return web.json_response({"items": items})
+
+
+def _by_hardware(state: State, attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
+    """Cheapest first. The cost of failed attempts falls on those that succeeded."""
+    groups = defaultdict(list)
+    for attempt in attempts:
+        groups[attempt.variant, attempt.instance_type, attempt.model].append(attempt)
+    rows: list[dict[str, Any]] = []
+    for (variant, instance_type, model), members in groups.items():
+        good = [a for a in members if a.outcome is Outcome.SUCCEEDED and not a.outvoted]
+        shape, seconds = members[0].shape, sum((a.ended_at or 0) - a.assigned_at for a in good)
+        speeds = state.forecast.speeds.get(shape.app or "")
+        slowness = speeds.slowness(shape, Host(model, model, instance_type)) if speeds else 0
+        rows.append(
+            {
+                "variant": variant,
+                "instance_type": instance_type,
+                "model": model,
+                "succeeded": len(good),
+                "failed": sum(a.outcome is not Outcome.CANCELLED for a in members) - len(good),
+                "speed": shape.speed / math.exp(slowness),
+                "mean_runtime": seconds / len(good) if good else None,
+                "cost_per_job": sum(a.cost(0) for a in members) / len(good) if good else None,
+            }
+        )
+    slowest = min((row["speed"] for row in rows), default=1)
+    rows = [row | {"speed": row["speed"] / slowest} for row in rows]
+    return sorted(rows, key=lambda row: (row["cost_per_job"] is None, row["cost_per_job"] or 0))
+
+
+def _oversized(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
+    """Of the jobs that asked for the same as the variant's latest."""
+    found = []
+    for variant in dict.fromkeys(attempt.variant for attempt in attempts):
+        measured = [
+            a
+            for a in attempts
+            if a.variant == variant and a.usage and a.outcome is Outcome.SUCCEEDED
+        ]
+        for resource, asked_by in _ASKED.items() if measured else ():
+            asked = asked_by(measured[0].shape)
+            alike = (getattr(a.usage, resource) for a in measured if asked_by(a.shape) == asked)
+            used = [amount for amount in alike if amount is not None]
+            if len(used) >= _ENOUGH and asked > FAR_ABOVE * max(used):
+                about: dict[str, Any] = {"variant": variant, "resource": resource}
+                found.append(about | {"asked": asked, "most_used": max(used), "jobs": len(used)})
+    return found
