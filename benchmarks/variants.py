@@ -53,12 +53,19 @@ apps:
     true_speeds: {default: {c6i: 1.05, c7i: 1.3, c7a: 1.8}}
 """
 
-_ARRIVALS = {"a stream": (48 * 3600, 10**6), "one sweep on 40 workers": (0, 40)}
+_STREAM, _SWEEP = (48 * 3600, 10**6), (0, 40)
 """Over how many seconds the jobs come, and `max_workers`."""
 
+_CASES = {
+    "a stream of even jobs": (*_STREAM, 0.25),
+    "a stream of uneven jobs": (*_STREAM, 0.8),
+    "a sweep of even jobs": (*_SWEEP, 0.25),
+    "a sweep of uneven jobs": (*_SWEEP, 0.8),
+}
 
-def workload(count: int, span: float, seed: int) -> list[Job]:
-    """Sizes are log-normal, within a factor of 2.2 of the app's median for two jobs in three."""
+
+def workload(count: int, span: float, seed: int, spread: float) -> list[Job]:
+    """Sizes are log-normal, with that standard deviation of the logarithm."""
     chance, apps = random.Random(seed), list(read_apps(APPS))
     medians = {app: chance.uniform(1800, 7200) for app in apps}
     times = sorted(chance.uniform(0, span) for _ in range(count))
@@ -67,7 +74,7 @@ def workload(count: int, span: float, seed: int) -> list[Job]:
             id=str(number),
             line=number,
             submitted=at,
-            duration=medians[app] * chance.lognormvariate(0, 0.8),
+            duration=medians[app] * chance.lognormvariate(0, spread),
             shape=Shape(4000, 6 * GiB, gpu=GpuNeed(1) if app == "gpu-only" else None, app=app),
             after=(),
         )
@@ -85,8 +92,8 @@ def bill_for(jobs: list[Job], max_workers: int, speeds: str) -> float:
 def variants(run: Run) -> list[Figure]:
     """2,000 jobs of five apps, simulated for each of five seeds."""
     figures = []
-    for name, (span, max_workers) in _ARRIVALS.items():
-        loads = [workload(run.count(2000, 50), span, seed) for seed in range(5)]
+    for name, (span, max_workers, spread) in _CASES.items():
+        loads = [workload(run.count(2000, 50), span, seed, spread) for seed in range(5)]
         learned, told, ignored = (
             [bill_for(jobs, max_workers, speeds) for jobs in loads]
             for speeds in ("learned", "told", "ignored")

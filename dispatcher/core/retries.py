@@ -8,6 +8,8 @@ from dispatcher.model.records import Attempt, Container
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome, Reason, WorkerMode, WorkerState
 
+_MOST_AVOIDED = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:
@@ -29,7 +31,7 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         _again(state, container, shape)
     elif outcome.fault and may_survive_a_fault(state, container):
         container.faults += 1
-        _again(state, container, shape.changed(avoid=_faulty_worker(state, attempt)))
+        _again(state, container, shape.changed(avoid=_to_avoid(state, shape, attempt)))
     elif outcome.fault:
         allowed = state.rules.max_fault_retries
         message = (
@@ -41,9 +43,7 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         if outcome is Outcome.OUT_OF_MEMORY:
             shape = _with_more_memory(state, container, attempt.variant)
         elif outcome is not Outcome.TIMED_OUT:
-            shape = shape.changed(
-                avoid=attempt.worker if _has_other_worker(state, shape, attempt) else None
-            )
+            shape = shape.changed(avoid=_to_avoid(state, shape, attempt))
         _again(state, container, shape)
     elif ending.transfer_failed:
         publishing.fail_lead(state, container, attempt, failure)
@@ -56,20 +56,25 @@ def _again(state: State, container: Container, shape: Shape) -> None:
     (replicas.fill if container.vote else jobs.requeue)(state, container, shape)
 
 
-def _faulty_worker(state: State, attempt: Attempt) -> str | None:
-    """A device that is in quarantine is avoided anyway, and its neighbours may be sound."""
-    return None if any(uuid in state.quarantine for uuid in attempt.gpus) else attempt.worker
-
-
-def _has_other_worker(state: State, shape: Shape, attempt: Attempt) -> bool:
-    """Its own failure is no reason to launch one."""
+def _to_avoid(state: State, shape: Shape, attempt: Attempt) -> tuple[str, ...]:
+    """All that have failed it, if that leaves any. Its own failure is no reason to launch one."""
+    if any(uuid in state.quarantine for uuid in attempt.gpus):
+        return ()  # That device is avoided in any case, and its neighbours may be sound.
     types = state.menu.types_for(shape)
-    return any(
-        worker.id != attempt.worker
-        and (worker.state, worker.mode) == (WorkerState.READY, WorkerMode.RUN)
-        and state.menu.bit_of(worker) & types
-        for worker in state.workers.values()
-    )
+
+    def leaves_one(avoid: tuple[str, ...]) -> bool:
+        return any(
+            worker.id not in avoid
+            and (worker.state, worker.mode) == (WorkerState.READY, WorkerMode.RUN)
+            and not worker.conduct.barred
+            and state.menu.bit_of(worker) & types
+            for worker in state.workers.values()
+        )
+
+    latest = (attempt.worker,)
+    if shape.avoid and leaves_one(every := (*shape.avoid[-_MOST_AVOIDED:], attempt.worker)):
+        return every
+    return latest if (attempt.outcome and attempt.outcome.fault) or leaves_one(latest) else ()
 
 
 def may_survive_a_fault(state: State, container: Container) -> bool:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from dispatcher.documents.tables import Row, read_table
 from dispatcher.documents.validate import Invalid, validate
-from dispatcher.model import fields
+from dispatcher.model import fields, versions
 from dispatcher.model.fields import Section
 from dispatcher.model.units import MiB
 from drivers.contract import GpuListing, InstanceType
@@ -21,9 +21,11 @@ _Amount = Annotated[fields.Number, Field(ge=0, le=10**9)]
 _Positive = Annotated[_Amount, Field(gt=0)]
 
 
-def _as_version(capability: str) -> str:
-    """A spreadsheet takes it for a number, and saves 9.0 as 9, or 8.6 as 8,6."""
-    return f"{capability}.0" if capability.isdecimal() else capability.replace(",", ".")
+def _capability_or_target(text: str) -> str:
+    """A spreadsheet takes a capability for a number, and saves 9.0 as 9, or 8.6 as 8,6."""
+    if text.lower().startswith("gfx"):
+        return text.lower()
+    return versions.check_version(f"{text}.0" if text.isdecimal() else text.replace(",", "."))
 
 
 class _Line(Section):
@@ -38,16 +40,18 @@ class _Line(Section):
     gpu_stack: Annotated[str, fields.Lowercase] = "cuda"
     gpu_model: fields.ShortText | None = None
     gpu_memory_mib: _Amount = 0
-    gpu_capability: Annotated[fields.Version, fields.scalar(_as_version)] | None = None
+    gpu_capability: Annotated[str, fields.scalar(_capability_or_target)] | None = None
     price: _Amount
     spot_price: _Amount | None = None
 
     def listing(self) -> InstanceType:
+        amd = self.gpu_stack == "rocm"
         gpu = GpuListing(
             count=self.gpus,
             model=self.gpu_model,
             memory=round(self.gpu_memory_mib * MiB) or None,
-            capability=self.gpu_capability,
+            capability=None if amd else self.gpu_capability,
+            target=self.gpu_capability if amd else None,
             stack=self.gpu_stack,
         )
         return InstanceType(
@@ -86,6 +90,8 @@ def _checked(row: Row) -> _Line:
         raise Invalid(f"line {row.line}: {error.mistakes[0]}") from None
     if line.gpus and line.gpu_stack not in ("cuda", "rocm"):
         raise Invalid(f"line {row.line}: gpu_stack: use cuda or rocm")
+    if (line.gpu_capability or "").startswith("gfx") and line.gpu_stack != "rocm":
+        raise Invalid(f"line {row.line}: gpu_stack: {line.gpu_capability} is AMD's; write rocm")
     return line
 
 
@@ -113,7 +119,7 @@ def _row(listed: InstanceType) -> dict[str, object]:
         "gpu_stack": gpu.stack if gpu.count else None,
         "gpu_model": gpu.model,
         "gpu_memory_mib": _short((gpu.memory or 0) / MiB),
-        "gpu_capability": gpu.capability,
+        "gpu_capability": gpu.capability or gpu.target,
         "price": listed.price,
         "spot_price": listed.spot_price,
     }

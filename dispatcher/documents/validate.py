@@ -99,7 +99,7 @@ def _key_advice(model: type[BaseModel], path: Path) -> str:
     for parent in parents:
         if field := section.model_fields.get(parent):
             section = next(_models_in(field.annotation), section)
-    nested = dict(_nested_keys(section))
+    nested = dict(sorted(_nested_keys(section), key=lambda each: -each[1].count(".")))
     if home := nested.get(canonical_key(key)):
         return f"did you mean {home}?"
     if not difflib.get_close_matches(canonical_key(key[:100]), section.model_fields):
@@ -109,7 +109,7 @@ def _key_advice(model: type[BaseModel], path: Path) -> str:
 
 
 def _nested_keys(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
-    """Each key of the sections within `model`, with its path. The shallowest come last."""
+    """Each key of the sections within `model`, with its path."""
     for name, field in model.model_fields.items():
         prefix = f"{name}.NAME" if typing.get_origin(field.annotation) is dict else name
         for section in _models_in(field.annotation):

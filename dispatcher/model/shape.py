@@ -83,8 +83,8 @@ class Shape(_Derived):
     variants: tuple["Shape", ...] = ()
     """If it has any, they are what is placed, and its own amounts are the least of theirs."""
 
-    avoid: str | None = None
-    """The worker that failed its last attempt."""
+    avoid: tuple[str, ...] = ()
+    """Workers that have failed it, the latest last."""
     apart: tuple[str, ...] = ()
     """The workers of its other replicas."""
     like: tuple[str, str | None] | None = None

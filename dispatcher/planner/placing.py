@@ -18,7 +18,7 @@ from dispatcher.planner.shelves import LOOK, Shelves
 from dispatcher.planner.trials import Trials
 from drivers.contract import Offer, Tenure
 
-EXCHANGE_GAIN = 1.25
+EXCHANGE_GAIN = 1.1
 """In a full pool, a worker makes way for other hardware if that does the job for this much less."""
 
 _MOST_COMPARED = 6 * LOOK
@@ -185,28 +185,19 @@ class Placing:
         return self._merit(shape, room, busy) <= self._choosing.merit(rival)
 
     def _exchanged(self, shape: Shape, room: Room) -> bool:
-        """Drains a worker whose place in a full pool would serve far better for other hardware."""
-        worker, group = room.worker, self._group
+        """Drains a worker whose place in a full pool would serve better for other hardware."""
+        worker, group, going = room.worker, self._group, self._fleet.going
         if not (self._shape.variants or self._shape.app in self._situation.forecast.speeds):
             return False
-        if not worker or worker.owned or self._launch or group.uncovered <= len(self._fleet.going):
+        if not worker or worker.owned or self._launch or group.uncovered <= len(going):
             return False
-        trial = self._trials.pick(self._situation, self._shape, self._choosing)
-        option = trial or next(iter(self._choosing.options), None)
+        choosing = self._choosing
+        option = next(iter(choosing.options), None)
+        ours = self._merit(shape, room)[not choosing.hurried]
+        if not option or ours <= EXCHANGE_GAIN * choosing.merit(option)[not choosing.hurried]:
+            spare = not (going or worker.attempts)
+            option = self._trials.pick(self._situation, self._shape, choosing) if spare else None
         if not option or option.choice.pool is not room.pool or option.choice.bit == room.bit:
-            return False
-        if not trial:
-            run_time = self._choosing.costs[shape.variant].run_time(room.host)
-            ours, theirs = self._merit(shape, room), self._choosing.merit(option)
-            index = not self._choosing.hurried
-            same_pace = (
-                run_time.mean
-                < EXCHANGE_GAIN * option.run_time.mean
-                < EXCHANGE_GAIN**2 * run_time.mean
-            )
-            if same_pace or ours[index] <= EXCHANGE_GAIN * theirs[index]:
-                return False
-        elif self._fleet.going or worker.attempts:
             return False
         freed = self._situation.offer(option.choice, self._fleet.load.without([worker]))
         if isinstance(freed, Reason) or not self._draft.within_limit(option.shape, starting=False):
@@ -262,7 +253,7 @@ class Placing:
 
     def _go_back(self) -> None:
         """A machine of our own that failed it gets it again, if no other is there or to be had."""
-        worker, group = self._situation.workers.get(self._shape.avoid or ""), self._group
+        worker, group = self._situation.workers.get(self._shape.avoid[-1]), self._group
         room = self._fleet.rooms.get(worker) if worker and worker.owned else None
         if (
             room is None
@@ -270,7 +261,7 @@ class Placing:
             or any(r.form_for(self._shape) for r in self._fleet.ready)
         ):
             return
-        for shape in (replace(form, avoid=None) for form in self._shape.forms):
+        for shape in (replace(form, avoid=()) for form in self._shape.forms):
             while (
                 len(group)
                 and room in self._fleet.ready

@@ -163,7 +163,7 @@ class Room:
 def _shuns(shape: Shape, worker: Worker) -> bool:
     barred = worker.conduct.barred
     return (
-        worker.id == shape.avoid
+        worker.id in shape.avoid
         or worker.id in shape.apart
         or bool(barred and (shape.app, shape.variant) in barred)
     )

@@ -18,13 +18,17 @@ SPREADS = {"level": 3.0, "size": 1.0, "variant": 1.0, "gpu": 0.7, "cpu": 0.2, "t
 """Before any job has run: the standard deviation of each term."""
 WORKER_SPREAD = 0.1
 
-DRIFT = 0.02
+HOPE = 0.75
+"""Dearer hardware is usually faster, by about its price to this power. Learning starts there."""
+
+DRIFT = 0.005
 """From one job to the next the size may wander by this share of the noise's variance."""
 
 _MOST_TERMS = 48
 _MOST_WORKERS = 256
 _NOISE_MEMORY = 50
-_OUTLIER = 3.0
+_OUTLIER = 2.5
+_REFITS = 4, 8, 16, 32, 64
 
 Term = tuple[str, ...]
 
@@ -43,6 +47,12 @@ def _sizing(shape: Shape) -> list[Term]:
     return [level, ("size", str(shape.size))] if shape.variant == DEFAULT_VARIANT else [level]
 
 
+def _tamed(surprise: float, variance: float) -> float:
+    """One job that hangs, or ends at once, must not overturn the rest."""
+    bound = _OUTLIER * math.sqrt(variance)
+    return max(-bound, min(bound, surprise))
+
+
 @dataclass(eq=False)
 class Speeds:
     terms: list[Term] = field(default_factory=list)
@@ -50,10 +60,14 @@ class Speeds:
     covariance: list[list[float]] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)
     last_seen: list[int] = field(default_factory=list)
-    noise: float = 0.25
+    noise: float = 0.5
     count: int = 0
     explored: float = 0
     """What trials have cost beyond the best choice, in jobs' worth."""
+    early: list[tuple[list[Term], float, float]] = field(default_factory=list)
+    """The first jobs' terms, hope and time, to be weighed again as the noise gets known."""
+    first_prices: dict[str, float] = field(default_factory=dict)
+    """By variant, of the first GPU or CPU that it ran on."""
     workers: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By worker and variant: by how much its jobs took longer than projected, and how many ran."""
 
@@ -69,6 +83,12 @@ class Speeds:
         shared = sum(self.means[index[term]] for term in terms_of(shape, host) if term in index)
         excess, count = self.workers.get(f"{host.worker} {shape.variant}", (0, 0))
         return shared + excess / (count + self.noise / WORKER_SPREAD**2)
+
+    def hope(self, shape: Shape, host: Host) -> float:
+        """For a model that it has not run on, the slowness that its price suggests."""
+        first, price = self.first_prices.get(shape.variant), host.price(shape)
+        tried = terms_of(shape, host)[-2] in self._index
+        return -HOPE * math.log(price / first) if first and price and not tried else 0
 
     def usual(self, shape: Shape) -> tuple[float, float] | None:
         """The mean and the spread of the logarithm for such a job, with its pace taken out."""
@@ -87,37 +107,62 @@ class Speeds:
     def models(self, variant: str) -> list[str]:
         return [term[2] for term in self.terms if term[0] in ("gpu", "cpu") and term[1] == variant]
 
-    def doubt(self, one: list[Term], other: list[Term]) -> tuple[float, float]:
-        """The variance of the difference between two sums of terms, and what it was at first."""
-        signs = {t: 1 for t in one if t not in other} | {t: -1 for t in other if t not in one}
-        index = self._index
-        known = [(index[term], sign) for term, sign in signs.items() if term in index]
-        learned = sum(a * b * self.covariance[i][j] for i, a in known for j, b in known)
-        untried = sum(SPREADS[term[0]] ** 2 for term in signs if term not in index)
-        return max(0, learned) + untried, sum(SPREADS[term[0]] ** 2 for term in signs)
+    def _between(self, one: Term, other: Term) -> float:
+        if one in self._index and other in self._index:
+            return self.covariance[self._index[one]][self._index[other]]
+        return SPREADS[one[0]] ** 2 if one == other else 0
+
+    def lesson(self, shape: Shape, host: Host, rival: list[Term]) -> tuple[float, float]:
+        """For a job there: how its time varies with its lead over the rival, and by itself."""
+        own = terms_of(shape, host)
+        seen = [*_sizing(shape), *own]
+        ours, theirs = (
+            sum(self._between(a, b) for a in each for b in seen) for each in (own, rival)
+        )
+        return max(0, ours - theirs), sum(self._between(a, b) for a in seen for b in seen)
 
     def learn(self, shape: Shape, host: Host, log_seconds: float) -> None:
         """`log_seconds` has had all that the job declared taken out."""
         terms = [*_sizing(shape), *terms_of(shape, host)]
+        if price := host.price(shape):
+            self.first_prices.setdefault(shape.variant, price)
+        sample = terms, self.hope(shape, host), log_seconds
+        surprise, variance = self._update(*sample)
+        # A job on something new says little about the noise, since it was a surprise in any case.
+        share = self.noise / variance
+        weight = share / min(_NOISE_MEMORY, self.count + 1)
+        self.noise = max(0.05**2, self.noise * (1 + weight * (min(surprise**2 / variance, 25) - 1)))
+        self._note_worker(f"{host.worker} {shape.variant}", _tamed(surprise, variance) * share)
+        self.early = [*self.early, sample] if self.count <= _REFITS[-1] else []
+        if self.count in _REFITS:
+            self.terms, self.means, self.covariance, self.samples, self.last_seen = (
+                [],
+                [],
+                [],
+                [],
+                [],
+            )
+            self.count = 0
+            for sample in self.early:
+                self._update(*sample)
+
+    def _update(self, terms: list[Term], hope: float, log_seconds: float) -> tuple[float, float]:
+        """Returns by how much it differs from what was expected, and the variance of that."""
         self.count += 1
-        used = self._places(terms, log_seconds)
+        used = self._places(terms, {"level": log_seconds, "gpu": hope, "cpu": hope})
         self.covariance[used[0]][used[0]] += DRIFT * self.noise
         links = [sum(row[index] for index in used) for row in self.covariance]
         variance = sum(links[index] for index in used) + self.noise
         surprise = log_seconds - sum(self.means[index] for index in used)
-        bound = _OUTLIER * math.sqrt(variance)
-        step = max(-bound, min(bound, surprise))
-        self.means = [m + link * step / variance for m, link in zip(self.means, links, strict=True)]
+        gains, step = [link / variance for link in links], _tamed(surprise, variance)
+        self.means = [mean + gain * step for mean, gain in zip(self.means, gains, strict=True)]
         self.covariance = [
             [cell - gain * link for cell, link in zip(row, links, strict=True)]
-            for row, gain in zip(self.covariance, (link / variance for link in links), strict=True)
+            for row, gain in zip(self.covariance, gains, strict=True)
         ]
-        # A job on something new says little about the noise, since it was a surprise in any case.
-        weight = self.noise / variance / min(_NOISE_MEMORY, self.count + 1)
-        self.noise = max(0.05**2, self.noise * (1 + weight * (min(surprise**2 / variance, 25) - 1)))
         if surprise**2 > 25 * variance:  # Its inputs have changed, and sizes with them.
             self.covariance[used[0]][used[0]] += surprise**2
-        self._note_worker(f"{host.worker} {shape.variant}", step * self.noise / variance)
+        return surprise, variance
 
     def _note_worker(self, key: str, excess: float) -> None:
         total, count = self.workers.pop(key, (0, 0))
@@ -125,10 +170,10 @@ class Speeds:
         if len(self.workers) > _MOST_WORKERS:
             del self.workers[next(iter(self.workers))]
 
-    def _places(self, terms: list[Term], log_seconds: float) -> list[int]:
+    def _places(self, terms: list[Term], starts: dict[str, float]) -> list[int]:
         for term in terms:
             if term not in self.terms:
-                self._add(term, log_seconds if term[0] == "level" else 0)
+                self._add(term, starts.get(term[0], 0))
             index = self.terms.index(term)
             self.samples[index] += 1
             self.last_seen[index] = self.count

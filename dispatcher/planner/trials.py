@@ -13,6 +13,7 @@ from statistics import NormalDist
 from dispatcher.model.shape import Shape
 from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.costs import Option
+from dispatcher.planner.forecast import MEMORY
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
@@ -26,8 +27,8 @@ ALLOWANCE, ALLOWANCE_PER_JOB = 20, 0.05
 AT_ONCE = 3
 """For each app."""
 
-HOPE = 0.5
-"""Until it is tried, a GPU at four times the price is taken to be twice as fast."""
+FUTURE = 10
+"""An app is taken to have this many times as many jobs to come as it has run."""
 
 _NORMAL = NormalDist()
 _BATCHES = 1, 4, 16
@@ -54,7 +55,10 @@ class Trials:
         if shape.due is not None or shape.avoid or shape.like or not choosing.options:
             return None
         under_way = self._review(app, speeds)
-        key, horizon = (app, (shape.traits, shape.size)), speeds.count + choosing.waiting
+        key, horizon = (
+            (app, (shape.traits, shape.size)),
+            FUTURE * (speeds.count + MEMORY) + choosing.waiting,
+        )
         if len(under_way) >= AT_ONCE or horizon <= 1.1 * self._pointless.get(key, 0):
             return None
         best, busy = choosing.options[0], [_arm(trial.option) for trial in under_way]
@@ -62,7 +66,9 @@ class Trials:
         values = [
             (_value(speeds, option, best, horizon), option)
             for option in _candidates(situation, shape, choosing)
-            if _arm(option) not in (_arm(best), *busy) and _excess(option, best) <= left
+            if _arm(option) not in (_arm(best), *busy)
+            and _excess(option, best) <= left
+            and not _wastes_a_place(option, best, choosing.waiting)
         ]
         value, option = max(values, key=lambda each: each[0], default=(0, None))
         if value <= 0 and not under_way:
@@ -101,6 +107,10 @@ class Trials:
         return going_on
 
 
+def _wastes_a_place(option: Option, best: Option, waiting: int) -> bool:
+    return option.copies < best.copies and waiting > option.copies * option.choice.pool.max_workers
+
+
 def _arm(option: Option) -> tuple[str, str]:
     return option.shape.variant, option.choice.host.model(option.shape)
 
@@ -128,24 +138,22 @@ def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Itera
 
 def _value(speeds: Speeds, option: Option, best: Option, horizon: int) -> float:
     """What a few trials are expected to save, less what they are expected to cost."""
-    doubt, at_first = speeds.doubt(*(terms_of(o.shape, o.choice.host) for o in (option, best)))
+    rival = terms_of(best.shape, best.choice.host)
+    bearing, variance = speeds.lesson(option.shape, option.choice.host, rival)
     hurried = option.shape.hurried
     ours, to_beat = (
         (option.run_time.mean, best.run_time.mean)
         if hurried
         else (option.work, best.cost - option.overhead)
     )
-    if to_beat <= 0 or not doubt or not ours:
+    if to_beat <= 0 or bearing < 1e-6 or not ours:
         return 0
-    if option.shape.gpu and best.choice.price:
-        dearer = max(1, option.choice.price / option.copies / (best.choice.price / best.copies))
-        declared = max(1, option.shape.speed / best.shape.speed)
-        ours /= max(1, dearer**HOPE / declared) ** min(1, doubt / at_first)
+    ours *= math.exp(speeds.hope(option.shape, option.choice.host))
     # A trial needs a worker of its own, where the best choice may well have had one.
     price = max(0, ours - to_beat) + (option.boot if hurried else option.overhead * option.copies)
 
     def saving(trials: int) -> float:
-        spread = doubt / math.sqrt(doubt + speeds.noise / trials)
+        spread = bearing / math.sqrt(variance + speeds.noise / trials)
         z = math.log(to_beat / ours) / spread
         return to_beat * _NORMAL.cdf(z) - ours * math.exp(spread**2 / 2) * _NORMAL.cdf(z - spread)
 

@@ -155,8 +155,8 @@ class Explainer:
                 return Reason("worker_resting", barred)
             if worker.id in shape.apart:
                 return Reason("no_room", f"{_label(worker)} has run one of its replicas")
-            if worker.id == shape.avoid:
-                return Reason("no_room", f"{_label(worker)} failed its last attempt")
+            if worker.id in shape.avoid:
+                return Reason("no_room", f"{_label(worker)} failed an earlier attempt")
             return _no_room(
                 self._fleet.rooms.get(worker)
                 or Room(choice.pool, worker.offer, worker.hardware, worker),

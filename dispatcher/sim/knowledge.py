@@ -22,7 +22,7 @@ class Certain(Speeds):
     def models(self, variant: str) -> list[str]:
         return self._models
 
-    def doubt(self, one: list[Term], other: list[Term]) -> tuple[float, float]:
+    def lesson(self, shape: Shape, host: Host, rival: list[Term]) -> tuple[float, float]:
         return 0, 0
 
     def learn(self, shape: Shape, host: Host, log_seconds: float) -> None:

@@ -96,12 +96,11 @@ def test_a_sick_worker_condemns_only_itself(make_world):
     assert (world.job(job).state, len(world.job(job).attempts)) == ("running", 1)
 
 
-def test_the_other_gpus_of_a_worker_with_a_lost_one_still_work(make_world):
+def test_a_cloud_worker_that_boots_with_a_lost_gpu_is_replaced(make_world):
     world = make_world({"p": cloud_pool({"a": gpu_type(count=2)})})
     pair = world.submit(gpu=2)
-    world.boot(gpus=(Gpu("GPU-lost", fault="GPU 0: GPU is lost"), Gpu("GPU-fine")))
-    assert "has 1 working GPU (GPU 0: GPU is lost); the job needs 2" in world.why(pair).message
-    assert world.attempt(world.submit(gpu=1)).gpus == ("GPU-fine",)
+    (sick,) = world.boot(gpus=(Gpu("GPU-lost", fault="GPU 0: GPU is lost"), Gpu("GPU-fine")))
+    assert (sick.state, sick.reason.message) == (WorkerState.TERMINATING, "GPU 0: GPU is lost")
     world.boot()
     assert world.job(pair).state == "running"
 

@@ -114,18 +114,6 @@ def test_an_attempt_that_its_worker_no_longer_has_is_lost(world):
     assert world.outcomes(job) == ["lost", None]
 
 
-def test_a_gpu_that_failed_under_an_attempt_gets_no_more_work_until_it_is_measured_again(world):
-    job = world.submit(gpu=1)
-    (worker,) = world.boot()
-    (failed,) = world.attempt(job).gpus
-    world.end(job, Outcome.GPU_FAULT, exit_code=1)
-    assert failed not in world.attempt(world.submit(gpu=1)).gpus
-    world.advance(300)
-    assert [order.worker for order in world.seen(effects.Measure)] == [worker.id]
-    world.send(events.Measured(worker.id, world.measurement(worker)))
-    assert world.attempt(world.submit(gpu=1)).gpus == (failed,)
-
-
 def test_a_cloud_worker_with_no_working_gpu_left_is_terminated(world):
     job = world.submit(gpu=2)
     (worker,) = world.boot()

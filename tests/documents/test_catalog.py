@@ -21,6 +21,17 @@ def test_a_catalog_is_read_and_written_back_the_same():
     assert write_catalog([big, arm]) == CLEAN
 
 
+def test_an_amd_type_has_a_target_in_place_of_a_capability():
+    text = CLEAN + "radeon,amd64,4,16384,0,1,rocm,V520,8192,gfx1011,0.4,\n"
+    types = read_catalog(text.encode())
+    assert (types[-1].gpu.stack, types[-1].gpu.target, types[-1].gpu.capability) == (
+        "rocm",
+        "gfx1011",
+        None,
+    )
+    assert write_catalog(types) == text
+
+
 def header(change):
     first, rest = CLEAN.split("\n", 1)
     return f"{change(first)}\n{rest}"
@@ -41,8 +52,7 @@ def header(change):
         header(lambda line: line.upper().replace("_", " ")),
         header(lambda line: line + ",notes"),
         CLEAN.replace("amd64", "X86_64").replace("cuda", "CUDA"),
-        CLEAN
-        + "arm,arm64,2,8192,0,0,,,0,,0.077,\namd,amd64,4,16384,0,1,rocm,V520,8192,gfx1011,0.4,\n",
+        CLEAN + "arm,arm64,2,8192,0,0,,,0,,0.077,\n",
     ],
 )
 def test_a_catalog_as_a_spreadsheet_saves_it_reads_the_same(saved):

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 
 from dispatcher.model.sameness import Pin, Versions
@@ -18,8 +20,9 @@ VERSIONS = {"image": "sha256:aa", "inputs": {"reads.fq": "bb"}}
 VERSIONS |= {"volumes": {"ref": "hg38"}, "secrets": {"token": "cc"}}
 
 
-def pin(job, **versions):
-    return Pin.of(JobSpec.model_validate(job), Versions(**versions))
+def pin(job, image, **versions):
+    """Every image that it names has this digest."""
+    return Pin.of(JobSpec.model_validate(job), Versions(defaultdict(lambda: image), **versions))
 
 
 def with_resources(**changes):
@@ -62,6 +65,16 @@ def test_these_do_not_count(change):
     assert pin(JOB | change, image="sha256:aa").key == pin(JOB, image="sha256:aa").key
 
 
+def test_every_variant_counts_but_not_its_speed_or_its_place_in_the_list():
+    cpu, gpu = {"name": "cpu"}, {"name": "gpu", "resources": {"gpu": 1}}
+
+    def key(*variants):
+        return pin(JOB | {"variants": variants}, image="sha256:aa")
+
+    assert key(cpu, gpu).key == key(gpu | {"speed": 8}, cpu).key
+    assert key(cpu, gpu).differences(key(cpu, gpu | {"env": {"A": "1"}})) == ["variants.gpu.env.A"]
+
+
 def test_where_data_comes_from_and_goes_to_does_not_count():
     moved = {
         "inputs": [{"url": "file:///data/copy.fq", "path": "./reads.fq"}],
@@ -80,6 +93,7 @@ def test_where_data_comes_from_and_goes_to_does_not_count():
         ("secrets.env.TOKEN", {}, {"secrets": {"token": "cd"}}),
         ("aws_role", {"aws_role": "trainer"}, {"aws_role": "arn"}),
         ("command", {"command": ["align", ""]}, {}),
+        ("replicas", {"replicas": 2}, {}),
         ("keep_entrypoint", {"keep_entrypoint": True}, {}),
         ("env.THREADS", {"env": {"THREADS": "5"}}, {}),
         ("env.EMPTY", {"env": {"THREADS": "4", "EMPTY": ""}}, {}),

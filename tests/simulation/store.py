@@ -22,6 +22,7 @@ class MemoryStore:
         self._rows = {
             name: {} for name in ("jobs", "containers", "attempts", "workers", "launches")
         }
+        self._rows |= {"quarantine": {}, "speeds": {}}
         self._rows |= {"last_id": 0, "measurements": [], "paused": frozenset(), "missed": range(0)}
 
     def commit(self, changes, last_id):
@@ -37,7 +38,7 @@ class MemoryStore:
         for id, container in changes.containers.items():
             share = container.share and Share(container.share.key)
             row = replace(container, jobs=(container.lead,), share=share)
-            kept["containers"][id] = replace(row, attempt=None, displaced=False)
+            kept["containers"][id] = replace(row, attempt=None, displaced=False, vote=None)
         for id, attempt in changes.attempts.items():
             kept["attempts"][id] = rows.ATTEMPTS.dump(attempt)
         for id, worker in changes.workers.items():
@@ -46,6 +47,8 @@ class MemoryStore:
             kept["launches"][token] = launch and rows.LAUNCHES.dump(launch)
         if changes.measurements is not None:
             kept["measurements"] = [rows.MEASUREMENTS.dump(m) for m in changes.measurements]
+        kept["quarantine"] |= changes.quarantine
+        kept["speeds"] |= {app: rows.SPEEDS.dump_json(each) for app, each in changes.speeds.items()}
         if changes.paused is not None:
             kept["paused"] = changes.paused
 
@@ -67,6 +70,8 @@ class MemoryStore:
             launches=[rows.LAUNCHES.load(row) for row in kept["launches"].values() if row],
             measurements=[rows.MEASUREMENTS.load(row) for row in kept["measurements"]],
             spent=spent,
+            quarantine={gpu: fault for gpu, fault in kept["quarantine"].items() if fault},
+            speeds={app: rows.SPEEDS.validate_json(each) for app, each in kept["speeds"].items()},
             paused=kept["paused"],
             missed=kept["missed"],
         )

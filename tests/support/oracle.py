@@ -16,6 +16,7 @@ def has_room(worker, pool, shape):
         memory = sum(need.memory or (gpu.memory or 0) * need.share // 1000 for need in needs)
         return (
             suits(shape.gpu, gpu, hardware)
+            and not gpu.busy
             and sum(need.share for need in needs) <= 1000
             and memory <= (gpu.memory or memory)
         )
@@ -31,10 +32,17 @@ def has_room(worker, pool, shape):
     )
 
 
+def _is_unconditional(state, shape):
+    return shape.due is None and shape.app not in state.rules.app_limits
+
+
 def check_nothing_is_overlooked(core, now):
     """A container with nothing arranged for it can neither start nor have a worker launched."""
     state, planner = core.state, core.planner
-    stuck = [group.shape for group in state.queue.groups.values() if group.uncovered > 0]
+    groups = (group for group in state.queue.groups.values() if group.uncovered > 0)
+    stuck = [
+        form for group in groups for form in group.shape.forms if _is_unconditional(state, form)
+    ]
     if core.wake_at <= now or not stuck:
         return
     situation, load = state.situation(now), Load(state.workers.values())
@@ -43,15 +51,23 @@ def check_nothing_is_overlooked(core, now):
         for worker in state.workers.values()
         if (worker.state, worker.mode) == ("ready", "run")
         and not (worker.strays or worker.rests_until > now or worker.pool in situation.paused)
+        and worker.allowance(now) > 0
+        and None not in worker.conduct.barred
         and not (planner.fleet.rooms[worker].reservation or planner.fleet.rooms[worker].bookings)
     ]
     for shape in stuck:
         for worker in open_workers:
-            room = worker.id != shape.avoid and has_room(
-                worker, state.rules.pools[worker.pool], shape
+            shunned = (
+                worker.id in (*shape.avoid, *shape.apart)
+                or (shape.app, shape.variant) in worker.conduct.barred
             )
+            room = not shunned and has_room(worker, state.rules.pools[worker.pool], shape)
             assert not room, f"room on {worker.id} is overlooked"
         rentable = [c for c in state.menu.eligible(shape) if c.tenure is not Tenure.OWNED]
-        if not (planner.precedence.claims or state.refusals.batch_limits):
+        if not (
+            shape.app in state.forecast.speeds
+            or planner.precedence.claims
+            or state.refusals.batch_limits
+        ):
             offers = [situation.offer(choice, load) for choice in rentable]
             assert not any(isinstance(each, Offer) for each in offers), "a launch is overlooked"

@@ -42,8 +42,10 @@ def static_pool(directory, *addresses):
 
 
 def read_config(directory, pools, **scheduling):
-    path = directory / "config.json"
-    path.write_text(json.dumps({"cluster": "lab", "scheduling": scheduling, "pools": pools}))
+    path, settings = directory / "config.json", {"apps": scheduling.pop("apps", {})}
+    path.write_text(
+        json.dumps({"cluster": "lab", **settings, "scheduling": scheduling, "pools": pools})
+    )
     return load_config(path)
 
 
@@ -53,6 +55,8 @@ class World:
         self.instances = {}
         """By id: its pool and itself."""
         self.effects = []
+        self._checked = set()
+        """Attempts whose placement has been checked. A device may fail under one later."""
         self.image = "ami-1"
         self.extras = {}
         """For each cloud offer."""
@@ -180,7 +184,9 @@ class World:
             resources=resources,
             **dict(job),
         )
-        jobs = self.send(events.Submitted("admin", [events.NewJob.of(spec)] * count)).jobs
+        jobs = self.send(
+            events.Submitted("admin", [events.NewJob.of(spec, now=self.now)] * count)
+        ).jobs
         return jobs if count > 1 else jobs[0]
 
     def workers(self, *states):
@@ -248,13 +254,16 @@ class World:
             assert {uuid for a in attempts for uuid in a.gpus} <= {g.uuid for g in hardware.gpus}
             for gpu in hardware.gpus:
                 needs = [a.shape.gpu for a in attempts if gpu.uuid in a.gpus]
-                assert sum(need.share for need in needs) <= (0 if gpu.fault else 1000)
+                assert sum(need.share for need in needs) <= 1000
                 assert sum(need.memory for need in needs) <= (gpu.memory or 0)
             pool = state.rules.pools[worker.pool]
-            for attempt in attempts:
+            for attempt in (attempt for attempt in attempts if attempt.id not in self._checked):
+                self._checked.add(attempt.id)
                 assert hardware.measured
                 assert fits(attempt.shape, hardware, pool, worker.offer)
-        assert set(Counter(a.container for a in state.attempts.values()).values()) <= {1}
+                assert not any(g.fault or g.busy for g in hardware.gpus if g.uuid in attempt.gpus)
+        alone = (a for a in state.attempts.values() if not a.shape.replicas)
+        assert set(Counter(a.container for a in alone).values()) <= {1}
         check_nothing_is_overlooked(self.core, self.now)
         explainer = self.core.explainer(self.now)
         queued = [each for each in state.containers.values() if each.in_queue]
