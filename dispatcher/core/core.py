@@ -14,6 +14,7 @@ from dispatcher.core import (
     measurements,
     pools,
     publishing,
+    replicas,
     restart,
     reuse,
     silence,
@@ -181,6 +182,7 @@ class Core:
         launches.retry_due(self.state)
         measurements.renew(self.state)
         trust.review(self.state)
+        replicas.review(self.state)
         # These are large, and change with every job. A crash loses only the last few samples.
         apps, self.state.unsaved_speeds = self.state.unsaved_speeds, {}
         self.state.changes.speeds |= {app: self.state.forecast.speeds[app] for app in apps}

@@ -45,6 +45,7 @@ def cast(state: State, container: Container, attempt: Attempt) -> None:
     vote, replicas = container.vote, container.shape.replicas
     assert vote and replicas
     attempt.phase = Phase.VOTE
+    attempt.digest = attempt.digest or attempt.id  # Without one, it agrees with no other.
     vote.ballots.append(attempt)
     agreeing = [ballot for ballot in vote.ballots if ballot.digest == attempt.digest]
     if len(agreeing) < replicas.quorum and attempt.shape.replicas:
@@ -99,9 +100,17 @@ def fill(state: State, container: Container, shape: Shape | None = None) -> None
         jobs.finish(state, container, JobState.FAILED, reason)
 
 
+def review(state: State) -> None:
+    """What machines there are may have changed since their next replicas were queued."""
+    if state.voted_under is not state.menu:
+        state.voted_under = state.menu
+        for container in [c for g in state.queue.groups.values() if g.shape.like for c in g]:
+            fill(state, container)
+
+
 def _like_the_others(state: State, shape: Shape, others: list[Attempt], wanted: int) -> Shape:
     """Other hardware may round otherwise, so it is a last resort."""
-    apart, first = tuple(attempt.worker for attempt in others), others[0]
+    apart, first = tuple(name for a in others for name in (a.worker, a.instance_type)), others[0]
     alike = shape.changed(apart=apart, like=(first.variant, first.model))
     return (
         alike
@@ -117,5 +126,4 @@ def _spare_workers(state: State, shape: Shape) -> float:
     fitting = [choice for choice in state.menu.choices if choice.bit & types]
     if any(choice.tenure is not Tenure.OWNED for choice in fitting):
         return float("inf")
-    used = {state.workers[id].type_name for id in shape.apart if id in state.workers}
-    return sum(choice.name not in used for choice in fitting)
+    return sum(choice.name not in shape.apart for choice in fitting)

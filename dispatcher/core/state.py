@@ -115,7 +115,7 @@ class State:
         self.refusals = Refusals()
         self.short_counts: dict[Scope, int] = {}
         """The last GPU count that fell short of a listing, until another worker confirms it."""
-        self.menu = Menu(rules, {})
+        self.menu = self.voted_under = Menu(rules, {})
 
         self.changes = Changes()
         self.effects: list[Effect] = []

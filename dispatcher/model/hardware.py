@@ -40,12 +40,8 @@ class Host(NamedTuple):
     gpu: str | None
     type: str
     worker: str | None = None
-    cpu_price: float = 0
     gpu_price: float = 0
     """On demand, for each."""
-
-    def price(self, shape: Shape) -> float:
-        return self.gpu_price if shape.gpu else self.cpu_price
 
     def model(self, shape: Shape) -> str:
         return self.gpu if shape.gpu and self.gpu else self.cpu
@@ -140,8 +136,9 @@ class Hardware:
             gpu = next((gpu.model for gpu in self.gpus if gpu.model), None)
             return Host(self.cpu_model or listed.name, gpu, listed.name, worker)
         gpus = listed.gpu or GpuListing(count=1)
-        prices = listed.price / (listed.cpus or 1), listed.price / (gpus.count or 1)
-        return Host(family_of(listed), gpus.model, listed.name, worker, *prices)
+        return Host(
+            family_of(listed), gpus.model, listed.name, worker, listed.price / (gpus.count or 1)
+        )
 
     def engine(self, wanted: str) -> str | None:
         """The working engine that a pool's `engine` setting picks here."""

@@ -264,6 +264,11 @@ class Worker:
         return self.offer.instance_type.name
 
     @property
+    def machine(self) -> str:
+        """One of our own stays the same machine when it comes back as a new worker."""
+        return self.type_name if self.owned else self.id
+
+    @property
     def host(self) -> Host:
         return self.hardware.host(self.offer, self.id)
 

@@ -86,7 +86,7 @@ class Shape(_Derived):
     avoid: tuple[str, ...] = ()
     """Workers that have failed it, the latest last."""
     apart: tuple[str, ...] = ()
-    """The workers of its other replicas."""
+    """The workers and types of its other replicas. A lab machine is known by its type."""
     like: tuple[str, str | None] | None = None
     """Their variant, and their model of GPU or CPU."""
 

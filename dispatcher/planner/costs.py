@@ -44,7 +44,8 @@ class Costs:
         self._situation, self._fleet = situation, fleet
         self._shape, self.waiting = shape, max(1, waiting)
         now, forecast = situation.now, situation.forecast
-        self._speeds = forecast.speeds.get(shape.app or "")
+        speeds = forecast.speeds.get(shape.app or "")
+        self._speeds = speeds if speeds and speeds.bears_on(shape) else None
         self._usual = forecast.run_time(shape, now)
         stream = forecast.stream(shape.size)
         self._straggle, self._rate = self._usual.straggle, stream.rate(now)
@@ -59,7 +60,8 @@ class Costs:
         return refill, self.waiting + int(arrivals * refill)
 
     def run_time(self, host: Host) -> RunTime:
-        return self._usual.paced(self._speeds.slowness(self._shape, host) if self._speeds else 0)
+        speeds = self._speeds
+        return self._usual.paced(speeds.slowness(self._shape, host)) if speeds else self._usual
 
     def _sharing(self, run_time: RunTime, copies: int, backlog: float = 0) -> tuple[int, float]:
         """How many would share a machine, and how much longer than one of them it would live.

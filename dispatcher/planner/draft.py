@@ -43,11 +43,11 @@ class Draft:
         self.turnover = Turnover(situation, fleet)
         precedence.begin(situation, self.dismiss)
 
-    def within_limit(self, shape: Shape, starting: bool) -> bool:
-        """Bookings count against new ones, so that no worker is launched that could not be used."""
+    def within_limit(self, shape: Shape, booked: bool = False) -> bool:
+        """Bookings count against all but their holders, so that no worker is launched in vain."""
         limits, counted = self.situation.rules.app_limits, (self.situation.usage, self._started)
         return not (
-            limits and limit_met(shape, limits, *counted, *[self.fleet.booked] * (not starting))
+            limits and limit_met(shape, limits, *counted, *[self.fleet.booked] * (not booked))
         )
 
     def start(self, group: Group, room: Room, shape: Shape) -> None:

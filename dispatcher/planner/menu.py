@@ -30,26 +30,14 @@ class Choice:
     offers: tuple[Offer, ...]
     hardware: Hardware
     host: Host
+    name: str
+    price: float
+    tenure: Tenure
+    spot: bool
     corrected: bool = False
     """A measurement has overruled its listing, in whole or in part."""
     bit: int = 0
     """Sets of choices are numbers, with a bit for each in the order of the ranking."""
-
-    @property
-    def name(self) -> str:
-        return self.offers[0].instance_type.name
-
-    @property
-    def price(self) -> float:
-        return self.offers[0].price
-
-    @property
-    def tenure(self) -> Tenure:
-        return self.offers[0].tenure
-
-    @property
-    def spot(self) -> bool:
-        return self.offers[0].spot
 
     @property
     def label(self) -> str:
@@ -85,6 +73,7 @@ class Menu:
         self.renting = {c.pool.name: None for c in self.choices if c.tenure is not Tenure.OWNED}
         self._bits = {(c.pool.name, c.name, c.spot): c.bit for c in self.choices}
         self._makes: dict[Make, int] = {}
+        self._admitting: dict[object, int] = {}
         self._models: dict[bool, dict[str, int]] = {False: defaultdict(int), True: defaultdict(int)}
         for choice in self.choices:
             self._models[False][choice.host.cpu] |= choice.bit
@@ -111,7 +100,11 @@ class Menu:
             return reduce(operator.or_, map(self.types_for, shape.forms))
         if self._limits and beyond_limit(shape, self._limits):
             return 0
-        admitting = sum(bits for make, bits in self._makes.items() if make.admits(shape))
+        if (admitting := self._admitting.get(shape.traits)) is None:
+            if len(self._admitting) > _REMEMBERED:
+                self._admitting.clear()
+            admitting = sum(bits for make, bits in self._makes.items() if make.admits(shape))
+            self._admitting[shape.traits] = admitting
         if shape.like and shape.like[1]:
             admitting &= self.models(shape).get(shape.like[1], 0)
         return (
@@ -265,7 +258,8 @@ def _choices(
         corrected = hardware is not listed
         if offer.max_disk:
             hardware = replace(hardware, disk=offer.max_disk)
-        yield Choice(pool, tuple(group), hardware, hardware.host(offer), corrected)
+        first = offer.instance_type.name, offer.price, offer.tenure, offer.spot
+        yield Choice(pool, tuple(group), hardware, hardware.host(offer), *first, corrected)
 
 
 def _machine(listed: InstanceType) -> InstanceType:

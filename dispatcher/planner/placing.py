@@ -56,12 +56,12 @@ class Placing:
             yield from self._fill(self._fleet.coming)
         if group.uncovered > 0 and self._shape.avoid:
             self._go_back()
-        group.limited = not self._forms(starting=False)
+        group.limited = not self._forms()
 
-    def _forms(self, starting: bool) -> Sequence[Shape]:
+    def _forms(self, booked: bool = False) -> Sequence[Shape]:
         if not self._situation.rules.app_limits:
             return self._shape.forms
-        return [form for form in self._shape.forms if self._draft.within_limit(form, starting)]
+        return [form for form in self._shape.forms if self._draft.within_limit(form, booked)]
 
     @cached_property
     def _choosing(self) -> Choosing:
@@ -80,7 +80,7 @@ class Placing:
         if not self._situation.any_launchable(self._fleet.load):
             return None
         for option in self._choosing.options:
-            if not self._draft.within_limit(option.shape, starting=False):
+            if not self._draft.within_limit(option.shape):
                 continue
             if isinstance(offer := self._offer(option), Offer):
                 return option, offer
@@ -108,11 +108,13 @@ class Placing:
     ) -> _Spot | None:
         precedence, refused = self._draft.precedence, set[_Spot]()
         while spots := [
-            s for f in self._forms(starts) for s in self._spots(shelves, f, wants, refused)
+            s
+            for f in self._forms(starts and bool(self._group.bookings))
+            for s in self._spots(shelves, f, wants, refused)
         ]:
             if len(spots) > 1:
                 spots.sort(key=partial(self._preference, wants))
-            for room, shape in spots:
+            for room, shape in (spot for spot in spots if spot[0] in shelves):
                 if not self._worth(shape, room):
                     self._passed_up = True
                     return None
@@ -200,7 +202,7 @@ class Placing:
         if not option or option.choice.pool is not room.pool or option.choice.bit == room.bit:
             return False
         freed = self._situation.offer(option.choice, self._fleet.load.without([worker]))
-        if isinstance(freed, Reason) or not self._draft.within_limit(option.shape, starting=False):
+        if isinstance(freed, Reason) or not self._draft.within_limit(option.shape):
             return False
         why = f"the next jobs are to run on a {option.choice.name}, and the pool is full"
         self._draft.dismiss(room, Reason("making_way", why))
@@ -211,7 +213,7 @@ class Placing:
         if group.uncovered <= 0 or not self._situation.any_launchable(self._fleet.load):
             return
         option = self._trials.pick(self._situation, self._shape, self._choosing)
-        allowed = option and self._draft.within_limit(option.shape, starting=False)
+        allowed = option and self._draft.within_limit(option.shape)
         if option and allowed and isinstance(offer := self._offer(option), Offer):
             room = self._draft.launch(option.choice, offer, option.shape)
             self._draft.book(group, room, option.shape)
@@ -244,9 +246,7 @@ class Placing:
                 return True
         room = draft.launch(option.choice, offer, shape)
         while (
-            group.uncovered > 0
-            and room.gpus_for(shape) is not None
-            and draft.within_limit(shape, starting=False)
+            group.uncovered > 0 and room.gpus_for(shape) is not None and draft.within_limit(shape)
         ):
             draft.book(group, room, shape)
         return True
@@ -266,6 +266,6 @@ class Placing:
                 len(group)
                 and room in self._fleet.ready
                 and room.gpus_for(shape) is not None
-                and self._draft.within_limit(shape, starting=True)
+                and self._draft.within_limit(shape)
             ):
                 self._draft.start(group, room, shape)

@@ -164,7 +164,7 @@ def _shuns(shape: Shape, worker: Worker) -> bool:
     barred = worker.conduct.barred
     return (
         worker.id in shape.avoid
-        or worker.id in shape.apart
+        or worker.machine in shape.apart
         or bool(barred and (shape.app, shape.variant) in barred)
     )
 

@@ -9,6 +9,7 @@ the declared speed; and since size may drift, only jobs that ran near in time ar
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dispatcher.model.hardware import Host
@@ -19,7 +20,10 @@ SPREADS = {"level": 3.0, "size": 1.0, "variant": 1.0, "gpu": 0.7, "cpu": 0.2, "t
 WORKER_SPREAD = 0.1
 
 HOPE = 0.75
-"""Dearer hardware is usually faster, by about its price to this power. Learning starts there."""
+"""A dearer GPU is usually faster, by about its price to this power. Learning starts there."""
+
+CONVINCING = 2.5
+"""CPUs differ little, so what is learned of them is used only once it is this many errors large."""
 
 DRIFT = 0.005
 """From one job to the next the size may wander by this share of the noise's variance."""
@@ -66,8 +70,10 @@ class Speeds:
     """What trials have cost beyond the best choice, in jobs' worth."""
     early: list[tuple[list[Term], float, float]] = field(default_factory=list)
     """The first jobs' terms, hope and time, to be weighed again as the noise gets known."""
+    convinced: set[str] = field(default_factory=set)
+    """The variants whose CPUs have been seen to differ."""
     first_prices: dict[str, float] = field(default_factory=dict)
-    """By variant, of the first GPU or CPU that it ran on."""
+    """By variant, of the first GPU that it ran on."""
     workers: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By worker and variant: by how much its jobs took longer than projected, and how many ran."""
 
@@ -79,22 +85,48 @@ class Speeds:
 
     def slowness(self, shape: Shape, host: Host) -> float:
         """The logarithm of the factor by which it takes longer there than was declared."""
-        index = self._index
-        shared = sum(self.means[index[term]] for term in terms_of(shape, host) if term in index)
-        excess, count = self.workers.get(f"{host.worker} {shape.variant}", (0, 0))
-        return shared + excess / (count + self.noise / WORKER_SPREAD**2)
+        if shape.gpu or shape.variant in self.convinced:
+            excess, count = self.workers.get(f"{host.worker} {shape.variant}", (0, 0))
+            return self.estimate(shape, host) + excess / (count + self.noise / WORKER_SPREAD**2)
+        if shape.variant == DEFAULT_VARIANT:
+            return 0
+        return self._sum(terms_of(shape, host)[:-2]) + self._sum(self._commonest(shape.variant))
+
+    def bears_on(self, shape: Shape) -> bool:
+        return bool(shape.gpu or self.convinced or shape.variant != DEFAULT_VARIANT)
+
+    def estimate(self, shape: Shape, host: Host) -> float:
+        """The same for its type, however weak the evidence."""
+        return self._sum(terms_of(shape, host))
+
+    def _sum(self, terms: Iterable[Term]) -> float:
+        return sum(self.means[self._index[term]] for term in terms if term in self._index)
+
+    def _commonest(self, variant: str) -> list[Term]:
+        own = [term for term in self.terms if term[:2] == ("cpu", variant)]
+        return [max(own, key=lambda term: self.samples[self._index[term]])] if own else []
+
+    def _weigh_evidence(self, variant: str) -> None:
+        self.convinced.discard(variant)
+        for usual in self._commonest(variant):
+            for other in (term for term in self.terms if term[:2] == usual[:2] and term != usual):
+                pair = (usual, usual, 1), (other, other, 1), (usual, other, -2)
+                variance = sum(times * self._between(a, b) for a, b, times in pair)
+                if (self._sum([other]) - self._sum([usual])) ** 2 > CONVINCING**2 * variance:
+                    self.convinced.add(variant)
 
     def hope(self, shape: Shape, host: Host) -> float:
         """For a model that it has not run on, the slowness that its price suggests."""
-        first, price = self.first_prices.get(shape.variant), host.price(shape)
+        first, price = self.first_prices.get(shape.variant), host.gpu_price
         tried = terms_of(shape, host)[-2] in self._index
-        return -HOPE * math.log(price / first) if first and price and not tried else 0
+        return -HOPE * math.log(price / first) if shape.gpu and first and price and not tried else 0
 
     def usual(self, shape: Shape) -> tuple[float, float] | None:
         """The mean and the spread of the logarithm for such a job, with its pace taken out."""
         if not self._index.keys() >= set(terms := _sizing(shape)):
             return None
-        return sum(self.means[self._index[term]] for term in terms), math.sqrt(self.noise)
+        folded = shape.variant == DEFAULT_VARIANT and not (shape.gpu or self.convinced)
+        return self._sum(terms + self._commonest(shape.variant) * folded), math.sqrt(self.noise)
 
     def basis(self, shape: Shape, host: Host) -> tuple[str, int] | None:
         """The most particular thing that it has run on, and how often."""
@@ -105,7 +137,9 @@ class Speeds:
         return (known[-1][0], self.samples[index[known[-1]]]) if known else None
 
     def models(self, variant: str) -> list[str]:
-        return [term[2] for term in self.terms if term[0] in ("gpu", "cpu") and term[1] == variant]
+        """Those whose speeds count."""
+        kinds = ("gpu", "cpu") if variant in self.convinced else ("gpu",)
+        return [term[2] for term in self.terms if term[0] in kinds and term[1] == variant]
 
     def _between(self, one: Term, other: Term) -> float:
         if one in self._index and other in self._index:
@@ -124,8 +158,8 @@ class Speeds:
     def learn(self, shape: Shape, host: Host, log_seconds: float) -> None:
         """`log_seconds` has had all that the job declared taken out."""
         terms = [*_sizing(shape), *terms_of(shape, host)]
-        if price := host.price(shape):
-            self.first_prices.setdefault(shape.variant, price)
+        if shape.gpu and host.gpu_price:
+            self.first_prices.setdefault(shape.variant, host.gpu_price)
         sample = terms, self.hope(shape, host), log_seconds
         surprise, variance = self._update(*sample)
         # A job on something new says little about the noise, since it was a surprise in any case.
@@ -145,11 +179,13 @@ class Speeds:
             self.count = 0
             for sample in self.early:
                 self._update(*sample)
+        if not shape.gpu:
+            self._weigh_evidence(shape.variant)
 
     def _update(self, terms: list[Term], hope: float, log_seconds: float) -> tuple[float, float]:
         """Returns by how much it differs from what was expected, and the variance of that."""
         self.count += 1
-        used = self._places(terms, {"level": log_seconds, "gpu": hope, "cpu": hope})
+        used = self._places(terms, {"level": log_seconds, "gpu": hope})
         self.covariance[used[0]][used[0]] += DRIFT * self.noise
         links = [sum(row[index] for index in used) for row in self.covariance]
         variance = sum(links[index] for index in used) + self.noise

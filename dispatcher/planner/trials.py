@@ -21,8 +21,10 @@ from dispatcher.planner.situation import Situation
 from dispatcher.planner.speeds import Speeds, terms_of
 from drivers.contract import Tenure
 
-ALLOWANCE, ALLOWANCE_PER_JOB = 20, 0.05
-"""The most that an app's trials may cost beyond the best choice, in jobs' worth."""
+ALLOWANCE = 20, 0.05
+"""The most that an app's trials may cost, in jobs' worth: to begin with, and for each job."""
+CPU_ALLOWANCE = 1, 0.005
+"""The same where only the model of CPU is in question, since far less is to be gained."""
 
 AT_ONCE = 3
 """For each app."""
@@ -52,17 +54,20 @@ class Trials:
     def pick(self, situation: Situation, shape: Shape, choosing: Choosing) -> Option | None:
         if not (speeds := situation.forecast.speeds.get(app := shape.app or "")):
             return None
-        if shape.due is not None or shape.avoid or shape.like or not choosing.options:
+        if shape.due is not None or shape.avoid or shape.like:
             return None
         under_way = self._review(app, speeds)
+        first, each = ALLOWANCE if shape.gpu or shape.variants else CPU_ALLOWANCE
+        left = first + each * speeds.count - speeds.explored
         key, horizon = (
             (app, (shape.traits, shape.size)),
             FUTURE * (speeds.count + MEMORY) + choosing.waiting,
         )
         if len(under_way) >= AT_ONCE or horizon <= 1.1 * self._pointless.get(key, 0):
             return None
+        if left <= 0 or not choosing.options:
+            return None
         best, busy = choosing.options[0], [_arm(trial.option) for trial in under_way]
-        left = ALLOWANCE + ALLOWANCE_PER_JOB * speeds.count - speeds.explored
         values = [
             (_value(speeds, option, best, horizon), option)
             for option in _candidates(situation, shape, choosing)
@@ -92,7 +97,7 @@ class Trials:
             option, worker = trial.option, trial.room.worker
             if _samples(speeds, option) > trial.samples:
                 shape, best = option.shape, trial.best
-                gap = speeds.slowness(shape, option.choice.host) - speeds.slowness(
+                gap = speeds.estimate(shape, option.choice.host) - speeds.estimate(
                     best.shape, best.choice.host
                 )
                 thought = (
@@ -121,7 +126,9 @@ def _samples(speeds: Speeds, option: Option) -> int:
 
 
 def _excess(option: Option, best: Option) -> float:
-    return max(0, option.cost / best.cost - 1) if best.cost else math.inf
+    """A trial needs a worker of its own, where the best choice may well have had one."""
+    extra = max(0, option.cost - best.cost) + option.overhead * option.copies
+    return extra / best.cost if best.cost else math.inf
 
 
 def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Iterator[Option]:
@@ -136,6 +143,12 @@ def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Itera
         yield from map(choosing.costs[form.variant].option, firsts.values())
 
 
+def _hunch(speeds: Speeds, option: Option) -> float:
+    """What is suspected of its slowness, and is not certain enough for the planner to go by."""
+    where = option.shape, option.choice.host
+    return speeds.estimate(*where) + speeds.hope(*where) - speeds.slowness(*where)
+
+
 def _value(speeds: Speeds, option: Option, best: Option, horizon: int) -> float:
     """What a few trials are expected to save, less what they are expected to cost."""
     rival = terms_of(best.shape, best.choice.host)
@@ -148,8 +161,7 @@ def _value(speeds: Speeds, option: Option, best: Option, horizon: int) -> float:
     )
     if to_beat <= 0 or bearing < 1e-6 or not ours:
         return 0
-    ours *= math.exp(speeds.hope(option.shape, option.choice.host))
-    # A trial needs a worker of its own, where the best choice may well have had one.
+    ours *= math.exp(_hunch(speeds, option) - _hunch(speeds, best))
     price = max(0, ours - to_beat) + (option.boot if hurried else option.overhead * option.copies)
 
     def saving(trials: int) -> float:

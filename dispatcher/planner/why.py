@@ -153,7 +153,7 @@ class Explainer:
                 return Reason("worker_resting", f"{message} {format_duration(rest)}")
             if barred := _barred(worker, shape, self._situation.now):
                 return Reason("worker_resting", barred)
-            if worker.id in shape.apart:
+            if worker.machine in shape.apart:
                 return Reason("no_room", f"{_label(worker)} has run one of its replicas")
             if worker.id in shape.avoid:
                 return Reason("no_room", f"{_label(worker)} failed an earlier attempt")

@@ -19,6 +19,12 @@ class Certain(Speeds):
     def slowness(self, shape: Shape, host: Host) -> float:
         return math.log(shape.speed / self._app.true_speed(shape, host))
 
+    def estimate(self, shape: Shape, host: Host) -> float:
+        return self.slowness(shape, host)
+
+    def bears_on(self, shape: Shape) -> bool:
+        return True
+
     def models(self, variant: str) -> list[str]:
         return self._models
 

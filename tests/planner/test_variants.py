@@ -189,6 +189,12 @@ def test_a_job_with_one_variant_learns_its_cheapest_type_and_that_outlasts_a_res
     assert best["projected_runtime"] == pytest.approx(1000, rel=0.15)
 
 
+def test_a_faster_cpu_is_found_too(make_world):
+    world = make_world({"aws": cloud_pool({"old": CPU, "new": CPU | {"price": 1.2}})})
+    used = [run_one(world, {"old": 6000, "new": 3000}, job={"app": "a"}) for _ in range(30)]
+    assert used[0] == "old" and used[-10:] == ["new"] * 10
+
+
 def test_a_wrong_declared_speed_is_overruled(make_world):
     world = make_world({"aws": cloud_pool(TYPES)})
     used = [run_one(world, {"cpu": 3600, "gpu": 3000}, job=both(8)) for _ in range(16)]
@@ -197,7 +203,7 @@ def test_a_wrong_declared_speed_is_overruled(make_world):
 
 def test_trials_stop_at_their_allowance_and_become_rare(make_world, monkeypatch):
     types = {f"g{n}": GPU | {"price": 1.3**n, "gpu": {"model": f"G{n}"}} for n in range(6)}
-    monkeypatch.setattr(trials, "ALLOWANCE", 1)
+    monkeypatch.setattr(trials, "ALLOWANCE", (1, 0.05))
     world = make_world({"aws": cloud_pool(types)})
 
     used = [run_one(world, dict.fromkeys(types, 3000), gpu=1, job={"app": "a"}) for _ in range(40)]

@@ -13,6 +13,7 @@ class Run:
     outcome: Outcome | None = None
     ended_at: float = 0
     stopping: bool = False
+    digest: str = "right"
 
 
 class Machine:
@@ -25,7 +26,7 @@ class Machine:
         self.link = None
         self.on = True
         self.silent_until = 0
-        self.held = self.noticed = self.script_fails = False
+        self.held = self.noticed = self.script_fails = self.broken = self.lies = False
         self.troubled = False
         """Something happened to this machine itself, which excuses the loss of its attempts."""
         self.passed_gpus = set()
@@ -49,7 +50,10 @@ class Machine:
         if self.link:
             self.link.cut()
         self.link = link
-        claims = {id: events.Claim(r.order.container, r.order.gpus) for id, r in self.runs.items()}
+        claims = {
+            id: events.Claim(r.order.container, r.order.gpus, r.order.variant)
+            for id, r in self.runs.items()
+        }
         link.report(events.LinkUp(link.worker, self.measure(), claims))
         if self.noticed:
             link.report(events.PreemptionNotice(link.worker))
@@ -73,14 +77,14 @@ class Machine:
 
     def _start(self, order):
         sim = self.sim
-        self.runs[order.attempt] = run = Run(order)
+        self.runs[order.attempt] = run = Run(order, digest=order.attempt if self.lies else "right")
         self.link.followed.add(order.attempt)
         sim.promises.execution_began(self, run)
         if self.noticed:
             self.end(run, Outcome.PREEMPTED)
             return
         self._report(run)
-        seconds, outcome = sim.fate_of(order)
+        seconds, outcome = sim.fate_of(order, self)
         if any(gpu.fault for gpu in self.hardware.gpus if gpu.uuid in order.gpus):
             seconds, outcome = 1, Outcome.GPU_FAULT
         sim.clock.after(seconds, lambda: run.stopping or self.end(run, outcome))
@@ -104,7 +108,7 @@ class Machine:
             if run.outcome:
                 ago = self.sim.clock.now - run.ended_at
                 ending = run.outcome, 0, None, ago, *self.sim.promises.transfers_of(run)
-                link.report(events.AttemptEnded(link.worker, id, *ending))
+                link.report(events.AttemptEnded(link.worker, id, *ending, run.digest))
 
     def drop_link(self):
         if self.link:
@@ -143,6 +147,19 @@ class Machine:
             for run in self.running:
                 if broken.uuid in run.order.gpus:
                     self.end(run, Outcome.GPU_FAULT)
+
+    def lend_gpu(self, seconds):
+        """Someone else uses it."""
+
+        def mark(uuid, busy):
+            gpus = tuple(replace(g, busy=busy) if g.uuid == uuid else g for g in self.hardware.gpus)
+            self.hardware = replace(self.hardware, gpus=gpus)
+            if self.link:
+                self.link.report(events.GpusRead(self.link.worker, gpus))
+
+        for gpu in self.hardware.gpus[:1]:
+            mark(gpu.uuid, "a stranger")
+            self.sim.clock.after(seconds, mark, gpu.uuid, None)
 
     def get_notice(self):
         self.troubled = self.noticed = True

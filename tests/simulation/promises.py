@@ -63,12 +63,27 @@ class Promises:
             self.jobs[job], self._priorities[job] = status.state, status.priority
             self._job_changed(job, status.state)
         for container in changes.containers.values():
-            if container.state is JobState.SUCCEEDED:
+            if container.state is JobState.SUCCEEDED and container.shape.replicas:
+                self._check_vote(container)
+            elif container.state is JobState.SUCCEEDED:
                 real = self._real_outcomes.get(self._latest[container.id])
                 assert real is Outcome.SUCCEEDED, "3: the result is not that of the wanted attempt"
         for worker in changes.workers.values():
             self._worker_changed(worker, core.state)
         self._check_state(core)
+
+    def _check_vote(self, container):
+        own = (a for a in self.attempts.values() if a.container == container.id)
+        agreed = [
+            a
+            for a in own
+            if a.digest and a.phase == "ended" and a.outcome is Outcome.SUCCEEDED and not a.outvoted
+        ]
+        right = [a for a in agreed if a.digest == "right"]
+        assert len({a.worker for a in right}) >= container.shape.replicas.quorum, (
+            "replicas: no quorum"
+        )
+        assert len({a.variant for a in right}) == 1, "replicas: they differ in variant"
 
     def _container_changed(self, container):
         key = container.share and container.share.key
@@ -115,10 +130,12 @@ class Promises:
 
     def _attempt_changed(self, attempt, changes):
         earlier = self.attempts.get(attempt.id)
-        published = earlier and earlier.phase == "publish" and earlier.outcome is attempt.outcome
+        published = (
+            earlier and earlier.phase in ("vote", "publish") and earlier.outcome is attempt.outcome
+        )
         assert published or not (earlier and earlier.outcome), "1: a committed result changed"
         if not earlier:
-            if previous := self._latest.get(attempt.container):
+            if (previous := self._latest.get(attempt.container)) and not attempt.shape.replicas:
                 outcome = changes.attempts.get(previous, self.attempts[previous]).outcome
                 assert outcome not in (None, Outcome.SUCCEEDED), "1: it runs again without cause"
             self._latest[attempt.container] = attempt.id
@@ -158,7 +175,11 @@ class Promises:
                 self._check_room(
                     worker.hardware, [(a.shape, a.gpus) for a in worker.attempts.values()]
                 )
-        tries = Counter(attempt.container for attempt in state.attempts.values())
+        tries = Counter(a.container for a in state.attempts.values() if not a.shape.replicas)
+        for app, limits in state.rules.app_limits.items() if not self.restored else ():
+            shapes = [a.shape for a in state.attempts.values() if a.shape.app == app]
+            assert len(shapes) <= limits.containers, "an app is over its limit"
+            assert sum(shape.gpu_share for shape in shapes) <= limits.gpus * WHOLE_GPU
         assert max(tries.values(), default=1) == 1, "3: a container has two attempts"
         open_jobs = {job for job, job_state in self.jobs.items() if not job_state.final}
         known = [*state.container_of, *state.unbound, *state.deliveries]
@@ -167,7 +188,7 @@ class Promises:
         check_nothing_is_overlooked(core, state.now)
         explainer = core.explainer(state.now)
         for container in state.containers.values():
-            if container.state is JobState.QUEUED:
+            if container.in_queue:
                 assert explainer.why(container).message.strip("."), "7: it waits without a reason"
 
     @staticmethod

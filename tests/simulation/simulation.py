@@ -2,7 +2,8 @@
 
 python -m tests.simulation.simulation FIRST COUNT
 
-From seed 1,000,000 on, jobs ask for reuse and have outputs.
+From seed 1,000,000 on, jobs ask for reuse and have outputs. From 2,000,000 on they have apps,
+variants, deadlines and replicas instead, and some machines fail everything or compute wrongly.
 """
 
 import random
@@ -11,8 +12,8 @@ import traceback
 from dataclasses import replace
 
 from dispatcher.core import events
-from dispatcher.model.rules import OrphanTimeout, PoolRules, Rules
-from dispatcher.model.shape import GpuNeed, Shape
+from dispatcher.model.rules import Limits, OrphanTimeout, PoolRules, Rules
+from dispatcher.model.shape import GpuNeed, Replication, Shape, either
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
 from dispatcher.sim.clock import Clock
@@ -24,7 +25,7 @@ from tests.simulation.promises import Promises
 from tests.simulation.storage import Storage
 from tests.simulation.store import MemoryStore
 
-SHARING_FROM = 1_000_000
+SHARING_FROM, VARIANTS_FROM = 1_000_000, 2_000_000
 STORM, CALM = 1800, 6 * 3600
 ORPHAN_TIMEOUT = OrphanTimeout(idle=900, with_results=2700)
 
@@ -61,9 +62,10 @@ class Simulation:
         self.faultiness = rng.choice([0.3, 1, 2])
         self.crash_rate = rng.choice([0, 0.02, 0.1])
         self.ssh_down_until = 0
+        self._varied = seed >= VARIANTS_FROM
         self.promises = Promises(self)
         self.storage = Storage(self)
-        self._kinds = [] if seed >= SHARING_FROM else None
+        self._kinds = [] if SHARING_FROM <= seed < VARIANTS_FROM else None
         """Of the jobs that have been submitted."""
         self.cloud = Cloud(self, HOSTS[: rng.choice([0, 0, 1, 2])])
         self.rules = self._first_rules = self._make_rules()
@@ -87,12 +89,16 @@ class Simulation:
         cap = rng.choice([None, None, 5])
         tuning = {"idle_timeout": rng.choice([None, 60]), "patience": rng.choice([0, 0, 200])}
         pools = {"cloud": cloud, **lab}
+        if self._varied:
+            tuning["app_limits"] = {"limited": Limits(containers=rng.choice([1, 3]), gpus=2)}
         return Rules(pools, max_hourly_cost=cap, unplaceable_timeout=600, **tuning)
 
     def chance(self, probability):
         return self.random.random() < probability * self.faultiness
 
-    def fate_of(self, order):
+    def fate_of(self, order, machine):
+        if machine.broken:
+            return 0.5, Outcome.FAILED
         outcomes = [Outcome.SUCCEEDED, Outcome.FAILED, Outcome.OUT_OF_MEMORY]
         return self.random.uniform(0, 600), self.random.choices(outcomes, [8, 1, 1])[0]
 
@@ -105,6 +111,8 @@ class Simulation:
         faults = rng.sample(faults, rng.randint(1, len(faults)))
         if self._kinds is not None:
             faults += [self._submit, self._submit, self._fault_cancel, self._spoil_outputs]
+        if self._varied:
+            faults += [self._submit, self._submit, self._break_a_machine, self._use_a_gpu]
         for _ in range(rng.randint(3, 25)):
             self.clock.after(rng.uniform(0, STORM), rng.choice(faults))
         self.clock.advance_to(self.clock.now + STORM)
@@ -120,6 +128,7 @@ class Simulation:
         """Cloud machines that have hung stay so. The lab's are mended."""
         self.faultiness, self.cloud.quota, self.cloud.bad_images = 0, 1000, set()
         for host in self.cloud.hosts.values():
+            host.broken = False
             host.silent_until = min(host.silent_until, self.clock.now + 1200)
         self._undo_operators_holds()
 
@@ -130,6 +139,8 @@ class Simulation:
         if state.paused:
             tell(events.PoolCommand(list(state.paused), "resume"))
         for worker in state.workers.values():
+            if worker.conduct.barred:
+                tell(events.WorkerCommand(worker.id, "retest"))
             if worker.mode == "hold" or (worker.owned and worker.mode == "drain"):
                 tell(events.WorkerCommand(worker.id, "resume" if worker.owned else "drain"))
         self.clock.after(120, self._undo_operators_holds)
@@ -160,6 +171,8 @@ class Simulation:
         job = events.NewJob(
             shape, rng.choice([100, 100, 200]), rng.randint(0, 2), None, None, {}, ""
         )
+        if self._varied:
+            job = replace(job, shape=self._vary(shape))
         if self._kinds is not None:
             if not self._kinds or rng.random() < 0.3:
                 self._kinds.append(shape)
@@ -169,6 +182,29 @@ class Simulation:
             )
             job = replace(job, shape=shape, name=f"kind {kind}", reuse=True)
         self.daemon.tell(events.Submitted("admin", [job] * rng.randint(1, 5)))
+
+    def _vary(self, shape):
+        rng = self.random
+        shape = replace(
+            shape,
+            app=rng.choice(["free", "limited"]),
+            due=rng.choice([None, None, self.clock.now + rng.choice([100, 900])]),
+            hurried=rng.random() < 0.2,
+            expected_runtime=rng.choice([None, 300]),
+            replicas=rng.choice([None, None, Replication(2, 2), Replication(3, 2)]),
+        )
+        other = replace(
+            shape, variant="other", gpu=rng.choice(GPU_NEEDS), speed=rng.choice([0.5, 8])
+        )
+        return either((replace(shape, variant="one"), other)) if rng.random() < 0.6 else shape
+
+    def _break_a_machine(self):
+        for machine in self._any_machine():
+            setattr(machine, self.random.choice(["broken", "lies"]), True)
+
+    def _use_a_gpu(self):
+        for machine in self._any_machine():
+            machine.lend_gpu(self.random.choice([30, 600]))
 
     def _spoil_outputs(self):
         self.storage.files = {

@@ -6,14 +6,14 @@ import pytest
 
 from dispatcher.core import jobs, listings, recovery, restart, reuse, silence
 from dispatcher.planner import room
-from tests.simulation.simulation import SHARING_FROM, Simulation, failures
+from tests.simulation.simulation import SHARING_FROM, VARIANTS_FROM, Simulation, failures
 from tests.simulation.store import SqliteStore
 
 ONCE_FAILED = list(map(int, Path(__file__).with_name("failed-seeds.txt").read_text().split()))
 """Every seed that has ever failed. Add to it, and never remove one."""
 
 
-@pytest.mark.parametrize("first", [0, 50, SHARING_FROM, SHARING_FROM + 50])
+@pytest.mark.parametrize("first", [0, SHARING_FROM, VARIANTS_FROM])
 def test_the_promises_hold(first):
     assert list(failures(range(first, first + 50))) == []
 
@@ -23,7 +23,9 @@ def test_the_seeds_that_once_failed_pass(share):
     assert list(failures(ONCE_FAILED[share::4])) == []
 
 
-@pytest.mark.parametrize("seed", [0, 1, *range(SHARING_FROM, SHARING_FROM + 4)])
+@pytest.mark.parametrize(
+    "seed", [first + n for first in (0, SHARING_FROM, VARIANTS_FROM) for n in (0, 1)]
+)
 def test_the_real_store_gives_the_same_history(seed, tmp_path):
     def history(simulation):
         attempts = simulation.run().promises.attempts.values()

@@ -58,7 +58,8 @@ def check_nothing_is_overlooked(core, now):
     for shape in stuck:
         for worker in open_workers:
             shunned = (
-                worker.id in (*shape.avoid, *shape.apart)
+                worker.id in shape.avoid
+                or worker.machine in shape.apart
                 or (shape.app, shape.variant) in worker.conduct.barred
             )
             room = not shunned and has_room(worker, state.rules.pools[worker.pool], shape)
