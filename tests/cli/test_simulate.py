@@ -172,3 +172,18 @@ def test_what_waits_for_a_job_that_fails_does_not_run(simulate, tmp_path):
         simulate(chain, "--json", "--spot", "--interruptions=1", "--config", config).stdout
     )
     assert (report["failed"], report["preemptions"], report["workers"]) == (3, 1, 1)
+
+
+def test_true_speeds_are_hidden_from_the_planner_unless_it_is_told(simulate, tmp_path):
+    apps = tmp_path / "apps.yaml"
+    variants = "[{name: cpu}, {name: gpu, resources: {gpu: 1}}]"
+    apps.write_text(f"apps: {{a: {{variants: {variants}, true_speeds: {{gpu: {{'G*': 100}}}}}}}}")
+
+    def cost(*options):
+        done = simulate(HEADER + "1,0,36000,1,1024,0,0,a,\n", "--json", "--apps", apps, *options)
+        return json.loads(done.stdout)["cost"]
+
+    assert cost() == pytest.approx(0.06 * (60 + 36000) / 3600)
+    apps.write_text(apps.read_text().replace("gpu: 1}", "gpu: 1}, speed: 50"))
+    assert cost("--speeds=ignored") == pytest.approx(0.06 * (60 + 36000) / 3600)
+    assert cost() == pytest.approx(1.2 * (60 + 360) / 3600)
