@@ -32,7 +32,7 @@ class Explainer:
         self._situation = situation
         self._fleet = planner.fleet
         self._of_shape: dict[Shape, Reason] = {}
-        self._codes: dict[tuple[int, bool], str] = {}
+        self._codes: dict[tuple[int, bool, str | None], str] = {}
 
     def why(self, container: Container) -> Reason:
         if not container.priority:
@@ -73,9 +73,9 @@ class Explainer:
     def _stuck_code(self, group: Group) -> str:
         """Shapes that the same types fit are stuck for the same kind of reason."""
         shape = group.shape
-        if shape.variants or shape.app or shape.apart or shape.due is not None:
+        if shape.variants or shape.apart or shape.due or shape.app in self._situation.rules.app_limits:
             return self._stuck(shape).code
-        key = group.types, bool(shape.gpu)
+        key = group.types, bool(shape.gpu), shape.app
         if key not in self._codes:
             self._codes[key] = self._stuck(group.shape).code
         return self._codes[key]

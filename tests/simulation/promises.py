@@ -71,6 +71,8 @@ class Promises:
         for worker in changes.workers.values():
             self._worker_changed(worker, core.state)
         self._check_state(core)
+        if changes:
+            self._check_reasons(core)
 
     def _check_vote(self, container):
         own = (a for a in self.attempts.values() if a.container == container.id)
@@ -186,8 +188,11 @@ class Promises:
         assert sorted(open_jobs) == sorted(known), "1: the core and the store disagree"
         self._check_sharing(state)
         check_nothing_is_overlooked(core, state.now)
-        explainer = core.explainer(state.now)
-        for container in state.containers.values():
+
+    @staticmethod
+    def _check_reasons(core):
+        explainer = core.explainer(core.state.now)
+        for container in core.state.containers.values():
             if container.in_queue:
                 assert explainer.why(container).message.strip("."), "7: it waits without a reason"
 
