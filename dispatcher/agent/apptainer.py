@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .engines import Engine, EngineError, Mount, SetupFailed, cpu_limit, memory_limit, record
+from .grants import Grant
 from .protocol import Order
 
 _NO_PROGRAM = "/dev/null/none"
@@ -65,8 +66,8 @@ class Apptainer(Engine):
             apart.append("--no-privs")
         return [cls.name, "--silent", "exec", "--no-eval", *apart, *options, str(image), *argv]
 
-    def limit_options(self, order: Order) -> list[str]:
-        options = ["--nv" if order["gpus"] else "--no-nv"]
+    def limit_options(self, order: Order, gpus: Grant) -> list[str]:
+        options = ["--nv" if gpus.nvidia else "--no-nv", "--rocm" if gpus.is_amd else "--no-rocm"]
         if self.limits_memory:
             options += [f"--memory={memory_limit(order)}", f"--memory-swap={memory_limit(order)}"]
         if self.limits_cpus and order["cpus"]:
@@ -89,11 +90,11 @@ class Apptainer(Engine):
         return ["--no-home", f"--home={empty}:{chosen}"] if chosen else [f"--home={empty}:{_HOME}"]
 
     @staticmethod
-    def env_options(env: dict[str, str], gpus: Sequence[str]) -> list[str]:
-        # --nv brings in every device, so this is all that keeps a job to its own.
-        own_gpus = f"CUDA_VISIBLE_DEVICES={','.join(gpus)}"
+    def env_options(env: dict[str, str], gpus: Grant) -> list[str]:
+        # --nv and --rocm bring in every device, so this is all that keeps a job to its own.
+        own_gpus = f"CUDA_VISIBLE_DEVICES={','.join(gpus.nvidia)}"
         options = []
-        for name, value in {**env, "CUDA_VISIBLE_DEVICES": ""}.items():
+        for name, value in {**env, **gpus.variables()}.items():
             if not re.fullmatch(r"\w+", name) or name in ("UID", "GID"):
                 raise SetupFailed(f"apptainer cannot set a variable named {name}; rename it.")
             if "\r\n" in value:

@@ -51,9 +51,9 @@ class ApptainerRunner:
         workdir = step["workdir"] or self._setting.workdir or config.get("WorkingDir") or "/"
         options = [
             *self._place_options(workdir),
-            *engine.limit_options(self._order),
+            *engine.limit_options(self._order, self._setting.gpus),
             *engine.home_options(self._scratch / "home", step["env"].get("HOME")),
-            *engine.env_options(self._setting.environment(step), self._order["gpus"]),
+            *engine.env_options(self._setting.environment(step), self._setting.gpus),
         ]
         env = {**engine.environment(), **engine.secret_variables(self._setting.secret_env)}
         try:

@@ -12,7 +12,7 @@ from . import processes, supervisor
 from .crew import Crew
 from .folder import Folder
 from .logfile import TAIL, LogFile
-from .protocol import LOG_CHUNK, STREAMS, Order, encode
+from .protocol import LOG_CHUNK, STREAMS, GpuReading, Order, encode
 
 
 class Attempt:
@@ -86,7 +86,7 @@ class Attempt:
         order = self.folder.read("order.json") or {}
         if "container" not in order:  # An older release's orders lack it.
             return None
-        return {"container": order["container"], "gpus": order["gpus"]}
+        return {name: order[name] for name in ("container", "variant", "gpus") if name in order}
 
     def follow(self, offsets: dict[str, int] | None) -> None:
         self._offsets = {} if offsets is None else {s: offsets.get(s, 0) for s in STREAMS}
@@ -103,7 +103,7 @@ class Attempt:
             messages += encode(self._untold.pop(0), attempt=self.folder.attempt, ago=ago)
         return messages
 
-    def news(self, before_ending: Callable[[], bytes]) -> bytes:
+    def news(self, before_ending: Callable[[list[GpuReading] | None], bytes]) -> bytes:
         """The next messages to send, which are few. Empty when there is nothing more for now."""
         if self._offsets is None:
             return b""
@@ -120,7 +120,8 @@ class Attempt:
             "message": "Its result could not be written; the worker's disk may be full.",
         }
         ago = max(0, time.time() - result.pop("at", time.time()))
-        return before_ending() + encode("ended", attempt=id, ago=ago, **result)
+        preamble = before_ending(result.pop("gpus", None))
+        return preamble + encode("ended", attempt=id, ago=ago, **result)
 
     def _log(self, stream: str, offsets: dict[str, int]) -> bytes:
         # Most looks find nothing, and these two cost far less than a read.

@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from .grants import Grant
 from .protocol import Order, Step
 
 COMMAND_LIMIT = 120.0
@@ -98,7 +99,7 @@ class OciEngine(Engine):
     """One that keeps containers by name, and takes Docker's commands."""
 
     @abstractmethod
-    def _own_options(self, step: Step, order: Order, mounts: Sequence[Mount]) -> list[str]: ...
+    def _own_options(self, step: Step, gpus: Grant, mounts: Sequence[Mount]) -> list[str]: ...
 
     @abstractmethod
     def exec_failure(self, program: str, code: int, output: str) -> str | None:
@@ -142,6 +143,7 @@ class OciEngine(Engine):
         order: Order,
         mounts: Sequence[Mount],
         env_file: Path | None,
+        gpus: Grant,
     ) -> list[str]:
         assert step["image"]
         memory = memory_limit(order)
@@ -159,7 +161,7 @@ class OciEngine(Engine):
         options += map(self.mount_option, mounts)
         options += [f"--env-file={env_file}"] if env_file else []
         options += [f"--env={name}={value}" for name, value in step["env"].items()]
-        options += self._own_options(step, order, mounts)
+        options += self._own_options(step, gpus, mounts)
         return [self.name, "create", *options, "--", step["image"], *step["argv"]]
 
 
@@ -175,14 +177,18 @@ class Docker(OciEngine):
             raise EngineError("this docker command is a stand-in for another engine")
         return cls(info["ServerVersion"], info["CpuCfsQuota"], info["MemoryLimit"])
 
-    def _own_options(self, step: Step, order: Order, mounts: Sequence[Mount]) -> list[str]:
-        gpus = ",".join(order["gpus"])
+    def _own_options(self, step: Step, gpus: Grant, mounts: Sequence[Mount]) -> list[str]:
+        uuids = ",".join(gpus.nvidia)
         return [
             # CUDA images set this to `all`, which NVIDIA's runtime would honour.
-            f"--env=NVIDIA_VISIBLE_DEVICES={gpus or 'void'}",
+            f"--env=NVIDIA_VISIBLE_DEVICES={uuids or 'void'}",
             # Where we may not signal the container's processes ourselves, its init passes TERM on.
             "--env=TINI_KILL_PROCESS_GROUP=1",
-            *([f'--gpus="device={gpus}"'] if gpus else []),
+            *([f'--gpus="device={uuids}"'] if uuids else []),
+            # NVIDIA's hook lets devices in behind systemd's back, so a reload shuts them out again.
+            # Those that Docker was told of stay.
+            *gpus.node_options(),
+            *gpus.group_options(),
         ]
 
     def exec_failure(self, program: str, code: int, output: str) -> str | None:
@@ -200,9 +206,13 @@ class Podman(OciEngine):
         controllers = info["host"].get("cgroupControllers") or []
         return cls(info["version"]["Version"], "cpu" in controllers, "memory" in controllers)
 
-    def _own_options(self, step: Step, order: Order, mounts: Sequence[Mount]) -> list[str]:
+    def _own_options(self, step: Step, gpus: Grant, mounts: Sequence[Mount]) -> list[str]:
         # Podman 4 accepts --gpus and ignores it. A CDI device is attached or the start fails.
-        options = [f"--device=nvidia.com/gpu={uuid}" for uuid in order["gpus"]]
+        options = [f"--device=nvidia.com/gpu={uuid}" for uuid in gpus.nvidia]
+        if gpus.is_amd:
+            # In a user namespace the host's groups have no numbers, and can only be kept.
+            groups = ["--group-add=keep-groups"] if os.geteuid() else gpus.group_options()
+            options += [*gpus.node_options(), *groups]
         options += ["--env=NVIDIA_VISIBLE_DEVICES=void", "--http-proxy=false"]
         workdir = Path(step["workdir"] or "/")
         if workdir != Path("/") and not any(workdir.is_relative_to(m.target) for m in mounts):

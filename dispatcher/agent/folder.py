@@ -7,6 +7,7 @@ claimed         exists from before anything runs
 started         when the first step began
 uploading       when its outputs began their way
 process.json    the supervisor's running child, in case the supervisor dies
+tenant.json     by what its processes on a GPU are known
 image.json      an image to remove a container's files with, likewise
 strays.json     secret files that may lie outside this directory, likewise
 stdout, stderr  the logs, each a `LogFile`

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .engines import Mount, SetupFailed
 from .failures import Failure, told_as
+from .grants import Grant
 from .protocol import Data, Order, Output, Step
 from .tree import Spot
 from .view import View, is_within
@@ -40,6 +41,7 @@ class Setting:
     env: dict[str, str] = field(default_factory=dict)
     secret_env: dict[str, str] = field(default_factory=dict)
     view: View | None = None
+    gpus: Grant = field(default_factory=Grant)
 
     def make_workdir(self, workdir: str | None) -> None:
         """If it lies within a mount. Elsewhere it is the engine's to make."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import shutil
 import time
 from collections.abc import Sequence
@@ -21,9 +22,17 @@ _VOLUME_LIMIT = 10.0
 
 
 def measure(
-    directory: Path, engine_wait: float = 0, busy: bool = False, wanted: Sequence[Volume] = ()
+    directory: Path,
+    engine_wait: float = 0,
+    busy: bool = False,
+    wanted: Sequence[Volume] = (),
+    home: Path | None = None,
+    retest: bool = False,
 ) -> dict[str, Any]:
-    """`engine_wait` is for a machine that has just booted, whose engine may still be starting."""
+    """`engine_wait` is for a machine that has just booted, whose engine may still be starting.
+
+    Only with an agent's `home` is anything about the GPUs remembered.
+    """
     deadline = time.monotonic() + engine_wait
     engines, faults = _find_engines()
     while faults and not engines and time.monotonic() < deadline:
@@ -39,7 +48,24 @@ def measure(
         "arch": {"x86_64": "amd64", "aarch64": "arm64"}.get(arch, arch),
         "engines": {engine.name: engine.describe() for engine in engines},
         "engine_faults": faults,
-        **gpus.verify(busy=busy),
+        **describe_cpu(Path("/proc/cpuinfo").read_text(errors="replace")),
+        **gpus.verify(busy=busy, home=home, retest=retest),
+    }
+
+
+def describe_cpu(cpuinfo: str) -> dict[str, str | None]:
+    """The flags are those that every core has, since a job may run on any."""
+
+    def values(name: str) -> list[str]:
+        return re.findall(rf"^(?:{name})[ \t]*:[ \t]*(\S.*)$", cpuinfo, re.M)
+
+    cores = [set(line.lower().split()) for line in values("flags|Features")]
+    # Arm's kernels give numbers, and no name.
+    parts = zip(values("CPU implementer"), values("CPU part"))
+    models = values("model name") or [f"Arm {maker} {part}" for maker, part in parts]
+    return {
+        "cpu_model": " ".join(models[0].split()) if models else None,
+        "cpu_flags": " ".join(sorted(set.intersection(*cores))) if cores else None,
     }
 
 

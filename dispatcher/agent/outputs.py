@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from . import uploads
 from .errand import Errand
@@ -27,6 +29,14 @@ def wanted(outputs: list[Output], result: Result) -> list[Output]:
     return outputs if result["outcome"] == "succeeded" else []
 
 
+def digest(parcels: Iterable[Parcel]) -> str:
+    files = sorted((p.found["output"], p.found["name"], p.found["sha256"]) for p in parcels)
+    return hashlib.sha256(json.dumps(files, separators=(",", ":")).encode()).hexdigest()
+
+
+NO_FILES = digest([])
+
+
 def with_failure(result: Result, message: str) -> Result:
     """A job that had already failed keeps its outcome."""
     outcome = "failed" if result["outcome"] == "succeeded" else result["outcome"]
@@ -44,6 +54,7 @@ class Delivery:
 
     def deliver(self, outputs: list[Output], result: Result) -> Result:
         found, complaints = [], []
+        whole = True
         required = result["outcome"] == "succeeded"
         for output in outputs:
             path = output["path"]
@@ -51,6 +62,7 @@ class Delivery:
                 parcels = self._collect(path)
             except (Failure, OSError) as error:
                 complaints.append(f"The output {path} cannot be uploaded: {reason(error)}.")
+                whole = whole and not output["always"]
                 continue
             if parcels is not None:
                 found.append((output, parcels))
@@ -71,6 +83,8 @@ class Delivery:
                 Uploads(self._errand, web).send(chosen)
         except TransferFailed as failure:
             return {**with_failure(result, str(failure)), "transfer_failed": True}
+        if whole:
+            result = {**result, "digest": digest(chosen)}
         return {**result, "uploaded": len(chosen)} if chosen else result
 
     def _collect(self, path: str) -> list[Parcel] | None:

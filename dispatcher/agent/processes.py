@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 from .folder import read_file
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_HEED_INTERVAL = 0.2
 _LIBC = ctypes.CDLL(None)
 
 
@@ -47,6 +48,24 @@ def fork(work: Callable[[], object], keep: Collection[int] = ()) -> int:
         work()
     finally:
         os._exit(0)
+
+
+def detach(work: Callable[[], object], keep: Collection[int]) -> None:
+    """Like `fork`, but outside our tree, which a supervisor takes for its job's and kills."""
+
+    def leave() -> None:
+        signal.set_wakeup_fd(-1)
+        fork(work, keep)
+
+    adopting = ctypes.c_int()
+    _LIBC.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopting), 0, 0, 0)
+    adopt_orphans(False)
+    try:
+        between = fork(leave, keep)
+        if signal.getsignal(signal.SIGCHLD) != signal.SIG_IGN:
+            os.waitpid(between, 0)
+    finally:
+        adopt_orphans(bool(adopting.value))
 
 
 def spawn(
@@ -96,14 +115,23 @@ def readable(descriptors: Iterable[int], wait: float) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(wait * 1000)]
 
 
-def call_in_child(work: Callable[[], Any], limit: float) -> Any:
-    """For code that may crash or hang, as a GPU driver may."""
+def call_in_child(
+    work: Callable[[], Any], limit: float, heed: Callable[[], None] | None = None
+) -> Any:
+    """For code that may crash or hang, as a GPU driver may. `heed` may raise, to end the wait."""
     pid, reply = fork_call(work)
-    if not readable([reply], limit):
+    deadline = time.monotonic() + limit
+    try:
+        while not readable([reply], min(limit, _HEED_INTERVAL)):
+            if heed:
+                heed()
+            if time.monotonic() >= deadline:
+                raise ChildFailed(f"no answer within {limit:g} s")
+    except Exception:
         # Not waited for: a process that is stuck in the kernel outlasts even SIGKILL.
-        os.kill(pid, signal.SIGKILL)
+        send([pid], signal.SIGKILL)
         os.close(reply)
-        raise ChildFailed(f"no answer within {limit:g} s")
+        raise
     return read_reply(reply)
 
 
@@ -120,7 +148,7 @@ def watch_children() -> int:
     return child_ended
 
 
-def _stat(pid: int) -> list[str] | None:
+def stat(pid: int) -> list[str] | None:
     """The fields of /proc/PID/stat from the state on."""
     try:
         return read_file(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
@@ -130,8 +158,8 @@ def _stat(pid: int) -> list[str] | None:
 
 def birth(pid: int) -> str | None:
     """Tells a process from a later one with the same pid, even after a reboot."""
-    stat = _stat(pid)
-    return boot_id() + stat[19] if stat else None
+    fields = stat(pid)
+    return boot_id() + fields[19] if fields else None
 
 
 @functools.cache
@@ -142,8 +170,8 @@ def boot_id() -> str:
 def descendants(ancestor: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        if stat := _stat(pid):
-            children.setdefault(int(stat[1]), []).append(pid)
+        if fields := stat(pid):
+            children.setdefault(int(fields[1]), []).append(pid)
     found = children.pop(ancestor, [])
     for pid in found:
         found += children.pop(pid, [])
@@ -154,6 +182,11 @@ def name(pid: int) -> str | None:
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
     return None
+
+
+def is_container_keeper(pid: int) -> bool:
+    """The parent of a container's init, which has the container's id among its arguments."""
+    return name(pid) in ("conmon", "containerd-shim")
 
 
 class Delivery(NamedTuple):

@@ -60,7 +60,7 @@ class ProcessRunner:
         home.mkdir(parents=True, exist_ok=True)
         env = {"PATH": PLAIN_PATH, "HOME": str(home), **self._setting.environment(self._step)}
         env.update(self._setting.secret_env)
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(self._order["gpus"])
+        env.update(self._setting.gpus.variables())
         processes.adopt_orphans()
         workdir = self._step["workdir"] or str(home)
         try:
@@ -118,7 +118,9 @@ class ContainerRunner:
         if env_file:
             env_file.touch(0o600)
             env_file.write_bytes(self._engine.env_file(setting.secret_env))
-        return self._engine.create_command(self._name, step, self._order, setting.mounts, env_file)
+        return self._engine.create_command(
+            self._name, step, self._order, setting.mounts, env_file, setting.gpus
+        )
 
     def start(self) -> subprocess.Popen[bytes]:
         self._env_file.unlink(missing_ok=True)

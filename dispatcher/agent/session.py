@@ -20,6 +20,7 @@ from .attempt import Attempt
 from .cache import Marks
 from .crew import Crew
 from .folder import Folder, remove_tree
+from .gpu_reports import GpuReports
 from .machine import ENGINES
 from .protocol import encode
 from .switchboard import Switchboard
@@ -27,6 +28,8 @@ from .switchboard import Switchboard
 _INPUT, _OUTPUT = 0, 1
 _TAKEOVER_LIMIT = 10.0
 _NOTICE_INTERVAL_MS = 500
+_BACKLOG = 8 * protocol.LOG_CHUNK
+"""More than logs alone leave unsent: the link has stalled."""
 
 
 class Refused(Exception):
@@ -89,6 +92,8 @@ class Session:
         self._measuring: int | None = None
         self._measures: list[dict[str, Any]] = []
         """The `measure` messages whose measurements have not begun."""
+        self._retesting = False
+        self._gpus: GpuReports | None = None
         self._switchboard: Switchboard | None = None
         self._marks: Marks | None = None
         self._told_notice = False
@@ -101,9 +106,12 @@ class Session:
             self._pass_on_notice()
             self._gather_news()
             self._begin_measurement()
+            self._pass_on_gpus()
             pulses = {a.pulse: a for a in self._attempts.values() if a.pulse is not None}
             poller = select.poll()
             for descriptor in (_INPUT, *pulses, *self._crew.busy, *filter(None, [self._measuring])):
+                poller.register(descriptor, select.POLLIN)
+            for descriptor in self._gpus.descriptors if self._gpus else ():
                 poller.register(descriptor, select.POLLIN)
             if self._switchboard:
                 for descriptor, events in self._switchboard.interests().items():
@@ -131,6 +139,12 @@ class Session:
             self._told_notice = True
             self._unsent += encode("notice")
 
+    def _pass_on_gpus(self) -> None:
+        # A fault from before a retest would put its device straight back in quarantine.
+        retesting = self._retesting or any(asked.get("retest") for asked in self._measures)
+        if self._gpus:
+            self._unsent += self._gpus.news(not retesting and len(self._unsent) < _BACKLOG)
+
     def _gather_news(self) -> None:
         """Takes turns among attempts and questions, and reads no faster than the link carries."""
         while len(self._unsent) < protocol.LOG_CHUNK:
@@ -140,9 +154,12 @@ class Session:
                 return
             if id := next(iter(self._with_news), None):
                 attempt = self._with_news.pop(id)
-                if news := attempt.news(self._cached):
+                if news := attempt.news(self._before_ending):
                     self._unsent += news
                     self._with_news[id] = attempt
+
+    def _before_ending(self, seen: list[protocol.GpuReading] | None) -> bytes:
+        return self._cached() + (self._gpus.as_seen(seen) if seen and self._gpus else b"")
 
     def _cached(self) -> bytes:
         marks = self._marks.if_changed() if self._marks else None
@@ -195,6 +212,7 @@ class Session:
         (home / "attempts").mkdir(exist_ok=True)
         _take_over(home, hello["epoch"])
         self._switchboard, self._marks = Switchboard(home, self._is_followed), Marks(home)
+        self._gpus = GpuReports(home)
         for path in sorted((home / "attempts").iterdir()):
             if attempt := Attempt.adopt(Folder(path)):
                 self._attempts[path.name] = attempt
@@ -208,12 +226,13 @@ class Session:
             home, asked = self._home, self._measures.pop(0)
             wait, volumes = asked["engine_wait"], asked.get("volumes") or []
             busy = any(attempt.pulse is not None for attempt in self._attempts.values())
-            measure = functools.partial(machine.measure, home, wait, busy, volumes)
+            self._retesting = retest = bool(asked.get("retest"))
+            measure = functools.partial(machine.measure, home, wait, busy, volumes, home, retest)
             self._measuring = processes.fork_call(measure)[1]
 
     def _report_measurement(self) -> None:
-        assert self._measuring
-        reply, self._measuring = self._measuring, None
+        assert self._measuring and self._gpus
+        reply, self._measuring, self._retesting = self._measuring, None, False
         try:
             found = processes.read_reply(reply)
         except processes.ChildFailed as error:
@@ -221,6 +240,7 @@ class Session:
             return
         engines = {name: ENGINES[name](**facts) for name, facts in found["engines"].items()}
         self._crew.use_engines(engines)
+        self._gpus.measured(found["gpus"])
         self._unsent += encode("measured", machine=found) + self._cached()
 
     def _start(self, path: Path, order: protocol.Order) -> None:

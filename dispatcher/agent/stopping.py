@@ -14,6 +14,8 @@ CHECKPOINT_GRACE = 60.0
 """Instead, when a checkpoint is to be saved afterwards."""
 NOTICE_LIMIT = 110.0
 """For uploads."""
+FAULT_GRACE = 2.0
+"""On a broken GPU, where nothing that the job could still save is wanted."""
 NEVER = float("inf")
 
 
@@ -51,6 +53,10 @@ class Stopping:
         if time.monotonic() >= self._notice() + NOTICE_LIMIT:
             return ending("preempted", "The cloud took its worker back before its uploads ended.")
         return self._cancelled()
+
+    def grace(self) -> float:
+        broken = self.reason and self.reason["outcome"] == "gpu_fault"
+        return min(self._order["stop_grace"], FAULT_GRACE if broken else NEVER)
 
     def end_of_notice(self) -> float:
         """When the job must be dead."""

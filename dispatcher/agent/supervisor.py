@@ -9,38 +9,40 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
-import subprocess
 import time
 from collections.abc import Callable
 
-from . import cache, gpus, outputs, processes, remains, runners
+from . import cache, outputs, processes, remains, runners
 from .apptainer import Apptainer
 from .apptainer_runner import ApptainerRunner
 from .engines import Engine, EngineError, OciEngine, SetupFailed, last_words
 from .errand import Errand
 from .failures import TransferFailed
 from .folder import Folder
+from .gpu_watch import GpuWatch
 from .guard import PowerLock
 from .machine import ENGINES
 from .output import Output
-from .protocol import Order, Result, Step
+from .protocol import GpuReading, Order, Result, Step, Usage
 from .provisions import Provisions
 from .runners import Runner
-from .stopping import NEVER, Stopping, ending
+from .stopping import Stopping, ending
+from .usage import Meter
+from .vigil import Vigil
 from .volumes import VolumeGone
 
 _CREATE_LIMIT = 3600.0
 _LOG_SIZE = 64 * 2**20
 """For orders from a release that had no cap."""
 _KILLED = 128 + signal.SIGKILL
-_CHECK_INTERVAL = 1.0
 _ERRAND_INTERVAL = 0.2
-_STOPPING_INTERVAL = 0.05
 
 
-def _conclude(folder: Folder, result: Result) -> None:
-    folder.write("result.json", {**result, "at": time.time()}, durable=True)
+def _conclude(folder: Folder, result: Result, seen: list[GpuReading] | None = None) -> None:
+    extra = {"gpus": seen} if seen else {}
+    folder.write("result.json", {**result, **extra, "at": time.time()}, durable=True)
 
 
 def salvage(folder: Folder) -> None:
@@ -65,21 +67,37 @@ class Supervisor:
         self._order = order
         self._engine = engine
         self._pulse = pulse
-        self._child_ended = child_ended
         self._power = power
         self._started = False
         self._stopping = Stopping(folder, order, control)
         self._output = Output(folder, order.get("log_size", _LOG_SIZE), self._beat)
         self._provisions = Provisions(folder, order, self._output)
+        self._gpus = GpuWatch(folder, order) if order["gpus"] else None
+        self._meter = Meter()
+        self._vigil = Vigil(folder, self._stopping, child_ended, self._meter, self._gpus)
 
     def run(self) -> None:
         self._folder.claim()
         with contextlib.closing(self._provisions):
-            result = self._blame_gpus(self._caught(self._prepare_and_run))
+            result = self._caught(self._prepare_and_run)
+            if gpus := self._gpus:
+                with contextlib.closing(gpus):
+                    result = gpus.judge(result, self._stopping.wanted_of_uploads)
             result = self._caught(lambda: self._deliver(result))
         result["message"] = self._output.masked(result["message"]) or self._output.loss
+        if self._started:
+            result["usage"] = self._usage()
         self._output.sync()
-        _conclude(self._folder, result)
+        faulty = result["outcome"] == "gpu_fault"
+        _conclude(self._folder, result, gpus.readings() if gpus and faulty else None)
+
+    def _usage(self) -> Usage:
+        return {
+            "memory": self._meter.memory,
+            "cpus": self._meter.cpus,
+            "gpu_memory": self._gpus.memory if self._gpus else None,
+            "gpus": self._gpus.utilisation if self._gpus else None,
+        }
 
     def _caught(self, work: Callable[[], Result]) -> Result:
         try:
@@ -96,20 +114,13 @@ class Supervisor:
             result = ending("lost", f"Its supervisor failed: {error!r}")
         return self._stopping.reason or result
 
-    def _blame_gpus(self, result: Result) -> Result:
-        # An engine refuses to start a container on a device that is gone.
-        suspect = (
-            result["outcome"] in ("failed", "setup_failed") and "transfer_failed" not in result
-        )
-        if self._order["gpus"] and suspect:
-            with contextlib.suppress(OSError):  # No memory to fork with says nothing about them.
-                if fault := gpus.fault_among(self._order["gpus"]):
-                    return ending("gpu_fault", fault, result["exit_code"])
-        return result
-
     def _prepare_and_run(self) -> Result:
         if stopped := self._prepare():
             return stopped
+        if self._gpus:
+            if refusal := self._gpus.admit(self._stopping.wanted):
+                return refusal
+            self._provisions.setting.gpus = self._gpus.grant()
         try:
             self._provisions.begin_upkeep()
             result = self._run_steps()
@@ -141,7 +152,7 @@ class Supervisor:
 
     def _deliver(self, result: Result) -> Result:
         if not (errand := self._provisions.delivery(result)):
-            return result
+            return {**result, "digest": outputs.NO_FILES}
         self._beat()
         if not (stopped := self._attend(errand, self._stopping.wanted_of_uploads)):
             delivered: Result = errand.outcome()
@@ -189,8 +200,9 @@ class Supervisor:
         return runners.ContainerRunner(*given, self._engine, name)
 
     def _run_step(self, runner: Runner) -> Result:
-        if command := runner.preparation():
-            self._create(command)
+        container = self._create(command) if (command := runner.preparation()) else None
+        if container and self._gpus:
+            self._gpus.note_container(container)
         if stopped := self._stopping.wanted():
             return stopped
         if not self._started:
@@ -200,8 +212,9 @@ class Supervisor:
             self._beat()
         oom_kills = processes.oom_kills()
         self._output.begin_step()
+        self._meter.begin(container, own_tree=not command)
         child = runner.start()
-        self._watch(child, self._output.write, self._signaller(runner), runner.lingers)
+        self._vigil.watch(child, self._output.write, self._signaller(runner), runner.lingers)
         self._output.end_step()
         code, out_of_memory = runner.exit_status(child.returncode, self._output.complaint())
         if self._stopping.reason:
@@ -227,61 +240,23 @@ class Supervisor:
 
         return send
 
-    def _create(self, command: list[str]) -> None:
-        said = bytearray()
+    def _create(self, command: list[str]) -> str | None:
+        """Returns the container's id."""
+        said = {"stdout": b"", "stderr": b""}
 
         def keep(stream: str, data: bytes) -> None:
-            if stream == "stderr":
-                said[:] = (said + data)[-8192:]
+            said[stream] = (said[stream] + data)[-8192:]
 
+        self._meter.begin(None)
         child = processes.spawn(command, self._folder.path)
         give_up = time.monotonic() + _CREATE_LIMIT
-        self._watch(child, keep, lambda _: child.kill(), lambda: False, give_up)
+        self._vigil.watch(child, keep, lambda _: child.kill(), lambda: False, give_up)
         if child.returncode and not self._stopping.reason:
             late = time.monotonic() > give_up
-            why = f"it took over {_CREATE_LIMIT:g} s" if late else last_words(bytes(said))
+            why = f"it took over {_CREATE_LIMIT:g} s" if late else last_words(said["stderr"])
             raise SetupFailed(f"{self._order['engine']} could not create the container: {why}")
-
-    def _watch(
-        self,
-        child: subprocess.Popen[bytes],
-        sink: Callable[[str, bytes], None],
-        send: Callable[[int], object],
-        lingers: Callable[[], bool],
-        kill_at: float = NEVER,
-    ) -> None:
-        """Passes on the child's output until it ends, stopping it when that is wanted."""
-        assert child.stdout and child.stderr
-        pipes = {child.stdout.fileno(): "stdout", child.stderr.fileno(): "stderr"}
-        self._folder.note("process.json", [child.pid, processes.birth(child.pid)])
-        stopping = warned = False
-        # When it is being stopped, all of its processes get the grace, not just the first.
-        while child.poll() is None or (stopping and time.monotonic() < kill_at and lingers()):
-            if not stopping and self._stopping.wanted():
-                stopping, kill_at = True, time.monotonic() + self._order["stop_grace"]
-            if stopping:
-                kill_at = min(kill_at, self._stopping.end_of_notice())
-            if stopping and not warned:
-                warned = bool(send(signal.SIGTERM))
-            if time.monotonic() >= kill_at:
-                send(signal.SIGKILL)
-            wait = min(_CHECK_INTERVAL, max(0, self._stopping.deadline - time.monotonic()))
-            watched = [*pipes, self._child_ended, *([] if stopping else [self._stopping.control])]
-            readable = processes.readable(watched, _STOPPING_INTERVAL if stopping else wait)
-            if self._child_ended in readable:
-                os.read(self._child_ended, 4096)
-                processes.reap_all_but(child.pid)
-            for pipe in [pipe for pipe in readable if pipe in pipes]:
-                if data := os.read(pipe, 2**16):
-                    sink(pipes[pipe], data)
-                else:
-                    del pipes[pipe]
-            if not self._folder.has("claimed"):
-                kill_at = 0  # Its directory was removed: nobody wants it any more.
-        # One read empties a pipe. Waiting for its end would wait for processes left behind.
-        for pipe in processes.readable(pipes, 0):
-            if data := os.read(pipe, 2**20):
-                sink(pipes[pipe], data)
+        found = re.search(rb"\b[0-9a-f]{64}\b", said["stdout"])
+        return found[0].decode() if found else None
 
     def _beat(self) -> None:
         with contextlib.suppress(BlockingIOError):  # Full: there is news enough waiting.

@@ -1,0 +1,116 @@
+"""Reads AMD GPUs from sysfs: KFD's topology, and amdgpu's files beside each render node."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from .boards import Board, Device, system_path
+
+_KFD = "/sys/class/kfd/kfd"
+_FRAME_BUFFER_HEAPS = (1, 2)
+
+
+def has_driver() -> bool:
+    return system_path(f"{_KFD}/topology/nodes").is_dir()
+
+
+def read_boards() -> list[Board]:
+    """In the order in which ROCm numbers them."""
+    nodes = sorted(system_path(f"{_KFD}/topology/nodes").glob("[0-9]*"), key=lambda n: int(n.name))
+    # CPUs are nodes too. One that a device cgroup denies us cannot be read, and is left out.
+    gpus = [(n, facts) for n in nodes if (facts := _properties(n)).get("simd_count")]
+    serials = [facts.get("unique_id", 0) for _, facts in gpus]
+    boards, usable = [], 0
+    for index, (node, facts) in enumerate(gpus):
+        device = _read_device(node, facts)
+        serial = serials[index]
+        if serial and serials.count(serial) == 1:
+            device.uuid = device.selector = f"GPU-{serial:016x}"
+        else:
+            device.uuid, device.selector = _made_up_id(facts), str(usable)
+        boards.append(board := Board("rocm", index, device.uuid, [device]))
+        _check(board, device, _files(facts))
+        usable += _is_usable(device.nodes[-1])  # ROCm does not count the others.
+    return boards
+
+
+def _made_up_id(facts: dict[str, int]) -> str:
+    """For a card with no serial, or one partition of a card. No other machine may have the same."""
+    machine = facts.get("unique_id") or _text(Path("/etc/machine-id")) or os.uname().nodename
+    place = f"{machine} {facts.get('domain')} {facts.get('location_id')}"
+    if facts.get("unique_id"):  # Some kernels give all partitions one location.
+        place += f" {facts.get('drm_render_minor')}"
+    return f"AMD-{hashlib.sha256(place.encode()).hexdigest()[:16]}"
+
+
+def _read_device(node: Path, facts: dict[str, int]) -> Device:
+    files, device = _files(facts), Device("", "rocm")
+    if version := facts.get("gfx_target_version"):
+        device.target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    device.model = _text(files / "product_name") or device.target or _text(node / "name") or None
+    banks = map(_properties, node.glob("mem_banks/*"))
+    sizes = [b.get("size_in_bytes", 0) for b in banks if b.get("heap_type") in _FRAME_BUFFER_HEAPS]
+    device.memory = sum(sizes) or _number(files / "mem_info_vram_total")
+    device.memory_used = _number(files / "mem_info_vram_used")
+    if (percent := _number(files / "gpu_busy_percent")) is not None and percent <= 100:
+        device.utilisation = percent / 100
+    device.nodes = ["/dev/kfd", f"/dev/dri/renderD{facts.get('drm_render_minor')}"]
+    device.processes = _processes(_text(node / "gpu_id"))
+    return device
+
+
+def _check(board: Board, device: Device, files: Path) -> None:
+    if not files.exists():
+        board.condemn("it is gone from the bus", True)
+    for counts in sorted(files.glob("ras/*_err_count")):
+        if found := re.search(r"^ue: ([1-9]\d*)", _text(counts), re.M):
+            block = counts.name.removesuffix("_err_count")
+            board.condemn(f"uncorrectable errors in its {block} block: {found[1]}", True)
+    for node in device.nodes:
+        if not system_path(node).exists():
+            board.condemn(f"{node} is missing", False)
+        elif not _is_usable(node):
+            board.condemn(f"{node} may not be opened; add the worker's user to its group", False)
+
+
+def _processes(gpu_id: str) -> list[tuple[int, int | None]] | None:
+    """Every ROCm process opens every GPU, but has queues only on those that it computes on."""
+    if not (listing := system_path(f"{_KFD}/proc")).is_dir():
+        return None
+    found = []
+    for process in listing.glob("[0-9]*"):
+        try:
+            queues = os.listdir(process / "queues")
+        except OSError:  # It has just ended.
+            continue
+        if any(_text(process / "queues" / queue / "gpuid") == gpu_id for queue in queues):
+            found.append((int(process.name), _number(process / f"vram_{gpu_id}")))
+    return found
+
+
+def _is_usable(node: str) -> bool:
+    return os.access(system_path(node), os.R_OK | os.W_OK)
+
+
+def _files(facts: dict[str, int]) -> Path:
+    return system_path(f"/sys/class/drm/renderD{facts.get('drm_render_minor')}/device")
+
+
+def _properties(directory: Path) -> dict[str, int]:
+    pairs = re.findall(r"^(\w+) (\d+)$", _text(directory / "properties"), re.M)
+    return {name: int(value) for name, value in pairs}
+
+
+def _number(file: Path) -> int | None:
+    return int(text) if (text := _text(file)).isdigit() else None
+
+
+def _text(file: Path) -> str:
+    """Empty where the card lacks the file, or refuses it, as while it is being reset."""
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,69 @@
+"""Checks that CUDA starts, which it may not do on devices that NVML finds healthy."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .boards import Device
+from .processes import ChildFailed
+
+# On NVSwitch machines CUDA gives this until the fabric manager has finished starting.
+_SYSTEM_NOT_READY = 802
+# Out of memory, and devices unavailable, as in exclusive mode: the doing of other processes.
+_ERRORS_OF_A_BUSY_MACHINE = (2, 46)
+
+Apart = Callable[[Callable[[], Any]], Any]
+"""Makes a call in a child process."""
+
+
+def is_slice(uuid: str) -> bool:
+    return uuid.startswith("MIG-")
+
+
+def check(devices: Sequence[Device], apart: Apart, limit: float, busy: bool) -> None:
+    """Gives a fault to those on which it does not."""
+    groups: dict[str, list[Device]] = {}
+    for device in devices:
+        if device.stack == "cuda" and not device.fault:
+            groups.setdefault(device.board if is_slice(device.uuid) else "", []).append(device)
+    deadline = time.monotonic() + limit
+    for sliced, group in groups.items():
+        # A process sees one slice, and beside it no other device. One stands for its board.
+        uuids = [device.uuid for device in (group[:1] if sliced else group)]
+        fault = _fault(uuids, apart, deadline, busy)
+        for device in group:
+            device.fault = fault
+
+
+def _fault(uuids: list[str], apart: Apart, deadline: float, busy: bool) -> str | None:
+    while True:
+        try:
+            # A failed cuInit stays failed for the life of its process, so each try gets a new one.
+            call, code, count = apart(lambda: _start(uuids))
+        except ChildFailed as error:
+            return f"CUDA does not start: {error}"
+        if code != _SYSTEM_NOT_READY or time.monotonic() + 1 > deadline:
+            break
+        time.sleep(1)
+    if busy and code in _ERRORS_OF_A_BUSY_MACHINE:
+        return None
+    if code:
+        return f"CUDA does not start: {call} gives error {code}"
+    if count < len(uuids):
+        return f"CUDA sees {count} of the {len(uuids)} GPUs that NVML does"
+    return None
+
+
+def _start(uuids: Sequence[str]) -> tuple[str, int, int]:
+    """The last call made, its error code, and the number of devices."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
+    cuda = ctypes.CDLL("libcuda.so.1")
+    if code := cuda.cuInit(0):
+        return "cuInit", code, 0
+    count = ctypes.c_int()
+    code = cuda.cuDeviceGetCount(ctypes.byref(count))
+    return "cuDeviceGetCount", code, count.value

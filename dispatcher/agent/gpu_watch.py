@@ -1,0 +1,165 @@
+"""A supervisor's checks of its attempt's GPUs: before it starts, while it runs, and at its end."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import cuda, gpus, monitor, nvidia, processes, tenants
+from .boards import PLACEHOLDER, Device
+from .folder import Folder
+from .grants import Grant
+from .monitor import Line, Survey
+from .protocol import GpuReading, Order, Result
+from .stopping import ending
+
+LINGER_LIMIT = 5.0
+"""For the driver to let go of a process that has ended, as the last attempt's may just have."""
+_STEP = 0.1
+
+
+class _Stopped(Exception):
+    pass
+
+
+class GpuWatch:
+    def __init__(self, folder: Folder, order: Order) -> None:
+        self._folder = folder
+        self._stack = order.get("gpu_stack", "cuda")
+        self._uuids = order["gpus"]
+        self._own = [Device(uuid, self._stack) for uuid in self._uuids]
+        self._line = Line(folder.home)
+        self._began: float | None = None
+        self.memory: int | None = None
+        self.utilisation: float | None = None
+        """These two are the most that it has used."""
+
+    @property
+    def descriptors(self) -> list[int]:
+        return self._line.descriptors
+
+    def readings(self) -> list[GpuReading]:
+        return [device.reading() for device in self._own]
+
+    def grant(self) -> Grant:
+        return Grant(self._stack, self._own)
+
+    def admit(self, stop_wanted: Callable[[], Result | None]) -> Result | None:
+        """Why it must not start, if it must not."""
+        heed = _heeding(stop_wanted)
+        with contextlib.suppress(_Stopped):
+            if self._start_driver(heed):
+                self._look_now(heed)
+            give_up = time.monotonic() + LINGER_LIMIT
+            while not self._fault() and self._may_clear() and time.monotonic() < give_up:
+                time.sleep(_STEP)
+                self._look_now(heed)
+        if refusal := stop_wanted() or self._fault():
+            return refusal
+        if taken := next((device for device in self._own if device.busy), None):
+            return ending("gpu_fault", f"{taken.uuid} is in use by {taken.busy}, which is not ours")
+        tenants.register(self._folder, self._uuids)
+        self._began = time.monotonic()
+        return None
+
+    def note_container(self, id: str) -> None:
+        tenants.register(self._folder, self._uuids, [id])
+
+    def glance(self) -> Result | None:
+        """While it runs: the fault that must stop it. The first that is seen stands."""
+        if (survey := self._line.take()) and not self._fault():
+            self._accept(survey)
+            self._note_use()
+        return self._fault()
+
+    def judge(self, result: Result, stop_wanted: Callable[[], Result | None]) -> Result:
+        """Neither a success nor a failure is the job's own if a device broke under it."""
+        if self._began is None or result["outcome"] in ("cancelled", "preempted", "gpu_fault"):
+            return result
+        heed = _heeding(stop_wanted)
+        # A job that succeeded had its driver, whether or not a new process would get one.
+        suspect = result["outcome"] in ("failed", "setup_failed")
+        try:
+            if not self._fault() and (not suspect or self._start_driver(heed)):
+                self._look_now(heed)
+            if suspect and not self._fault():
+                with contextlib.suppress(OSError):
+                    cuda.check(self._own, lambda c: self._apart(c, heed), gpus.TIME_LIMIT, True)
+        except _Stopped:
+            return {**(stop_wanted() or result), "exit_code": result["exit_code"]}
+        return {**fault, "exit_code": result["exit_code"]} if (fault := self._fault()) else result
+
+    def close(self) -> None:
+        self._line.close()
+
+    def _fault(self) -> Result | None:
+        faults = dict.fromkeys(device.fault for device in self._own if device.fault)
+        return ending("gpu_fault", "; ".join(faults)) if faults else None
+
+    def _may_clear(self) -> bool:
+        pids = [pid for device in self._own if device.busy for pid, _ in device.processes or []]
+        return bool(pids) and not all(map(tenants.is_plainly_there, pids))
+
+    def _apart(self, call: Callable[[], Any], heed: Callable[[], None]) -> Any:
+        return gpus.apart(call, self._folder.home, gpus.TIME_LIMIT, heed)
+
+    def _start_driver(self, heed: Callable[[], None]) -> bool:
+        """In a new process, as the job would: the monitor keeps a library that an upgrade broke."""
+        fault = None
+        try:
+            if self._stack == "cuda":
+                fault = self._apart(_why_nvml_does_not_start, heed)
+        except processes.ChildFailed as error:
+            fault = f"NVML failed: {error}"
+        except OSError:  # No memory to fork with says nothing about the devices.
+            pass
+        if fault:
+            self._accept(Survey([], fault))
+        return not fault
+
+    def _look_now(self, heed: Callable[[], None]) -> None:
+        self._line.ask()
+        while not (survey := self._line.take()):
+            if not processes.readable(self.descriptors, _STEP):
+                heed()
+        self._accept(survey)
+
+    def _accept(self, survey: Survey) -> None:
+        seen = {device.uuid: device for device in survey.devices}
+        nameless = next((d.fault for d in survey.devices if d.uuid.startswith(PLACEHOLDER)), None)
+        lack = nameless or "its driver does not list it"
+        self._own = [
+            seen.get(id) or Device(id, self._stack, fault=survey.fault or f"{id} is gone: {lack}")
+            for id in self._uuids
+        ]
+
+    def _note_use(self) -> None:
+        """Nothing, at a first look, says only that the job has not got going."""
+        settled = time.monotonic() - (self._began or 0) >= monitor.INTERVAL
+        attempt = self._folder.attempt
+        shares = [s for device in self._own if (s := device.shares.get(attempt)) is not None]
+        if len(shares) == len(self._own) and (settled or any(shares)):
+            self.memory = max(self.memory or 0, sum(shares))
+        # A device tells only how busy it is in all, which is the attempt's if that is alone on it.
+        alone = [d for d in self._own if list(d.shares) == [attempt] and not d.busy]
+        rates = [device.utilisation for device in alone if device.utilisation is not None]
+        if len(rates) == len(self._own) and (settled or any(shares)):
+            self.utilisation = max(self.utilisation or 0, round(sum(rates), 2))
+
+
+def _heeding(stop_wanted: Callable[[], Result | None]) -> Callable[[], None]:
+    def heed() -> None:
+        if stop_wanted():
+            raise _Stopped
+
+    return heed
+
+
+def _why_nvml_does_not_start() -> str | None:
+    try:
+        nvidia.start()
+    except nvidia.DriverFailed as error:
+        return str(error)
+    return None

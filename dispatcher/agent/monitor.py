@@ -1,0 +1,174 @@
+"""The one process that watches a machine's GPUs, and the line to it that agent and supervisors use.
+
+Whoever needs it starts it, and it ends with its last line. It sends every survey down each line,
+so that nobody else ever waits inside a driver, and a full disk does not look like a hung GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import socket
+import time
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from . import gpus, nvidia, processes
+from .boards import Device
+
+INTERVAL = 2.0
+_RECONNECT_INTERVAL = 0.25
+_LONGEST_NAP = 5.0
+_LONGEST_SURVEY = 2**20
+_QUIT = b"quit"
+_NAME = f"monitor-{zlib.crc32(os.fsencode(__file__)):08x}"
+"""Each release has its own, since supervisors of the last one may still run."""
+
+
+class Survey(NamedTuple):
+    devices: list[Device]
+    fault: str | None
+    """Why some are not listed."""
+
+
+class Line:
+    """Nothing here blocks."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._socket: socket.socket | None = None
+        self._serial = 0
+        self._silence = 0.0
+        """Only time in which we listened counts, and not, say, that of a long download."""
+        self._listened = time.monotonic()
+        self._connect_at = 0.0
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._socket.fileno()] if self._socket else []
+
+    def ask(self) -> None:
+        """Calls for a survey at once. `take` gives none that began before this."""
+        self._serial += 1
+        self._send(str(self._serial).encode())
+
+    def restart_monitor(self) -> None:
+        self._send(_QUIT)
+        self.close()
+        self._silence = 0
+
+    def take(self) -> Survey | None:
+        """The newest survey, if one has come; or one of no devices, after too long a silence."""
+        now = time.monotonic()
+        self._silence += now - self._listened if now - self._listened < _LONGEST_NAP else 0
+        self._listened = now
+        if not self._socket and now >= self._connect_at:
+            self._connect_at = now + _RECONNECT_INTERVAL
+            with contextlib.suppress(OSError):  # It is just starting, ending or stuck.
+                self._connect()
+        newest = None
+        while self._socket and processes.readable(self.descriptors, 0):
+            if data := _receive(self._socket, _LONGEST_SURVEY):
+                newest, self._silence = json.loads(data), 0
+            else:
+                self.close()
+                self._connect_at = now + INTERVAL  # It may fail each time.
+        if newest and newest["serial"] == self._serial:
+            return Survey([Device(**device) for device in newest["devices"]], newest["fault"])
+        if newest:
+            self._send(str(self._serial).encode())
+        elif self._silence > gpus.TIME_LIMIT:
+            return Survey([], f"The GPU driver gave no answer within {gpus.TIME_LIMIT:g} s")
+        return None
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+
+    def _send(self, data: bytes) -> None:
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.send(data)
+
+    def _connect(self) -> None:
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, directory := os.open(self._home, os.O_RDONLY))
+            address = f"/proc/self/fd/{directory}/{_NAME}"  # The home's own may be too long.
+            lock = os.open(f"{address}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            undo.callback(os.close, lock)
+            line, listener = _new_socket(), None
+            # A monitor that is stuck in the kernel keeps the lock, and so gets no company.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                Path(address).unlink(missing_ok=True)
+                (listener := undo.enter_context(_new_socket())).bind(address)
+                listener.listen(1024)
+            if line.connect_ex(address):
+                return line.close()
+            self._socket = line
+            self._send(str(self._serial).encode())
+            if listener:
+                processes.detach(lambda: _serve(self._home, listener), [lock, listener.fileno()])
+            return None
+
+
+def _new_socket() -> socket.socket:
+    made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    made.setblocking(False)
+    return made
+
+
+def _receive(line: socket.socket, size: int) -> bytes:
+    try:
+        return line.recv(size)
+    except ConnectionError:
+        return b""
+
+
+def _serve(home: Path, listener: socket.socket) -> None:
+    # Left to its default, the alarm ends this process even inside a call that never returns.
+    signal.setitimer(signal.ITIMER_REAL, gpus.TIME_LIMIT)
+    surveyor = gpus.Surveyor(home, nvidia.Xids())
+    serials: dict[socket.socket, int] = {}
+    while _hear(listener, serials):
+        signal.setitimer(signal.ITIMER_REAL, gpus.TIME_LIMIT)
+        devices, fault = surveyor.look()
+        survey = {"devices": list(map(asdict, devices)), "fault": fault}
+        for line, serial in serials.items():
+            with contextlib.suppress(OSError):  # One that does not keep up gets a later survey.
+                line.send(json.dumps({**survey, "serial": serial}).encode())
+        if fault:
+            return  # Only a new process can load a library that has been mended.
+        signal.setitimer(signal.ITIMER_REAL, gpus.TIME_LIMIT + INTERVAL)
+        processes.readable([listener.fileno(), *(line.fileno() for line in serials)], INTERVAL)
+    surveyor.note_xids()
+
+
+def _hear(listener: socket.socket, serials: dict[socket.socket, int]) -> bool:
+    """Takes new lines, and what each has asked. False if it is time to end."""
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            line = listener.accept()[0]
+            line.setblocking(False)
+            serials[line] = -1
+    for line in list(serials):
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                try:
+                    data = line.recv(64)
+                except ConnectionResetError:  # It left surveys unread; its last words follow.
+                    continue
+                if data == _QUIT:
+                    return False
+                if not data:
+                    break
+                serials[line] = int(data)
+            del serials[line]
+            line.close()
+    return bool(serials)

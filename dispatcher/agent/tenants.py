@@ -1,0 +1,97 @@
+"""Tells whose the processes on each GPU are: one of our attempts', or someone else's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from . import processes
+from .boards import Device
+from .folder import Folder, read_file
+
+_HOSTS_PID_NAMESPACE = "pid:[4026531836]"
+"""The kernel gives the first one this fixed number. Drivers tell the pids that it has."""
+_MPS_SERVER = "nvidia-cuda-mps"
+_EXITING = 0x4
+
+
+class Tenant(NamedTuple):
+    attempt: str
+    supervisor: int
+    gpus: list[str]
+    containers: list[str]
+
+
+def register(folder: Folder, gpus: Sequence[str], containers: Sequence[str] = ()) -> None:
+    """By a supervisor, before anything of its attempt can reach a device."""
+    pid = os.getpid()
+    folder.note("tenant.json", [pid, processes.birth(pid), list(gpus), list(containers)])
+
+
+def attribute(devices: Sequence[Device], home: Path | None) -> None:
+    """Fills in `busy` and `shares`."""
+    tenants = list(_tenants(home.parent)) if home and devices else []
+    for device in devices:
+        holders = [tenant.attempt for tenant in tenants if device.uuid in tenant.gpus]
+        device.shares = dict.fromkeys(holders, None if device.processes is None else 0)
+        for pid, memory in device.processes or []:
+            if processes.name(pid) == _MPS_SERVER:
+                device.shares = dict.fromkeys(holders)  # It may hold their memory for them.
+            elif owner := _owner(pid, tenants):
+                _charge(device, [owner], memory)
+            elif holders and not is_plainly_there(pid):
+                _charge(device, holders, memory if len(holders) == 1 else None)
+            else:
+                device.busy = device.busy or f"process {pid}"
+
+
+def is_plainly_there(pid: int) -> bool:
+    """False for a process that we cannot see, or that is on its way out."""
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self/ns/pid") == _HOSTS_PID_NAMESPACE:
+            return bool((stat := processes.stat(pid)) and not int(stat[6]) & _EXITING)
+    return False
+
+
+def _charge(device: Device, attempts: list[str], memory: int | None) -> None:
+    for attempt in attempts:
+        if (so_far := device.shares.get(attempt)) is not None:
+            device.shares[attempt] = None if memory is None else so_far + memory
+
+
+def _tenants(base: Path) -> Iterable[Tenant]:
+    """The attempts of every store that still run."""
+    with contextlib.suppress(OSError):
+        for home in base.iterdir():
+            with contextlib.suppress(OSError):
+                for folder in map(Folder, (home / "attempts").iterdir()):
+                    if not (record := folder.read("tenant.json")):
+                        continue
+                    pid, birth, gpus, containers = record
+                    if processes.birth(pid) == birth and not folder.has("result.json"):
+                        yield Tenant(folder.attempt, pid, gpus, containers)
+
+
+def _owner(pid: int, tenants: Sequence[Tenant]) -> str | None:
+    """A container's id is in its cgroups' names, and among the arguments of its shim or conmon."""
+    marks = _read(f"/proc/{pid}/cgroup")
+    line: list[int] = []
+    while pid > 1 and pid not in line and (stat := processes.stat(pid)):
+        line.append(pid)
+        if processes.is_container_keeper(pid):
+            marks += _read(f"/proc/{pid}/cmdline")
+        pid = int(stat[1])
+    for tenant in tenants:
+        if tenant.supervisor in line or any(id.encode() in marks for id in tenant.containers):
+            return tenant.attempt
+    return None
+
+
+def _read(path: str) -> bytes:
+    try:
+        return read_file(path)
+    except OSError:
+        return b""

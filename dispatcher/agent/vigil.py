@@ -1,0 +1,82 @@
+"""A supervisor's loop while a child of its runs: output, samples, GPU faults and stopping."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+
+from . import processes
+from .folder import Folder
+from .gpu_watch import GpuWatch
+from .stopping import NEVER, Stopping
+from .usage import Meter
+
+_CHECK_INTERVAL = 1.0
+_STOPPING_INTERVAL = 0.05
+
+
+class Vigil:
+    def __init__(
+        self,
+        folder: Folder,
+        stopping: Stopping,
+        child_ended: int,
+        meter: Meter,
+        gpus: GpuWatch | None,
+    ) -> None:
+        self._folder = folder
+        self._stopping = stopping
+        self._child_ended = child_ended
+        self._meter = meter
+        self._gpus = gpus
+
+    def watch(
+        self,
+        child: subprocess.Popen[bytes],
+        sink: Callable[[str, bytes], None],
+        send: Callable[[int], object],
+        lingers: Callable[[], bool],
+        kill_at: float = NEVER,
+    ) -> None:
+        """Passes on the child's output until it ends, stopping it when that is wanted."""
+        assert child.stdout and child.stderr
+        pipes = {child.stdout.fileno(): "stdout", child.stderr.fileno(): "stderr"}
+        self._folder.note("process.json", [child.pid, processes.birth(child.pid)])
+        stopping = warned = False
+        # When it is being stopped, all of its processes get the grace, not just the first.
+        while not self._meter.has_ended(child) or (
+            stopping and time.monotonic() < kill_at and lingers()
+        ):
+            self._meter.sample()
+            if self._gpus and (fault := self._gpus.glance()):
+                self._stopping.reason = self._stopping.reason or fault
+            if not stopping and self._stopping.wanted():
+                stopping, kill_at = True, time.monotonic() + self._stopping.grace()
+            if stopping:
+                kill_at = min(kill_at, self._stopping.end_of_notice())
+            if stopping and not warned:
+                warned = bool(send(signal.SIGTERM))
+            if time.monotonic() >= kill_at:
+                send(signal.SIGKILL)
+            wake_at = min(self._stopping.deadline, self._meter.due)
+            wait = min(_CHECK_INTERVAL, max(0, wake_at - time.monotonic()))
+            watched = [*pipes, self._child_ended, *([] if stopping else [self._stopping.control])]
+            watched += self._gpus.descriptors if self._gpus else []
+            readable = processes.readable(watched, _STOPPING_INTERVAL if stopping else wait)
+            if self._child_ended in readable:
+                os.read(self._child_ended, 4096)
+                processes.reap_all_but(child.pid)
+            for pipe in [pipe for pipe in readable if pipe in pipes]:
+                if data := os.read(pipe, 2**16):
+                    sink(pipes[pipe], data)
+                else:
+                    del pipes[pipe]
+            if not self._folder.has("claimed"):
+                kill_at = 0  # Its directory was removed: nobody wants it any more.
+        # One read empties a pipe. Waiting for its end would wait for processes left behind.
+        for pipe in processes.readable(pipes, 0):
+            if data := os.read(pipe, 2**20):
+                sink(pipes[pipe], data)
