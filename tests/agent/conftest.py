@@ -1,6 +1,7 @@
 import base64
 import functools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -79,6 +80,16 @@ class Agent:
         while (message := self.receive())["op"] != op:
             pass
         return message
+
+    def measure(self, retest=False):
+        self.send("measure", engine_wait=0, retest=retest)
+        return self.next("measured")["machine"]
+
+    def gpus_once(self, condition):
+        """The first readings from now on of which it holds."""
+        while not condition(readings := self.next("gpus")["gpus"]):
+            pass
+        return readings
 
     def line(self):
         """Waits for a first whole line on stdout."""
@@ -171,6 +182,19 @@ def connect(tmp_path, request):
         agent.process.kill()
         agent.process.communicate()
     shutil.rmtree(tmp_path / "agent", ignore_errors=True)
+
+
+@pytest.fixture
+def watchful(connect):
+    """Makes agents that look at their GPUs often, and are quick to measure: they find no engine."""
+
+    def new_agent(epoch=1, engines=False, **tuned):
+        quick = {"monitor.INTERVAL": 0.03, "gpu_reports.INTERVAL": 0.1, "usage.SHORTEST_SPAN": 0.2}
+        quick |= {"tenants._HOSTS_PID_NAMESPACE": os.readlink("/proc/self/ns/pid")}
+        launcher = () if engines else ("env", "PATH=/nonexistent")
+        return connect(epoch, launcher, tuned=quick | tuned)
+
+    return new_agent
 
 
 @pytest.fixture

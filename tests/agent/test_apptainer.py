@@ -74,13 +74,14 @@ def test_a_variable_that_it_cannot_set_is_a_setup_failure(new_agent, name, value
     assert name in result["message"]
 
 
-def test_a_job_starts_in_its_images_workdir_and_is_told_of_its_own_gpus_only(new_agent):
+def test_a_job_starts_in_its_images_workdir_and_is_told_of_its_own_gpus_only(nvidia, new_agent):
+    uuids = nvidia.install(2)
     agent = new_agent()
     step = shell("echo $PWD $CUDA_VISIBLE_DEVICES.", ENTRYPOINT_IMAGE)
     assert agent.run(step, engine="apptainer")["stdout"] == "/bin .\n"
     step["env"] = {"CUDA_VISIBLE_DEVICES": "5"}
-    given = agent.run(step, attempt="a-2", engine="apptainer", gpus=["GPU-a", "GPU-b"])
-    assert given["stdout"] == "/bin GPU-a,GPU-b.\n"
+    given = agent.run(step, attempt="a-2", engine="apptainer", gpus=uuids)
+    assert given["stdout"] == f"/bin {','.join(uuids)}.\n"
 
 
 def test_attempts_that_start_together_share_one_pull(new_agent, monkeypatch, tmp_path, apptainer):

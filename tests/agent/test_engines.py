@@ -128,8 +128,8 @@ def test_a_missing_image_is_a_setup_failure_that_names_it(run):
 
 
 @only("docker", "podman")
-def test_a_container_has_its_own_gpus_and_no_others(run, attachable):
-    attachable(gpus := sorted(f"GPU-{uuid.uuid4()}" for _ in range(3)))
+def test_a_container_has_its_own_gpus_and_no_others(nvidia, run, attachable):
+    attachable(gpus := sorted(nvidia.install(3)))
     assert run(shell("ls /gpus", ENTRYPOINT_IMAGE), gpus=gpus[1:])["stdout"].split() == gpus[1:]
     none = run(shell("ls /gpus; echo $NVIDIA_VISIBLE_DEVICES", ENTRYPOINT_IMAGE))
     assert none["stdout"] == "void\n"

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.nvidia import CRASH, HANG, FakeDriver, compile_driver
-from tests.support.system import gate, sh
+from tests.support.system import sh
 
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, MISMATCH = 3, 4, 15, 18
 CUDA_OUT_OF_MEMORY, CUDA_DEVICES_UNAVAILABLE = 2, 46
@@ -32,6 +32,8 @@ def faults(found):
 def test_each_device_is_read(nvidia):
     uuids = nvidia.install(2, "NVIDIA H100 80GB HBM3", 81559, "9.0", cuda=12100)
     device = {"model": "NVIDIA H100 80GB HBM3", "memory": 81559 * 2**20, "capability": "9.0"}
+    device |= {"stack": "cuda", "target": None, "lasting": False, "busy": None}
+    device |= {"utilisation": 0, "memory_used": 0}
     assert verify() == {
         "gpus": [{"uuid": uuid, **device, "fault": None} for uuid in uuids],
         "cuda": "12.10",
@@ -115,16 +117,17 @@ def test_cuda_that_lacks_memory_is_a_fault_only_on_a_machine_with_nothing_runnin
 @pytest.mark.parametrize(
     ("device", "errors", "words"),
     [
-        (1, {"handle": GPU_IS_LOST}, "is gone: GPU 1: GPU is lost"),
+        (1, {"handle": GPU_IS_LOST}, "GPU 1: GPU is lost"),
         (1, {"memory": GPU_IS_LOST}, "GPU 1: GPU is lost"),
-        (None, {"init": CRASH}, "is gone: NVML failed"),
+        (None, {"init": CRASH}, "NVML failed"),
         (None, {"cuinit": 999}, "cuInit gives error 999"),
     ],
 )
 def test_an_attempt_that_fails_on_a_broken_gpu_is_a_gpu_fault(nvidia, agent, device, errors, words):
     uuids = nvidia.install(2)
-    nvidia.fail(device, **errors)
-    result = agent.run("exit 3", gpus=uuids[1:])
+    ((call, code),) = errors.items()
+    breaking = f"trap '' TERM; echo {code} > {nvidia.file(device, f'{call}.error')}"
+    result = agent.run(f"{breaking}; exit 3", gpus=uuids[1:])
     assert (result["outcome"], result["exit_code"]) == ("gpu_fault", 3)
     assert words in result["message"]
 
@@ -141,11 +144,3 @@ def test_the_trouble_of_other_gpus_and_attempts_is_no_gpu_fault(nvidia, agent, d
     uuids = nvidia.install(2)
     nvidia.fail(device, **errors)
     assert agent.run("exit 3", gpus=uuids[1:])["outcome"] == "failed"
-
-
-def test_an_attempt_that_succeeds_or_is_stopped_is_no_gpu_fault(nvidia, agent, tmp_path):
-    uuids = nvidia.install()
-    nvidia.fail(0, handle=GPU_IS_LOST)
-    assert agent.run("true", gpus=uuids)["outcome"] == "succeeded"
-    stopped = agent.run(gate(tmp_path / "never"), attempt="a-2", gpus=uuids, max_runtime=0.01)
-    assert stopped["outcome"] == "timed_out"

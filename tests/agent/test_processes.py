@@ -23,13 +23,15 @@ def test_a_large_binary_log_arrives_whole(agent, tmp_path):
     assert agent.logs == {"stdout": data, "stderr": data}
 
 
-def test_a_process_sees_its_own_environment_and_nothing_of_the_agents(connect, monkeypatch):
+def test_a_process_sees_its_own_environment_and_nothing_of_the_agents(nvidia, connect, monkeypatch):
+    uuids = nvidia.install(2)
     monkeypatch.setenv("AGENTS_SECRET", "x")
     step = {"argv": ["env"], "env": {"A": "$HOME; `id`"}}
-    lines = connect().run(step, gpus=["GPU-a", "GPU-b"])["stdout"].splitlines()
+    lines = connect().run(step, gpus=uuids)["stdout"].splitlines()
     env = dict(line.split("=", 1) for line in lines)
-    assert env.keys() == {"A", "PATH", "HOME", "CUDA_VISIBLE_DEVICES"}
-    assert (env["A"], env["CUDA_VISIBLE_DEVICES"]) == ("$HOME; `id`", "GPU-a,GPU-b")
+    assert env.keys() == {"A", "PATH", "HOME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
+    assert (env["A"], env["CUDA_VISIBLE_DEVICES"]) == ("$HOME; `id`", ",".join(uuids))
+    assert env["ROCR_VISIBLE_DEVICES"] == ""
 
 
 def test_a_process_inherits_no_file_and_ignores_no_signal(agent):

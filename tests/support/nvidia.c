@@ -1,7 +1,8 @@
 /* Stands in for libnvidia-ml.so.1 and libcuda.so.1, beneath the real pynvml.
  *
  * Each answer is a file in the `answers` folder beside the library. A call fails with the code in
- * `NAME.error`, hangs if that is -1, and crashes if it is -2. Per device, NAME is `INDEX.NAME`.
+ * `NAME.error`, hangs if that is -1, and crashes if it is -2. Per device, NAME is `INDEX.NAME`;
+ * slice S of GPU G has the index 100 * (G + 1) + S. A handle is the index plus one.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -57,11 +58,90 @@ int nvmlDeviceGetMemoryInfo(long device, unsigned long long *total_free_used) {
     char text[32] = "0";
     int code = answer(device, "memory", text, sizeof text);
     total_free_used[0] = total_free_used[1] = strtoull(text, NULL, 10);
-    total_free_used[2] = 0;
+    total_free_used[2] = look_up(device, "used", "", text, sizeof text) ? strtoull(text, NULL, 10) : 0;
     return code;
 }
 
+static int figure(long device, const char *name, unsigned *value) {
+    char text[32] = "0";
+    int code = answer(device, name, text, sizeof text);
+    *value = atoi(text);
+    return code;
+}
+
+const char *nvmlErrorString(int code) { return "Some Error"; }
+int nvmlDeviceGetMinorNumber(long device, unsigned *minor) { return figure(device, "minor", minor); }
+int nvmlDeviceGetUtilizationRates(long device, unsigned *rates) { return figure(device, "utilisation", rates); }
+
+int nvmlDeviceGetTotalEccErrors(long device, int kind, int counter, unsigned long long *count) {
+    unsigned value;
+    int code = figure(device, kind != 1 ? "corrected" : counter ? "lifetime_ecc" : "ecc", &value);
+    *count = value;
+    return code;
+}
+
+/* `xids` has a line for each event so far, with a device's index and the Xid. */
+static char events[65536], registered[1024];
+static size_t taken;
+
+int nvmlEventSetCreate(long *set) {
+    *set = 1;
+    look_up(0, "xids", "", events, sizeof events);
+    taken = strlen(events);
+    return answer(0, "event_set", NULL, 0);
+}
+
+int nvmlDeviceRegisterEvents(long device, unsigned long long kinds, long set) {
+    int code = answer(device, "register", NULL, 0);
+    registered[device] = !code && kinds & 8;
+    return code;
+}
+
+int nvmlEventSetWait_v2(long set, long *event, unsigned wait) {
+    int code = answer(0, "xids", events, sizeof events), length;
+    long index;
+    while (!code && sscanf(events + taken, "%ld %ld%n", &index, &event[2], &length) == 2) {
+        taken += length;
+        event[0] = index + 1, event[1] = 8;
+        if (registered[index + 1]) return 0;
+    }
+    return code ? code : 10;
+}
+
 #ifndef OLD_DRIVER
+int nvmlDeviceGetGpuInstanceId(long device, unsigned *id) { return figure(device, "instance", id); }
+int nvmlDeviceGetComputeInstanceId(long device, unsigned *id) { return figure(device, "compute", id); }
+int nvmlDeviceGetMigMode(long device, unsigned *now, unsigned *next) { return figure(device, "mig", now); }
+
+int nvmlDeviceGetMaxMigDeviceCount(long device, unsigned *count) {
+    *count = 7;
+    return answer(device, "most_slices", NULL, 0);
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(long device, unsigned index, long *slice) {
+    char text[128];
+    *slice = 100 * device + index + 1;
+    return look_up(*slice, "uuid", "", text, sizeof text) ? answer(*slice, "handle", NULL, 0) : 6;
+}
+
+int nvmlDeviceGetRemappedRows(long device, unsigned *fixed, unsigned *unfixed, unsigned *pending, unsigned *failed) {
+    return figure(device, "remap_failed", failed);
+}
+
+/* `processes` has a line for each, with its pid and its memory. */
+struct process { unsigned pid; unsigned long long memory; unsigned instance, compute; };
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *count, struct process *list) {
+    char text[4096] = "", *next = text;
+    int code = answer(device, "processes", text, sizeof text), length;
+    unsigned found = 0, room = *count;
+    struct process one = {0};
+    for (; sscanf(next, "%u %llu%n", &one.pid, &one.memory, &length) == 2; next += length, found++)
+        if (found < room) list[found] = one;
+    *count = found;
+    return code ? code : found > room ? 7 : 0;
+}
+
 int nvmlDeviceGetCudaComputeCapability(long device, int *major, int *minor) {
     char text[32] = "0.0";
     int code = answer(device, "capability", text, sizeof text);
@@ -71,4 +151,10 @@ int nvmlDeviceGetCudaComputeCapability(long device, int *major, int *minor) {
 #endif
 
 int cuInit(unsigned flags) { return answer(0, "cuinit", NULL, 0); }
-int cuDeviceGetCount(int *count) { return number("cuda_count", count); }
+
+int cuDeviceGetCount(int *count) {
+    int code = number("cuda_count", count);
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && strstr(visible, "MIG-")) *count = 1;
+    return code;
+}

@@ -24,16 +24,33 @@ class FakeDriver:
         self.set(count=count, cuda_count=count, cuda=cuda, driver="550.54.15")
         for index, id in enumerate(uuids):
             self.set(index, uuid=id, model=model, memory=memory_mib * 2**20, capability=capability)
+            self.set(index, minor=index)
         return uuids
+
+    def slice(self, parent, count, memory_mib=4864):
+        """Turns on MIG, with which the parent refuses most queries. Returns the slices' UUIDs."""
+        uuids = [f"MIG-{uuid.uuid4()}" for _ in range(count)]
+        self.set(parent, mig=1)
+        self.fail(parent, memory=4, processes=4, utilisation=3, remap_failed=3)
+        for number, id in enumerate(uuids):
+            index = 100 * (parent + 1) + number
+            self.set(index, uuid=id, memory=memory_mib * 2**20, instance=7 + number)
+            self.fail(index, utilisation=2)
+        return uuids
+
+    def raise_xid(self, device, xid):
+        with self.file(None, "xids").open("a") as events:
+            events.write(f"{device} {xid}\n")
 
     def set(self, device=None, **answers):
         for name, value in answers.items():
-            self._file(device, name).write_text(str(value))
+            (draft := self.directory / "draft").write_text(str(value))
+            draft.replace(self.file(device, name))
 
     def fail(self, device=None, **codes):
         self.set(device, **{f"{name}.error": code for name, code in codes.items()})
 
-    def _file(self, device, name):
+    def file(self, device, name):
         return self.directory / "answers" / (name if device is None else f"{device}.{name}")
 
 

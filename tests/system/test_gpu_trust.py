@@ -1,0 +1,136 @@
+"""GPUs that break, from the driver's library to the daemon's verdict."""
+
+import os
+import subprocess
+
+import pytest
+
+import tests.support.lab
+from tests.support.machine import Machine
+from tests.support.nvidia import FakeDriver
+from tests.support.system import gate, until
+
+GPU_IS_LOST, MISMATCH = 15, 18
+SMALL = {"gpu": 1, "cpus": 0.1, "memory": "64MiB"}
+TELL = "echo $CUDA_VISIBLE_DEVICES"
+
+
+@pytest.fixture
+def serve_here(serve):
+    return lambda: serve(env=without_engines())
+
+
+def without_engines():
+    """Looking them over would take most of each measurement."""
+    return os.environ | {"PATH": "/nonexistent"}
+
+
+def submit(daemon, count, script=TELL):
+    return [daemon.submit(script, resources=SMALL) for _ in range(count)]
+
+
+def outcomes(daemon, job):
+    return [attempt["outcome"] for attempt in daemon.ended(job)["attempts"]]
+
+
+def devices_of(daemon, jobs):
+    """Those on which they succeeded."""
+    assert {daemon.ended(job)["state"] for job in jobs} == {"succeeded"}
+    return {daemon.client.logs(job).decode().strip() for job in jobs}
+
+
+def healthy(daemon):
+    workers = [worker for worker in daemon.client.workers() if worker["state"] == "ready"]
+    return [gpu["healthy"] for worker in workers for gpu in worker["gpus"]]
+
+
+def test_f1_jobs_leave_a_worker_whose_library_and_driver_differ(
+    lab, serve, nvidia_library, monkeypatch
+):
+    uuids = []
+
+    def with_a_gpu(home, *settings):
+        uuids.extend(FakeDriver(home / "nvidia", nvidia_library).install())
+        return Machine(home, *settings)
+
+    monkeypatch.setattr(tests.support.lab, "Machine", with_a_gpu)
+    daemon = serve(lab.config(lab.add_host(), lab.add_host()))
+    until(lambda: healthy(daemon) == [True, True])
+    a = uuids.index(*devices_of(daemon, submit(daemon, 1)))
+    lab.machines[a].sh(f"echo {MISMATCH} >/opt/nvidia/answers/init.error")
+
+    def five_jobs_run_on_b():
+        # They have no retry to lose: one that was charged would fail.
+        jobs = daemon.client.submit([{"command": ["sh", "-c", TELL], "resources": SMALL}] * 5).ids
+        assert devices_of(daemon, jobs) == {uuids[1 - a]}
+        until(lambda: "NVML error 18" in str(daemon.client.workers()))
+        return [outcome for job in jobs for outcome in outcomes(daemon, job)]
+
+    assert five_jobs_run_on_b().count("gpu_fault") == 1
+    daemon.stop()
+    daemon.start()
+    assert five_jobs_run_on_b() == ["succeeded"] * 5
+
+
+def test_f3_a_lost_gpu_costs_one_attempt_and_the_others_keep_working(nvidia, serve_here, tmp_path):
+    uuids, daemon = nvidia.install(4), serve_here()
+    jobs = submit(daemon, 4, f"{TELL}; {gate(tmp_path / 'go')}")
+    held = {daemon.printed(job, "GPU-").strip(): job for job in jobs}
+    nvidia.fail(2, handle=GPU_IS_LOST)
+    until(lambda: daemon.client.job(held[uuids[2]])["attempts"][0]["outcome"])
+    more = submit(daemon, 10)
+    (tmp_path / "go").touch()
+
+    assert devices_of(daemon, jobs + more) == set(uuids) - {uuids[2]}
+    assert outcomes(daemon, held.pop(uuids[2])) == ["gpu_fault", "succeeded"]
+    assert [outcomes(daemon, job) for job in (*held.values(), *more)] == [["succeeded"]] * 13
+    assert [entry["gpu"] for entry in daemon.log("gpu quarantined")] == [uuids[2]]
+    assert (daemon.metric("gpu_healthy"), daemon.metric("gpu_quarantined")) == (3, 1)
+
+
+def test_f4_an_ecc_error_outlasts_a_restart_and_a_jobs_own_xid_is_no_fault(nvidia, serve_here):
+    uuids = nvidia.install(2)
+    nvidia.set(0, utilisation=40, used=2**30)
+    daemon = serve_here()
+    until(lambda: daemon.metric("gpu_utilisation_ratio") == 0.4)
+    assert daemon.metric("gpu_memory_used_bytes") == 2**30
+    nvidia.raise_xid(0, 31)
+    nvidia.set(1, ecc=1)
+    until(lambda: healthy(daemon) == [True, False])
+
+    daemon.stop()
+    nvidia.set(1, ecc=0)  # As a reboot would.
+    daemon.start(env=without_engines())
+    assert devices_of(daemon, submit(daemon, 3)) == {uuids[0]}
+    assert healthy(daemon) == [True, False]
+
+    assert daemon.cli("workers", "retest", daemon.client.workers()[0]["id"]).returncode == 0
+    until(lambda: healthy(daemon) == [True, True])
+    assert daemon.run(TELL, resources=SMALL | {"gpu": 2})["state"] == "succeeded"
+
+
+def test_f5_eight_gpus_are_accepted_once_their_fabric_is_ready_and_a_taken_one_returns(
+    nvidia, serve_here
+):
+    uuids = nvidia.install(8)
+    nvidia.set(7, processes=f"{os.getpid()} 1")
+    os.mkfifo(answer := nvidia.file(None, "cuinit.error"))
+    with subprocess.Popen(["sh", "-c", f"exec >{answer}; rm {answer}; echo 802"]):
+        daemon = serve_here()
+    seven = daemon.run(TELL, resources=SMALL | {"gpu": 7})["stdout"]
+    assert set(seven.strip().split(",")) == set(uuids[:7])
+    job = daemon.submit(TELL, resources=SMALL | {"gpu": 8})
+    assert daemon.client.job(job)["attempts"] == []
+    nvidia.set(7, processes="")
+    assert outcomes(daemon, job) == ["succeeded"]
+
+
+def test_f7_seven_slices_run_seven_jobs_and_their_parent_none(nvidia, serve_here, tmp_path):
+    nvidia.install(1, "NVIDIA A100-SXM4-40GB", 40960, "8.0")
+    slices, daemon = nvidia.slice(0, 7), serve_here()
+    jobs = submit(daemon, 8, f"{TELL}; {gate(tmp_path / 'go')}")
+    assert {daemon.printed(job, "MIG-").strip() for job in jobs[:7]} == set(slices)
+    assert daemon.client.job(jobs[7])["attempts"] == []
+    assert [gpu["uuid"] for gpu in daemon.client.workers()[0]["gpus"]] == slices
+    (tmp_path / "go").touch()
+    assert devices_of(daemon, jobs) == set(slices)
