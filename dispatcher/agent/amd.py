@@ -31,7 +31,7 @@ def read_boards() -> list[Board]:
             device.uuid = device.selector = f"GPU-{serial:016x}"
         else:
             device.uuid, device.selector = _made_up_id(facts), str(usable)
-        boards.append(board := Board("rocm", index, device.uuid, [device]))
+        boards.append(board := Board("rocm", index, device.uuid, devices=[device]))
         _check(board, device, _files(facts))
         usable += _is_usable(device.nodes[-1])  # ROCm does not count the others.
     return boards

@@ -65,6 +65,7 @@ class Board:
     stack: str
     index: int
     id: str | None = None
+    model: str | None = None
     devices: list[Device] | None = None
     """None if it failed before it could list them."""
     fault: str | None = None

@@ -102,7 +102,7 @@ class Surveyor:
 def _devices_of(board: Board) -> list[Device]:
     name = board.id or f"{PLACEHOLDER}{board.index}"
     # With MIG on and no slices it has none, but a fault must still be heard of.
-    devices = board.devices or ([Device(name, board.stack)] if board.fault else [])
+    devices = board.devices or ([Device(name, board.stack, board.model)] if board.fault else [])
     for device in devices:
         device.board, device.fault = name, board.fault
         # Quarantining a placeholder would shut out whichever device bears it next, on any worker.

@@ -59,7 +59,7 @@ class Ledger:
         # One that is listed without a name may be any of them, and its fault may pass.
         certain = all(board.id or board.lasting for board in boards)
         for id, old in () if retest else dropped.items():
-            boards = [*boards, Board(old["stack"], old["index"], id, _devices(old))]
+            boards = [*boards, Board(old["stack"], old["index"], id, devices=_devices(old))]
             boards[-1].condemn("its driver no longer lists it", certain)
         xids = self._read("xids.json")
         for board in boards:

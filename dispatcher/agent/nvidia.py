@@ -104,7 +104,7 @@ def _read_board(board: Board) -> None:
     board.id = board.id or f"{PLACEHOLDER}{board.index}"
     if any("/" in uuid for _, uuid in parts):
         return board.condemn("its MIG slices have no UUIDs; that takes driver 470 or later", False)
-    model = _reading(nvml.nvmlDeviceGetName, handle)
+    board.model = model = _reading(nvml.nvmlDeviceGetName, handle)
     capability = _reading(nvml.nvmlDeviceGetCudaComputeCapability, handle)
     minor = _gauge(nvml.nvmlDeviceGetMinorNumber, handle)
     devices = []
