@@ -34,7 +34,10 @@ def read(state: State, worker: Worker, event: GpusRead) -> None:
     def updated(gpu: Gpu) -> Gpu:
         now = seen.get(gpu.uuid, gpu)
         return replace(
-            gpu, fault=now.fault or gpu.fault, lasting=now.lasting or gpu.lasting, busy=now.busy
+            gpu,
+            fault=now.fault or gpu.fault,
+            lasting=(now.lasting and not worker.retesting) or gpu.lasting,
+            busy=now.busy,
         )
 
     gpus = screened(state, worker, map(updated, worker.hardware.gpus))
@@ -62,6 +65,7 @@ def release(state: State, worker: Worker) -> None:
 def retest(state: State, worker: Worker) -> None:
     """They get no work until the measurement has passed them."""
     release(state, worker)
+    worker.retesting = True
     gpus = tuple(replace(gpu, lasting=False) for gpu in worker.hardware.gpus)
     worker.hardware = replace(worker.hardware, gpus=gpus)
     state.effects.append(Measure(worker.id, retest=True))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dispatcher.model.shape import WHOLE_GPU, Shape
-from dispatcher.model.units import MILLICPUS, MiB
+from dispatcher.model.units import MILLICPUS, GiB, MiB
 from drivers.contract import GpuListing, InstanceType, Offer, Tenure
 
 MEMORY_RESERVE = 256 * MiB
@@ -31,6 +31,19 @@ class Gpu:
     """Who else is using it."""
     stack: str = "cuda"
     target: str | None = None
+
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+    @property
+    def kind(self) -> str | None:
+        """Its model, as far as speed is concerned."""
+        return (
+            f"{self.model} in {round((self.memory or 0) / GiB)} GiB slices"
+            if self.is_slice
+            else self.model
+        )
 
 
 class Host(NamedTuple):
@@ -133,7 +146,7 @@ class Hardware:
         """A rented type goes by its listing, which is all that is known before a launch."""
         listed = offer.instance_type
         if offer.tenure is Tenure.OWNED:
-            gpu = next((gpu.model for gpu in self.gpus if gpu.model), None)
+            gpu = next((gpu.kind for gpu in self.gpus if gpu.model), None)
             return Host(self.cpu_model or listed.name, gpu, listed.name, worker)
         gpus = listed.gpu or GpuListing(count=1)
         return Host(

@@ -253,6 +253,8 @@ class Worker:
     strikes: int = 0
     """How many rounds of attempts in a row it has lost."""
     rests_until: float = 0
+    retesting: bool = False
+    """Until the measurement that an operator asked for, what it says of its GPUs may be old."""
     measure_at: float = float("inf")
     launched_for: Shape | None = None
     """Until its first attempt."""

@@ -59,7 +59,9 @@ _makes: WeakValueDictionary[object, Make] = WeakValueDictionary()
 
 def make_of(pool: PoolRules, offer: Offer, hardware: Hardware) -> Make:
     gpus = tuple(
-        (g.model, g.memory, g.capability, g.stack, g.target) for g in hardware.gpus if not g.fault
+        (g.model, g.memory, g.capability, g.stack, g.target, g.is_slice)
+        for g in hardware.gpus
+        if not g.fault
     )
     software = hardware.cuda, hardware.driver_version, hardware.engines, hardware.measured
     cpu = hardware.arch, hardware.cpu_flags
@@ -192,6 +194,12 @@ def _gpu_misfits(need: GpuNeed, hardware: Hardware) -> Iterator[Misfit]:
 def _device_misfits(need: GpuNeed, gpu: Gpu, measured: bool) -> Iterator[Misfit]:
     if gpu.stack != need.stack:
         yield Misfit("gpu_stack", f"has a {gpu.stack} GPU", need.stack, 3)
+    if need.count > 1 and gpu.is_slice:
+        yield Misfit(
+            "gpu_count",
+            "has MIG slices, of which CUDA can use only one",
+            f"{need.count} whole GPUs",
+        )
     if need.targets and gpu.target not in need.targets and (gpu.target or measured):
         yield Misfit(
             "gpu_target", f"has GPU target {gpu.target or 'unknown'}", " or ".join(need.targets)

@@ -114,7 +114,7 @@ class Precedence:
             return False
         if not (held and held.group.place and group.place and not group.bookings):
             return True
-        if group.place <= held.group.place:
+        if group.place <= held.group.place or _in_vain(held, room):
             return True
         cpus, memory = self._beside(room, held)
         fits_beside = shape.millicpus <= cpus and shape.memory <= memory
@@ -146,7 +146,7 @@ class Precedence:
             held = self._contest(group, rank, room)
         if room not in self._fleet.ready:
             return False
-        return held is None or self._backfills(shape, room, held)
+        return held is None or _in_vain(held, room) or self._backfills(shape, room, held)
 
     def _contest(self, group: Group, rank: Rank, room: Room) -> Reservation | None:
         for index, (place, rival) in enumerate(self._stuck):
@@ -261,6 +261,12 @@ class Precedence:
                 return offer
             load.add(choice.pool.name, offer, WorkerState.READY)
         return None
+
+
+def _in_vain(held: Reservation, room: Room) -> bool:
+    """Someone else has a GPU that it needs, and nobody knows for how long."""
+    lent = any(gpu.busy for gpu in room.hardware.gpus)
+    return lent and room.holding(()).gpus_for(held.shape) is None
 
 
 def _relieves(worker: Worker, limit: str, choice: Choice) -> bool:

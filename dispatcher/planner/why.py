@@ -73,7 +73,12 @@ class Explainer:
     def _stuck_code(self, group: Group) -> str:
         """Shapes that the same types fit are stuck for the same kind of reason."""
         shape = group.shape
-        if shape.variants or shape.apart or shape.due or shape.app in self._situation.rules.app_limits:
+        if (
+            shape.variants
+            or shape.apart
+            or shape.due
+            or shape.app in self._situation.rules.app_limits
+        ):
             return self._stuck(shape).code
         key = group.types, bool(shape.gpu), shape.app
         if key not in self._codes:

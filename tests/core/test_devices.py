@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dispatcher.core import effects, events
+from dispatcher.core.submissions import Impossible
 from dispatcher.model.hardware import Gpu
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
@@ -49,6 +50,7 @@ def test_one_device_is_quarantined_across_restarts_until_it_is_retested(lab):
     assert placed(lab) == ["GPU-1"]
 
     lab.command(worker, "retest")
+    see(lab, "GPU-0", fault="Xid 79", lasting=True)  # That was on its way.
     assert lab.seen(effects.Measure)[-1].retest and placed(lab) == ["GPU-1"]
     lab.send(events.Measured(worker.id, lab.measurement(worker, **HOST)))
     assert placed(lab) == ["GPU-0", "GPU-1"]
@@ -77,6 +79,7 @@ def test_a_device_that_someone_else_uses_costs_no_retry_and_comes_back_by_itself
     lab.end(job, Outcome.GPU_FAULT, None)
     assert "GPU-0 is used by process 7" in lab.why(job).message
 
+    assert placed(lab) == ["GPU-1"]  # No room is kept for it meanwhile.
     lab.advance(7200, step=600)
     see(lab, "GPU-0")
 
@@ -98,6 +101,15 @@ def test_a_cloud_worker_with_one_bad_device_lets_its_other_job_finish_and_goes(m
     world.advance(20)
 
     assert worker.state == "gone" and not world.store.load().quarantine
+
+
+def test_no_job_gets_two_mig_slices(make_world, tmp_path):
+    world = make_world({"lab": static_pool(tmp_path, "a")})
+    world.boot(**HOST | {"gpus": (Gpu("MIG-a"), Gpu("MIG-b"))})
+
+    assert placed(world) == ["MIG-a", "MIG-b"]
+    with pytest.raises(Impossible, match="MIG slices"):
+        world.submit(gpu=2)
 
 
 def test_amd_devices_go_to_rocm_jobs_of_their_target(make_world, tmp_path):

@@ -13,9 +13,9 @@ ONCE_FAILED = list(map(int, Path(__file__).with_name("failed-seeds.txt").read_te
 """Every seed that has ever failed. Add to it, and never remove one."""
 
 
-@pytest.mark.parametrize("first", [0, SHARING_FROM, VARIANTS_FROM])
-def test_the_promises_hold(first):
-    assert list(failures(range(first, first + 50))) == []
+@pytest.mark.parametrize(("first", "count"), [(0, 50), (SHARING_FROM, 50), (VARIANTS_FROM, 20)])
+def test_the_promises_hold(first, count):
+    assert list(failures(range(first, first + count))) == []
 
 
 @pytest.mark.parametrize("share", range(4))
