@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .data.failures import Passing, Refusal
 from .errand import Errand
-from .failures import Passing, Refusal
 from .protocol import Reply
 
 SOCKET = "questions"

@@ -15,7 +15,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from . import guard, processes
-from .engines import Engine
+from .engine.engines import Engine
 from .folder import Folder
 from .supervisor import Supervisor
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from . import processes
-from .failures import Failure, Passing
+from .data.failures import Failure, Passing
 from .folder import Folder
 
 AT_ONCE = 8

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import cache, gpus, processes, volumes
-from .apptainer import Apptainer
-from .engines import Docker, Engine, EngineError, Podman
+from . import processes
+from .data import cache, volumes
+from .engine.apptainer import Apptainer
+from .engine.engines import Docker, Engine, EngineError, Podman
+from .gpu import gpus
 from .protocol import Volume
 
 ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman, "apptainer": Apptainer}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from .failures import printable
+from .data.failures import printable
+from .data.masking import Masker
 from .folder import Folder, sync
 from .logfile import LogFile
-from .masking import Masker
 from .protocol import STREAMS
 
 _LONGEST_COMPLAINT = 8192

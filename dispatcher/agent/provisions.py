@@ -5,22 +5,23 @@ from __future__ import annotations
 import contextlib
 import time
 
-from . import credentials, layout, remains, seeding, volumes
-from .cache import Cache
-from .checkpoints import Checkpoints
-from .engines import Engine, SetupFailed
+from .data import credentials, layout, volumes
+from .data.cache import Cache
+from .data.checkpoints import Checkpoints
+from .data.failures import told_as
+from .data.inputs import Inputs
+from .data.layout import NO_DATA, Setting
+from .data.outputs import Delivery, wanted
+from .data.tree import Spot
+from .data.view import View
+from .data.web import Web
+from .engine import remains, seeding
+from .engine.engines import Engine, SetupFailed
+from .engine.images import Pull
 from .errand import Errand
-from .failures import told_as
 from .folder import Folder
-from .images import Pull
-from .inputs import Inputs
-from .layout import NO_DATA, Setting
 from .output import Output
-from .outputs import Delivery, wanted
 from .protocol import Order, Result
-from .tree import Spot
-from .view import View
-from .web import Web
 
 
 class Provisions:

@@ -17,10 +17,10 @@ from typing import Any, cast
 
 from . import guard, machine, processes, protocol
 from .attempt import Attempt
-from .cache import Marks
 from .crew import Crew
+from .data.cache import Marks
 from .folder import Folder, remove_tree
-from .gpu_reports import GpuReports
+from .gpu.reports import GpuReports
 from .machine import ENGINES
 from .protocol import encode
 from .switchboard import Switchboard

@@ -14,24 +14,26 @@ import signal
 import time
 from collections.abc import Callable
 
-from . import cache, outputs, processes, remains, runners
-from .apptainer import Apptainer
-from .apptainer_runner import ApptainerRunner
-from .engines import Engine, EngineError, OciEngine, SetupFailed, last_words
+from . import processes
+from .data import cache, outputs
+from .data.failures import TransferFailed
+from .data.volumes import VolumeGone
+from .engine import remains, runners
+from .engine.apptainer import Apptainer
+from .engine.apptainer_runner import ApptainerRunner
+from .engine.engines import Engine, EngineError, OciEngine, SetupFailed, last_words
+from .engine.runners import Runner
 from .errand import Errand
-from .failures import TransferFailed
 from .folder import Folder
-from .gpu_watch import GpuWatch
+from .gpu.watch import GpuWatch
 from .guard import PowerLock
 from .machine import ENGINES
 from .output import Output
 from .protocol import GpuReading, Order, Result, Step, Usage
 from .provisions import Provisions
-from .runners import Runner
 from .stopping import Stopping, ending
 from .usage import Meter
 from .vigil import Vigil
-from .volumes import VolumeGone
 
 _CREATE_LIMIT = 3600.0
 _LOG_SIZE = 64 * 2**20

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from . import processes
 from .folder import Folder
-from .gpu_watch import GpuWatch
+from .gpu.watch import GpuWatch
 from .stopping import NEVER, Stopping
 from .usage import Meter
 

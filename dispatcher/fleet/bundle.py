@@ -2,35 +2,43 @@
 
 import hashlib
 import io
+import marshal
 import zipfile
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources, util
+from importlib import util
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+
+from dispatcher import agent
 
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
     name: str
-    """Holds a digest of the content, so a worker that has this name has this agent."""
+    """Holds a digest of the sources, so a worker that has this name has this agent."""
     content: bytes
+
+
+_MAIN = b"from dispatcher_agent.__main__ import main\n\nmain()\n"
+_UNCHECKED = b"\x01" + bytes(11)
+"""The rest of a header that says to take the bytecode as it is."""
 
 
 @cache
 def agent_bundle() -> Bundle:
     nvml = util.find_spec("pynvml")
     assert nvml and nvml.origin
-    files = {
-        "__main__.py": b"from dispatcher_agent.__main__ import main\n\nmain()\n",
-        "pynvml.py": Path(nvml.origin).read_bytes(),
-    }
-    for file in resources.files("dispatcher.agent").iterdir():
-        if file.name.endswith(".py"):
-            files[f"dispatcher_agent/{file.name}"] = file.read_bytes()
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name in sorted(files):
-            # A ZipInfo has a fixed date, which keeps the digest the same from run to run.
-            archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED)
-    content = buffer.getvalue()
-    return Bundle(f"agent-{hashlib.sha256(content).hexdigest()[:16]}.pyz", content)
+    package = Path(agent.__file__).parent
+    sources = {f"dispatcher_agent/{p.relative_to(package)}": p for p in package.rglob("*.py")}
+    sources["pynvml.py"] = Path(nvml.origin)
+    buffer, digest = io.BytesIO(), hashlib.sha256(_MAIN)
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("__main__.py", _MAIN)
+        for name, path in sorted(sources.items()):
+            archive.writestr(name, source := path.read_bytes())
+            digest.update(f"{name} {len(source)} ".encode() + source)
+            # Python keeps no bytecode for an archive. A worker with another version ignores ours.
+            code = SourceFileLoader(name, str(path)).get_code(name)
+            archive.writestr(f"{name}c", util.MAGIC_NUMBER + _UNCHECKED + marshal.dumps(code))
+    return Bundle(f"agent-{digest.hexdigest()[:16]}.pyz", buffer.getvalue())

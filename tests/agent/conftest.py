@@ -20,7 +20,7 @@ TUNER = """if True:
     sys.path.insert(0, sys.argv[0])
     from dispatcher_agent import __main__
     for name, value in tuned.items():
-        module, constant = name.split(".")
+        module, constant = name.rsplit(".", 1)
         getattr(module := sys.modules[f"dispatcher_agent.{module}"], constant)
         setattr(module, constant, value)
     __main__.main()"""
@@ -189,8 +189,12 @@ def watchful(connect):
     """Makes agents that look at their GPUs often, and are quick to measure: they find no engine."""
 
     def new_agent(epoch=1, engines=False, **tuned):
-        quick = {"monitor.INTERVAL": 0.03, "gpu_reports.INTERVAL": 0.1, "usage.SHORTEST_SPAN": 0.2}
-        quick |= {"tenants._HOSTS_PID_NAMESPACE": os.readlink("/proc/self/ns/pid")}
+        quick = {
+            "gpu.monitor.INTERVAL": 0.03,
+            "gpu.reports.INTERVAL": 0.1,
+            "usage.SHORTEST_SPAN": 0.2,
+        }
+        quick |= {"gpu.tenants._HOSTS_PID_NAMESPACE": os.readlink("/proc/self/ns/pid")}
         launcher = () if engines else ("env", "PATH=/nonexistent")
         return connect(epoch, launcher, tuned=quick | tuned)
 

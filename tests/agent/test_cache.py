@@ -43,7 +43,7 @@ def test_an_entry_that_was_touched_is_fetched_again(runs, daemon):
 
 @pytest.mark.parametrize(("size", "most"), [(250, 1000), (1000, 2)])
 def test_the_least_recently_used_makes_way(new_runs, daemon, size, most):
-    runs = new_runs(tuned={"cache.MOST_ENTRIES": most})
+    runs = new_runs(tuned={"data.cache.MOST_ENTRIES": most})
     for name in "abac":
         runs("true", order={"cache_size": size}, inputs=[daemon.offer(name, name.encode() * 100)])
     runs("true", order={"cache_size": size}, inputs=[daemon.offer("too large", bytes(1001))])

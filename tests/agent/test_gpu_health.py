@@ -82,7 +82,7 @@ def test_a_device_that_drops_from_the_list_is_lost_until_a_retest_accepts_that(n
 
 def test_a_hung_driver_stops_the_attempt_and_neither_hangs_nor_crowds_the_worker(nvidia, watchful):
     uuids = nvidia.install()
-    (agent := watchful(**{"gpus.TIME_LIMIT": 1.5})).measure()
+    (agent := watchful(**{"gpu.gpus.TIME_LIMIT": 1.5})).measure()
     agent.start(IDLE, gpus=uuids)
     agent.line()
     # Stopped, it outlasts its own alarm, as one that is stuck in the kernel would.
@@ -104,7 +104,7 @@ def test_a_hung_driver_stops_the_attempt_and_neither_hangs_nor_crowds_the_worker
 def test_f5_gpus_whose_fabric_never_gets_ready_are_rejected_but_not_quarantined(nvidia, watchful):
     nvidia.install(8)
     nvidia.fail(cuinit=802)
-    found = watchful(**{"gpus.TIME_LIMIT": 1.5}).measure()["gpus"]
+    found = watchful(**{"gpu.gpus.TIME_LIMIT": 1.5}).measure()["gpus"]
     assert health(found) == [("CUDA does not start: cuInit gives error 802", False)] * 8
 
 
@@ -159,7 +159,7 @@ def test_a_fault_stops_its_attempt_alone_even_with_no_agent_or_monitor(nvidia, w
 @pytest.mark.parametrize(("file", "text"), [("0.ecc", "1"), ("xids", "0 48")])
 def test_a_result_computed_through_an_error_is_no_success(nvidia, watchful, file, text):
     uuids = nvidia.install()
-    agent = watchful(**{"monitor.INTERVAL": 600})
+    agent = watchful(**{"gpu.monitor.INTERVAL": 600})
     result = agent.run(f"echo {text} > {nvidia.file(None, file)}", gpus=uuids)
     assert (result["outcome"], result["exit_code"]) == ("gpu_fault", 0)
 
@@ -218,7 +218,7 @@ def test_our_own_processes_unseen_ones_and_mps_leave_a_held_device_free(nvidia, 
 def test_an_attempt_waits_for_the_driver_to_let_go_of_a_process_that_has_ended(nvidia, watchful):
     uuids = nvidia.install()
     nvidia.set(0, processes=f"{NO_SUCH_PROCESS} 1")
-    (agent := watchful(**{"gpu_watch.LINGER_LIMIT": 60})).start("true", gpus=uuids)
+    (agent := watchful(**{"gpu.watch.LINGER_LIMIT": 60})).start("true", gpus=uuids)
     until((agent.attempts.parent / "boards.json").exists)
     nvidia.set(0, processes="")
     assert agent.result()["outcome"] == "succeeded"

@@ -16,7 +16,7 @@ CUDA_OUT_OF_MEMORY, CUDA_DEVICES_UNAVAILABLE = 2, 46
 
 def command(limit, busy=False):
     script = (
-        f"import json, dispatcher.agent.gpus as g; print(json.dumps(g.verify({limit}, {busy})))"
+        f"import json, dispatcher.agent.gpu.gpus as g; print(json.dumps(g.verify({limit}, {busy})))"
     )
     return sys.executable, "-c", script
 

@@ -11,7 +11,7 @@ from tests.support.registry_front import Front
 from tests.support.system import until
 
 MiB = 2**20
-HURRIED = {"images.FIRST_PAUSE": 0.05}
+HURRIED = {"engine.images.FIRST_PAUSE": 0.05}
 
 
 def under(*engines):

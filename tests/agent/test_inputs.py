@@ -30,7 +30,7 @@ def https(bucket, tmp_path, monkeypatch):
 @pytest.mark.parametrize("route", ["presigned", "link", "shared"])
 def test_files_and_directories_go_both_ways_in_parts_on_the_oldest_python(new_runs, daemon, route):
     daemon.route = route
-    runs = new_runs(python=oldest_python(), tuned={"downloads.PART": 2**19})
+    runs = new_runs(python=oldest_python(), tuned={"data.downloads.PART": 2**19})
     runs.agent.program.unlink()
     files = {f"d{n % 3}/{n}": str(n).encode() for n in range(120)} | {"big": BIG, "none": b""}
     inputs = [daemon.offer("in", files), daemon.offer("in/one", b"1"), daemon.offer("bare", {})]

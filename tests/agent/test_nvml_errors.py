@@ -3,8 +3,9 @@
 import pynvml
 import pytest
 
-from dispatcher.agent import gpus, processes
-from dispatcher.agent import nvidia as driver
+from dispatcher.agent import processes
+from dispatcher.agent.gpu import gpus
+from dispatcher.agent.gpu import nvidia as driver
 
 ANY = "UNINITIALIZED UNKNOWN"
 REFUSED = "INVALID_ARGUMENT NOT_SUPPORTED"

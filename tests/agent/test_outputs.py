@@ -95,7 +95,9 @@ def test_symlinks_are_followed_only_within_the_jobs_own_directories(runs, daemon
     ],
 )
 def test_what_cannot_be_uploaded_is_named(new_runs, script, said):
-    result = new_runs(tuned={"gathering.MOST_FILES": 2})(f"mkdir out; {script}", outputs=["out"])
+    result = new_runs(tuned={"data.gathering.MOST_FILES": 2})(
+        f"mkdir out; {script}", outputs=["out"]
+    )
     assert result["outcome"] == "failed"
     assert said in result["message"]
 

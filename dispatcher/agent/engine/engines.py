@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from .grants import Grant
-from .protocol import Order, Step
+from ..gpu.grants import Grant
+from ..protocol import Order, Step
 
 COMMAND_LIMIT = 120.0
 _SMALLEST_MEMORY_LIMIT = 16 * 2**20

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..processes import ChildFailed
 from .boards import Device
-from .processes import ChildFailed
 
 # On NVSwitch machines CUDA gives this until the fabric manager has finished starting.
 _SYSTEM_NOT_READY = 802

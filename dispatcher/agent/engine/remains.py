@@ -8,11 +8,11 @@ import shutil
 import signal
 from pathlib import Path
 
-from . import processes
+from .. import processes
+from ..data.tree import Spot
+from ..folder import Folder, remove_tree
+from ..machine import ENGINES
 from .engines import Engine, EngineError, Mount, OciEngine
-from .folder import Folder, remove_tree
-from .machine import ENGINES
-from .tree import Spot
 
 _PROGRAMS = ("/usr", "/lib", "/lib64", "/bin")
 _TARGET = "/.dispatcher-files"

@@ -9,12 +9,13 @@ import re
 import stat
 from pathlib import Path
 
-from . import archives, remains
+from ..data import archives
+from ..data.failures import Failure, told_as
+from ..data.tree import Spot
+from ..errand import Errand
+from . import remains
 from .apptainer import Apptainer
 from .engines import Engine, Mount, OciEngine, SetupFailed, last_words
-from .errand import Errand
-from .failures import Failure, told_as
-from .tree import Spot
 
 _ABSENT = re.compile(rb"could not (be )?f[io]u?nd|no such (file|container:path)", re.IGNORECASE)
 _DESTINATION = "/.dispatcher-seed"

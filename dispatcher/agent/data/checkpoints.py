@@ -19,13 +19,14 @@ import time
 from collections.abc import Callable
 from typing import IO, NamedTuple
 
-from . import archives, asking, tree, uploads
+from .. import asking
+from ..errand import Errand
+from ..protocol import Checkpoint
+from ..questions import MOST_FILES, Listing
+from . import archives, tree, uploads
 from .cache import Cache
 from .downloads import Download
-from .errand import Errand
 from .failures import Failure, TransferFailed, reason, told_as
-from .protocol import Checkpoint
-from .questions import MOST_FILES, Listing
 from .tree import Spot
 from .view import View
 from .web import Web

@@ -10,10 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..processes import ChildFailed, call_in_child
 from . import amd, cuda, nvidia, tenants
 from .boards import PLACEHOLDER, Board, Device
 from .ledger import Ledger
-from .processes import ChildFailed, call_in_child
 
 TIME_LIMIT = 120.0
 """For each call on a driver. Without persistence mode, eight GPUs take tens of seconds to wake."""

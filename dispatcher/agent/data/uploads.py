@@ -9,11 +9,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from . import asking, tree
-from .errand import Errand
+from .. import asking
+from ..errand import Errand
+from ..protocol import LONGEST_LINE
+from ..questions import FILES_AT_ONCE, Found, Request, Staged
+from . import tree
 from .failures import Failure, TransferFailed, told_as
-from .protocol import LONGEST_LINE
-from .questions import FILES_AT_ONCE, Found, Request, Staged
 from .tree import Spot
 from .web import Web
 

@@ -12,9 +12,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import processes
+from .. import processes
+from ..folder import Folder
 from .boards import PLACEHOLDER, Board, Device
-from .folder import Folder
 
 _FIXED = ("uuid", "stack", "model", "memory", "capability", "target")
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import processes
+from .. import processes
+from ..folder import Folder, read_file
 from .boards import Device
-from .folder import Folder, read_file
 
 _HOSTS_PID_NAMESPACE = "pid:[4026531836]"
 """The kernel gives the first one this fixed number. Drivers tell the pids that it has."""

@@ -10,10 +10,11 @@ import os
 from collections.abc import Generator, Iterator
 from urllib.parse import urljoin, urlsplit
 
-from . import asking, tree
-from .errand import Errand
+from .. import asking
+from ..errand import Errand
+from ..questions import LINK_PART, Listed, Listing, Request
+from . import tree
 from .failures import Failure, Passing, Refusal, reason
-from .questions import LINK_PART, Listed, Listing, Request
 from .tree import Spot
 from .web import CHANGED, Response, Web
 

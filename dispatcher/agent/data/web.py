@@ -17,8 +17,8 @@ import urllib.request
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from . import processes
-from .errand import Errand
+from .. import processes
+from ..errand import Errand
 from .failures import Failure, Passing
 from .tree import BUFFER
 

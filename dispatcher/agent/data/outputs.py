@@ -8,13 +8,13 @@ import json
 import posixpath
 from collections.abc import Callable, Iterable
 
+from ..errand import Errand
+from ..protocol import Output, Result
+from ..questions import MOST_FILES
 from . import uploads
-from .errand import Errand
 from .failures import Failure, TransferFailed, printable, reason
 from .gathering import TOO_MANY, Gathering
 from .layout import split_pattern
-from .protocol import Output, Result
-from .questions import MOST_FILES
 from .tree import Spot
 from .uploads import Parcel, Uploads
 from .view import View

@@ -9,10 +9,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .engines import Mount, SetupFailed
+from ..engine.engines import Mount, SetupFailed
+from ..gpu.grants import Grant
+from ..protocol import Data, Order, Output, Step
 from .failures import Failure, told_as
-from .grants import Grant
-from .protocol import Data, Order, Output, Step
 from .tree import Spot
 from .view import View, is_within
 

@@ -18,7 +18,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from . import gpus, nvidia, processes
+from .. import processes
+from . import gpus, nvidia
 from .boards import Device
 
 INTERVAL = 2.0

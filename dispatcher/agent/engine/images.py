@@ -9,13 +9,14 @@ import random
 import re
 import subprocess
 
-from . import asking, cache
-from .cache import Cache, Entry
+from .. import asking
+from ..data import cache
+from ..data.cache import Cache, Entry
+from ..data.failures import DISK_FULL, Failure, Passing, reason, told_as
+from ..errand import Errand
+from ..folder import remove_tree
+from ..protocol import Order, Source
 from .engines import SetupFailed, last_words
-from .errand import Errand
-from .failures import DISK_FULL, Failure, Passing, reason, told_as
-from .folder import remove_tree
-from .protocol import Order, Source
 from .shelves import Shelved, shelf_for
 
 PULL_LIMIT = 3600.0

@@ -10,9 +10,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..questions import MOST_FILES
 from .failures import Failure, printable
 from .layout import split_pattern
-from .questions import MOST_FILES
 from .tree import Check, Spot
 from .view import View
 

@@ -7,9 +7,9 @@ import os
 import posixpath
 import stat
 
-from .engines import Mount, SetupFailed
+from ..engine.engines import Mount, SetupFailed
+from ..protocol import Volume
 from .failures import Failure, told_as
-from .protocol import Volume
 from .view import View
 
 

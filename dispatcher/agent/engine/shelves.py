@@ -10,11 +10,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ..folder import sync
+from ..protocol import Source
 from . import sif
 from .apptainer import Apptainer
 from .engines import Docker, EngineError, OciEngine, Podman
-from .folder import sync
-from .protocol import Source
 
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
 

@@ -9,11 +9,11 @@ import subprocess
 from pathlib import Path
 from typing import Protocol
 
-from . import processes
+from .. import processes
+from ..data.layout import Setting
+from ..folder import Folder
+from ..protocol import Order, Step
 from .engines import EngineError, OciEngine, SetupFailed, last_words
-from .folder import Folder
-from .layout import Setting
-from .protocol import Order, Step
 from .remains import remove_container
 
 PLAIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

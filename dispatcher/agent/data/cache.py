@@ -18,11 +18,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
-from .errand import Errand
+from ..engine.shelves import shelf_for
+from ..errand import Errand
+from ..folder import Folder, remove_tree
+from ..protocol import Order
 from .failures import Failure
-from .folder import Folder, remove_tree
-from .protocol import Order
-from .shelves import shelf_for
 
 MOST_ENTRIES = 1000
 _MOST_MARKS = 4

@@ -10,15 +10,16 @@ import contextlib
 import os
 import posixpath
 
-from . import asking, processes, tree
+from .. import asking, processes
+from ..engine.engines import SetupFailed
+from ..errand import Errand
+from ..folder import Folder
+from ..protocol import Input
+from ..questions import Listing
+from . import tree
 from .cache import Cache, key_for
 from .downloads import Download, WebDownload
-from .engines import SetupFailed
-from .errand import Errand
 from .failures import Failure, TransferFailed, told_as
-from .folder import Folder
-from .protocol import Input
-from .questions import Listing
 from .tree import Spot
 from .view import View
 from .web import Web

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .protocol import GpuReading
+from ..protocol import GpuReading
 
 PLACEHOLDER = "unknown-"
 """Begins the id of a device that has never told its own."""

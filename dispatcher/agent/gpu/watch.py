@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, gpus, monitor, nvidia, processes, tenants
+from .. import processes
+from ..folder import Folder
+from ..protocol import GpuReading, Order, Result
+from ..stopping import ending
+from . import cuda, gpus, monitor, nvidia, tenants
 from .boards import PLACEHOLDER, Device
-from .folder import Folder
 from .grants import Grant
 from .monitor import Line, Survey
-from .protocol import GpuReading, Order, Result
-from .stopping import ending
 
 LINGER_LIMIT = 5.0
 """For the driver to let go of a process that has ended, as the last attempt's may just have."""

@@ -11,9 +11,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..gpu.grants import Grant
+from ..protocol import Order
 from .engines import Engine, EngineError, Mount, SetupFailed, cpu_limit, memory_limit, record
-from .grants import Grant
-from .protocol import Order
 
 _NO_PROGRAM = "/dev/null/none"
 _HOME = "/home/dispatcher"

@@ -9,13 +9,14 @@ import os
 import shlex
 from pathlib import Path
 
-from . import asking, tree
-from .engines import Mount, SetupFailed
-from .errand import Errand
+from .. import asking
+from ..engine.engines import Mount, SetupFailed
+from ..errand import Errand
+from ..output import Output
+from ..protocol import Secret
+from . import tree
 from .failures import Failure, reason, told_as
 from .layout import Setting
-from .output import Output
-from .protocol import Secret
 from .view import View
 
 ROLE_DIRECTORY = "/run/dispatcher/aws"

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..protocol import GpuReading, encode
 from .monitor import Line, Survey
-from .protocol import GpuReading, encode
 
 INTERVAL = 10.0
 """While no device's health changes, and none turns busy or free."""

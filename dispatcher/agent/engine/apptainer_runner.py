@@ -8,16 +8,17 @@ import signal
 import subprocess
 from pathlib import Path
 
-from . import processes, sif
+from .. import processes
+from ..data.failures import Failure
+from ..data.layout import Setting
+from ..data.tree import Spot
+from ..data.view import is_within
+from ..folder import Folder, remove_tree
+from ..protocol import Order, Step
+from . import sif
 from .apptainer import Apptainer
 from .engines import Mount, SetupFailed, last_words
-from .failures import Failure
-from .folder import Folder, remove_tree
-from .layout import Setting
-from .protocol import Order, Step
 from .runners import exit_code
-from .tree import Spot
-from .view import is_within
 
 _APPTAINER_FAILED = 255
 

@@ -1,0 +1,1 @@
+"""A job's files and secrets: fetching, placing, caching and uploading them."""

@@ -1,0 +1,1 @@
+"""The ways to run a step, and the images that they need."""

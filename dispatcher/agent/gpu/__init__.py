@@ -1,0 +1,1 @@
+"""What the machine has of GPUs, whether they are sound, and who uses them."""
