@@ -14,6 +14,7 @@ def begin(state: State, start: Start) -> None:
     attempt = record(
         state, state.new_id("a"), start.container, start.worker, start.shape, start.gpus
     )
+    attempt.trial = start.trial
     if wanted_by(state, attempt):
         send(state, start.worker, attempt)
     else:
@@ -126,6 +127,8 @@ def end(
         attempt, worker.host, attempt.ended_at - attempt.assigned_at if whole else None
     )
     state.usage.add(attempt.shape, -1)
+    if not (ending and ending.transfer_failed):
+        state.forecast.duds.note(attempt, state.forecast.speeds, state.now)
     if attempt.shape.app and outcome is Outcome.SUCCEEDED:
         state.unsaved_speeds[attempt.shape.app] = None
     worker.work_cost += attempt.cost(state.now)

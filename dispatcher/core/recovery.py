@@ -49,6 +49,12 @@ def _reconcile_known(state: State, worker: Worker, attempt: Attempt, present: bo
 def _still_fits(state: State, worker: Worker, attempt: Attempt) -> bool:
     if state.predates_backup(attempt.id) and any(map(state.missed_by_backup, worker.strays)):
         return False  # Its room has since been given to one of those.
+    if (
+        (due := attempt.shape.due)
+        and not attempt.late
+        and state.now + (attempt.projected or 0) > due
+    ):
+        return False  # Something faster may still be in time.
     healthy = {gpu.uuid for gpu in worker.hardware.healthy_gpus}
     pool = state.rules.pools[worker.pool]
     return healthy.issuperset(attempt.gpus) and fits(

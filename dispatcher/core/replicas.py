@@ -4,7 +4,7 @@ import zlib
 from collections import Counter
 from dataclasses import replace
 
-from dispatcher.core import jobs, publishing
+from dispatcher.core import jobs, publishing, trust
 from dispatcher.core.state import State
 from dispatcher.model.conduct import RELIABLE
 from dispatcher.model.records import Attempt, Container, Vote, Worker
@@ -52,20 +52,42 @@ def cast(state: State, container: Container, attempt: Attempt) -> None:
         fill(state, container)
         return
     for ballot in vote.ballots:
-        _score(state, ballot, won=ballot in agreeing)
+        _score(state, ballot, len(agreeing), won=ballot in agreeing)
     jobs.dissolve_vote(state, container)
     publishing.begin(state, container, attempt)
 
 
-def _score(state: State, ballot: Attempt, won: bool) -> None:
+def _score(state: State, ballot: Attempt, majority: int, won: bool) -> None:
+    """A result that was compared with none earns no trust."""
     if not won:
         ballot.outvoted, ballot.message = True, "Its outputs differed from those of other replicas."
         state.notice("worker outvoted", "error", worker=ballot.worker, attempt=ballot.id)
-    if worker := state.workers.get(ballot.worker):
-        worker.agreements, worker.successes = (
-            (worker.agreements + 1, worker.successes) if won else (0, 0)
-        )
-        state.changes.workers[worker.id] = worker
+    if (worker := state.workers.get(ballot.worker)) is None:
+        return
+    state.changes.workers[worker.id] = worker
+    if won:
+        worker.agreements += majority > 1
+    else:
+        worker.agreements = worker.successes = 0
+        worker.conduct.outvoted = True
+        trust.bar(state, worker, None)
+
+
+def can_do_without(container: Container) -> bool:
+    """After a replica has failed: whether the rest of its `count` could still reach a quorum."""
+    vote, replicas = container.vote, container.shape.replicas
+    if not (vote and replicas):
+        return False
+    return _agreeing(vote) + len(vote.running) + _unstarted(container) >= replicas.quorum
+
+
+def _agreeing(vote: Vote) -> int:
+    return max(Counter(ballot.digest for ballot in vote.ballots).values(), default=0)
+
+
+def _unstarted(container: Container) -> int:
+    assert container.shape.replicas
+    return max(0, container.shape.replicas.count - container.attempts + container.faults)
 
 
 def fill(state: State, container: Container, shape: Shape | None = None) -> None:
@@ -79,10 +101,9 @@ def fill(state: State, container: Container, shape: Shape | None = None) -> None
         jobs.requeue(state, container, shape.changed(apart=(), like=None))
         return
     state.changes.containers[container.id] = container
-    agreeing = max(Counter(ballot.digest for ballot in vote.ballots).values(), default=0)
-    missing = replicas.quorum - agreeing - len(vote.running)
+    missing = replicas.quorum - _agreeing(vote) - len(vote.running)
     container.shape = shape = _like_the_others(state, shape, others, max(1, missing))
-    if not others[0].shape.replicas or (missing <= 0 and len(others) >= replicas.count):
+    if not others[0].shape.replicas or (missing <= 0 and not _unstarted(container)):
         return
     if len(others) < replicas.count + TIE_BREAKERS and _spare_workers(state, shape) >= max(
         1, missing

@@ -29,6 +29,8 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         (replicas.cast if container.vote else publishing.begin)(state, container, attempt)
     elif ending.blameless:
         _again(state, container, shape)
+    elif attempt.trial and not outcome.fault:
+        _again(state, container, shape.changed(avoid=(attempt.worker,)))  # It was our idea.
     elif outcome.fault and may_survive_a_fault(state, container):
         container.faults += 1
         _again(state, container, shape.changed(avoid=_to_avoid(state, shape, attempt)))
@@ -45,9 +47,12 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         elif outcome is not Outcome.TIMED_OUT:
             shape = shape.changed(avoid=_to_avoid(state, shape, attempt))
         _again(state, container, shape)
+    elif replicas.can_do_without(container):
+        _again(state, container, shape.changed(avoid=_to_avoid(state, shape, attempt)))
     elif ending.transfer_failed:
         publishing.fail_lead(state, container, attempt, failure)
     else:
+        attempt.uploaded *= not attempt.shape.replicas  # No other agrees with what it left.
         jobs.dissolve_vote(state, container)
         publishing.begin(state, container, attempt)
 

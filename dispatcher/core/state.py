@@ -111,7 +111,7 @@ class State:
         self.witnesses: dict[Work, dict[str, deque[bool]]] = {}
         """By kind of work and worker, which of its latest attempts failed."""
         self.suspects: dict[Worker, None] = {}
-        """Those that are held or barred for their failures."""
+        """Those that are barred."""
         self.refusals = Refusals()
         self.short_counts: dict[Scope, int] = {}
         """The last GPU count that fell short of a listing, until another worker confirms it."""

@@ -1,18 +1,19 @@
 """Tells a worker that fails everything from jobs that fail everywhere.
 
-A run of failures counts against a worker only if it would be unlikely on the others.
+A run of failures counts against a worker only if it would be unlikely on the others. Until
+another has tried that work, the worker gets no more of it.
 """
 
 import math
 import statistics
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
 from itertools import islice
 
 from dispatcher.core.state import State
-from dispatcher.model.conduct import PROVEN_AFTER, QUOTA, Conduct, Work
+from dispatcher.model.conduct import QUOTA, Conduct, Work
 from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.states import Outcome
+from drivers.contract import Tenure
 
 UNLIKELY = 0.001
 FIRST_REST, LONGEST_REST = 600.0, 86400.0
@@ -27,9 +28,9 @@ def note(state: State, worker: Worker, attempt: Attempt, outcome: Outcome) -> No
     if outcome is Outcome.SUCCEEDED:
         _witness(state, worker, work, failed=False)
         worker.successes += 1
-        if conduct.streak or conduct.streaks or conduct.offences:
+        if conduct.streak or conduct.streaks:
             conduct.streaks.pop(work, None)
-            conduct.streak, conduct.excused, conduct.held_until = {}, False, 0
+            conduct.streak, conduct.excused = {}, False
             conduct.offences *= bool(conduct.streaks)
     elif outcome in _BLAMEABLE:
         _witness(state, worker, work, failed=True)
@@ -41,7 +42,7 @@ def note(state: State, worker: Worker, attempt: Attempt, outcome: Outcome) -> No
             containers.add(attempt.container)
         for suspect in list(state.suspects):
             _reconsider(state, suspect)
-        _judge(state, worker, work)
+        _judge(state, worker, attempt)
 
 
 def _witness(state: State, worker: Worker, work: Work, failed: bool) -> None:
@@ -55,60 +56,66 @@ def _witness(state: State, worker: Worker, work: Work, failed: bool) -> None:
 
 
 def _failure_rate(state: State, worker: Worker, work: Work) -> float | None:
-    """On the middling other worker. An attempt that is still running counts as a success."""
+    """On the middling other worker. What is still running counts as a success, though until
+    it is proven only on a worker that has no other result."""
     results = {id: list(each) for id, each in state.witnesses.get(work, {}).items()}
     for kind in state.forecast.busy:
         if next(iter(kind.running)).shape.app == work[0]:
             for attempt in islice(kind.running, 4 * _WITNESSES):
-                if attempt.variant == work[1] and state.now >= attempt.assigned_at + PROVEN_AFTER:
+                counts = state.now >= attempt.proven_at or attempt.worker not in results
+                if counts and attempt.variant == work[1]:
                     results.setdefault(attempt.worker, []).append(False)
     rates = [sum(each) / len(each) for id, each in results.items() if id != worker.id]
     return statistics.median(rates) if rates else None
 
 
-def _is_unlikely(state: State, worker: Worker, failures: Iterable[Work]) -> bool:
-    failures = list(failures)
-    rates = {work: _failure_rate(state, worker, work) for work in set(failures)}
-    known = [rate for work in failures if (rate := rates[work]) is not None]
-    return len(known) >= QUOTA and math.prod(known) < UNLIKELY
+def _is_suspect(state: State, worker: Worker, failures: list[Work]) -> bool:
+    """Work that no other has tried is taken to succeed elsewhere."""
+    rates = {work: _failure_rate(state, worker, work) or 0 for work in set(failures)}
+    return len(failures) >= QUOTA and math.prod(map(rates.__getitem__, failures)) < UNLIKELY
 
 
 def _failures(conduct: Conduct, work: Work | None) -> list[Work]:
     return [work] * len(conduct.streaks.get(work, ())) if work else list(conduct.streak.values())
 
 
-def _judge(state: State, worker: Worker, work: Work | None) -> None:
-    conduct = worker.conduct
-    # One that has only ever failed one kind of work may be good for the rest.
-    narrow = work is not None and _is_good_for_other_work(state, worker, work)
-    for scope in (work,) if narrow else (None, work):
-        if len(failures := _failures(conduct, scope)) >= QUOTA and _is_unlikely(
-            state, worker, failures
+def _judge(state: State, worker: Worker, attempt: Attempt) -> None:
+    conduct, work = worker.conduct, (attempt.shape.app, attempt.variant)
+    # One that is doing other work well is barred only from this.
+    for scope in (work,) if _is_good_for_other_work(state, worker, work) else (None, work):
+        if _is_suspect(state, worker, _failures(conduct, scope)) and _has_peer(
+            state, worker, attempt
         ):
-            _bar(state, worker, scope)
+            bar(state, worker, scope)
             return
-    if len(conduct.streak) >= QUOTA and not conduct.excused and state.now >= conduct.held_until:
-        others = (other for other in state.workers.values() if other is not worker)
-        if conduct.held_until or not any(
-            other.attempts or other.state.starting for other in others
-        ):
-            conduct.excused = True
-        else:
-            conduct.held_until = state.now + 2 * PROVEN_AFTER
-            state.suspects[worker] = None
+    conduct.excused = len(conduct.streak) >= QUOTA
 
 
 def _is_good_for_other_work(state: State, worker: Worker, work: Work) -> bool:
-    failed = set(worker.conduct.streak.values())
-    latest = (
-        each[worker.id][-1]
-        for kind, each in state.witnesses.items()
-        if kind != work and worker.id in each
-    )
-    return len(worker.conduct.streaks[work]) >= QUOTA and failed <= {work} and not all(latest)
+    if set(worker.conduct.streak.values()) != {work}:
+        return False
+    if any(
+        state.now >= a.proven_at and (a.shape.app, a.variant) != work
+        for a in worker.attempts.values()
+    ):
+        return True
+    others = (results.get(worker.id) for kind, results in state.witnesses.items() if kind != work)
+    return len(worker.conduct.streak) >= QUOTA and any(each and not each[-1] for each in others)
 
 
-def _bar(state: State, worker: Worker, scope: Work | None) -> None:
+def _has_peer(state: State, worker: Worker, attempt: Attempt) -> bool:
+    """Whether any other could take that work, now or once it is launched."""
+    types, others = state.menu.types_for(attempt.shape), state.workers.values()
+    if any(
+        w is not worker and not w.state.leaving and state.menu.bit_of(w) & types for w in others
+    ):
+        return True
+    sizes = Counter(other.pool for other in others)
+    rented = (c.pool for c in state.menu.eligible(attempt.shape) if c.tenure is not Tenure.OWNED)
+    return any(sizes[pool.name] < pool.max_workers for pool in rented)
+
+
+def bar(state: State, worker: Worker, scope: Work | None) -> None:
     conduct = worker.conduct
     if scope in conduct.barred:
         return  # It had more under way.
@@ -126,8 +133,8 @@ def _bar(state: State, worker: Worker, scope: Work | None) -> None:
 def _reconsider(state: State, worker: Worker) -> None:
     """Once the same work fails on others too, the fault was not this one's."""
     conduct = worker.conduct
-    for scope in list(conduct.barred):
-        if not _is_unlikely(state, worker, _failures(conduct, scope)):
+    for scope in () if conduct.outvoted else list(conduct.barred):
+        if not _is_suspect(state, worker, _failures(conduct, scope)):
             del conduct.barred[scope]
             conduct.offences, conduct.excused = 0, True
             _changed(state, worker)
@@ -135,17 +142,15 @@ def _reconsider(state: State, worker: Worker) -> None:
 
 
 def review(state: State) -> None:
-    """Ends the holds and bars whose time is up."""
+    """Ends the bars whose time is up."""
     for worker in list(state.suspects):
         conduct = worker.conduct
-        if over := [scope for scope, until in conduct.barred.items() if until <= state.now]:
-            conduct.barred = {k: until for k, until in conduct.barred.items() if k not in over}
+        if any(until <= state.now for until in conduct.barred.values()):
+            conduct.barred = {k: until for k, until in conduct.barred.items() if until > state.now}
             _changed(state, worker)
-        elif not conduct.barred and conduct.held_until <= state.now:
+        if not conduct.barred or worker.id not in state.workers:
+            conduct.outvoted = False
             del state.suspects[worker]
-            if conduct.held_until and conduct.streak and not conduct.offences:
-                _judge(state, worker, next(reversed(conduct.streak.values())))
-                _changed(state, worker)
 
 
 def forgive(state: State, worker: Worker) -> None:

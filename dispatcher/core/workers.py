@@ -48,7 +48,11 @@ def link_up(state: State, worker: Worker, event: LinkUp) -> None:
     first_contact = worker.ready_at is None
     booting = first_contact and not worker.adopted
     measurements.accept(state, worker, event.hardware)
-    if booting and worker.mode is not WorkerMode.HOLD and (defect := _defect(worker)):
+    if (
+        booting
+        and worker.mode is not WorkerMode.HOLD
+        and (defect := _defect(worker) or _taken(worker))
+    ):
         fail_boot(state, worker, defect)
         return
     worker.idle_since, worker.cached = state.now, {}
@@ -79,6 +83,14 @@ def _defect(worker: Worker) -> Reason | None:
     if hardware.missing_volumes and not worker.owned:
         return Reason("volume", f"it has nothing at {', '.join(hardware.missing_volumes)}")
     return None
+
+
+def _taken(worker: Worker) -> Reason | None:
+    """What uses a GPU of a new instance came with its image, and would with the next one too."""
+    gpus = worker.hardware.gpus if worker.offer.tenure is Tenure.RENTED else ()
+    return next(
+        (Reason("gpu_fault", f"{g.uuid} is used by {g.busy}") for g in gpus if g.busy), None
+    )
 
 
 def drain_if_useless(state: State, worker: Worker) -> None:

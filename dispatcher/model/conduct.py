@@ -6,7 +6,9 @@ QUOTA = 4
 """Failures in a row before a worker is judged. With one more after its rest, that makes five."""
 
 PROVEN_AFTER = 3.0
-"""An attempt that has lasted so long did not fail at once."""
+"""A program that has run so long did not fail at once."""
+LONGEST_PROOF = 30.0
+"""Nor did an attempt that has been pulling and fetching for so long."""
 
 RELIABLE = 10
 """Successes, or agreements, in a row."""
@@ -22,10 +24,10 @@ class Conduct:
     streaks: dict[Work, set[str]] = field(default_factory=dict)
     """The same for each kind of work, since it last succeeded at that."""
     failed_at: float = 0
-    held_until: float = 0
-    """It waits for other workers to show whether the fault is the jobs'."""
     excused: bool = False
-    """They have not shown it to be the worker's."""
+    """The fault is the jobs', as far as can be told."""
+    outvoted: bool = False
+    """That is why it is barred, so no failure elsewhere lifts the bar."""
     barred: dict[Work | None, float] = field(default_factory=dict)
     """Until when. None stands for all work."""
     offences: int = 0

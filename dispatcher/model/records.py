@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from dispatcher.model.conduct import PROVEN_AFTER, QUOTA, Conduct
+from dispatcher.model.conduct import LONGEST_PROOF, PROVEN_AFTER, QUOTA, Conduct
 from dispatcher.model.hardware import Hardware, Host
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
@@ -187,8 +187,16 @@ class Attempt:
     outvoted: bool = False
     usage: Usage | None = None
     logs_expired: bool = False
+    trial: bool = False
+    """Not stored: it is where it is only so that we may learn."""
     pace: float = 0
     """Not stored: see `Forecast.pace`."""
+
+    @property
+    def proven_at(self) -> float:
+        """From then on it is known not to have failed at once."""
+        started = math.inf if self.started_at is None else self.started_at
+        return min(self.assigned_at + LONGEST_PROOF, started + PROVEN_AFTER)
 
     @property
     def late(self) -> bool:
@@ -277,13 +285,11 @@ class Worker:
     def allowance(self, now: float) -> float:
         """How many more attempts it may be given before something is seen of those that it has."""
         conduct = self.conduct
-        if now < conduct.held_until:
-            return 0
         if conduct.excused or (self.successes and not conduct.streak):
             return math.inf
         young = 0
         for attempt in self.attempts.values():
-            if now < attempt.assigned_at + PROVEN_AFTER:
+            if now < attempt.proven_at:
                 young += 1
             elif attempt.assigned_at >= conduct.failed_at:
                 return math.inf

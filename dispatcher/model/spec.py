@@ -98,6 +98,8 @@ def _deadline(text: str) -> float | datetime:
         ) from None
     if moment.tzinfo is None:
         raise ValueError(f"{quote(text)} has no time zone; add one, as in 2026-03-01T09:00+01:00")
+    if not 2000 <= moment.year < 3000:
+        raise ValueError(f"{quote(text)} is too far off; check the year")
     return moment
 
 
@@ -192,9 +194,8 @@ class JobSpec(Section):
             try:
                 changes[key] = type(ours).model_validate(_overlaid(*given))
             except ValidationError as error:
-                raise ValueError(
-                    f"variant {variant.name}: {error.errors()[0]['ctx']['error']}"
-                ) from None
+                why = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"variant {variant.name}: {why}") from None
         return self.model_copy(update=changes)
 
     def _can_be_started(self) -> None:
@@ -325,7 +326,8 @@ class JobSpec(Section):
             cpu_flags=tuple(sorted(self.requires.cpu_flags)),
             user=user,
             beta=self.beta,
-            expected_runtime=self.expected_runtime,
+            # Rounded, so that jobs which are nearly the same are planned together.
+            expected_runtime=self.expected_runtime and float(f"{self.expected_runtime:.2g}"),
             due=due.timestamp() if isinstance(due, datetime) else None if due is None else at + due,
             hurried=self.optimize == "time",
             replicas=self.replicas.replication() if self.replicas else None,

@@ -23,6 +23,7 @@ class Start:
     shape: Shape
     """Of the variant."""
     gpus: tuple[str, ...]
+    trial: bool
 
 
 @dataclass(slots=True)
@@ -32,6 +33,8 @@ class Plan:
     """Each new worker's room, and the shape that asked for it."""
     drains: dict[Worker, Reason] = field(default_factory=dict)
     retirements: dict[Worker, Reason] = field(default_factory=dict)
+    alarms: dict[Group, float] = field(default_factory=dict)
+    """When to look at each again."""
 
 
 class Draft:
@@ -60,7 +63,8 @@ class Draft:
             self._wanted(room)
         gpus, container = room.take(shape), group[0]
         assert room.worker and gpus is not None
-        self.plan.starts.append(Start(container, room.worker, shape, gpus))
+        self.plan.starts.append(Start(container, room.worker, shape, gpus, room.trial == shape))
+        room.trial = None if room.trial == shape else room.trial
         self.precedence.started.setdefault(room, []).append((shape, gpus))
         self._started.add(shape)
         self.fleet.spend_allowance(room, self.situation.now)

@@ -1,6 +1,5 @@
 """The planner's picture of the workers. It is told which have changed, and looks at no others."""
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,6 +7,7 @@ from dispatcher.model.conduct import PROVEN_AFTER
 from dispatcher.model.records import Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import WorkerMode, WorkerState
+from dispatcher.planner.alarms import Alarms
 from dispatcher.planner.holders import Holders
 from dispatcher.planner.limits import Load
 from dispatcher.planner.queue import Group
@@ -39,8 +39,7 @@ class Fleet:
         self.booked = Tally()
         self._bits: Counter[int] = Counter()
         self._counted: dict[Worker, tuple[WorkerState, bool, int]] = {}
-        self._alarms: list[tuple[float, int, Worker]] = []
-        self._alarm_of: dict[Worker, float] = {}
+        self.alarms = Alarms[Worker]()
 
     def take_unbooked(self) -> dict[Group, None]:
         groups, self.unbooked = self.unbooked, {}
@@ -48,28 +47,13 @@ class Fleet:
 
     def look_again(self, room: Room, at: float) -> None:
         assert room.worker
-        if at < self._alarm_of.get(room.worker, float("inf")):
-            self._alarm_of[room.worker] = at
-            heapq.heappush(self._alarms, (at, room.serial, room.worker))
-
-    @property
-    def next_alarm(self) -> float:
-        return self._alarms[0][0] if self._alarms else float("inf")
-
-    def due(self, now: float) -> list[Worker]:
-        found = []
-        while self.next_alarm <= now:
-            at, _, worker = heapq.heappop(self._alarms)
-            if self._alarm_of.get(worker) == at:
-                del self._alarm_of[worker]
-                found.append(worker)
-        return found
+        self.alarms.set(room.worker, at)
 
     def update(self, workers: Iterable[Worker], situation: Situation) -> None:
         for worker in workers:
             self._uncount(worker)
             if worker.state is WorkerState.GONE:
-                self._alarm_of.pop(worker, None)
+                self.alarms.clear(worker)
                 if room := self.rooms.pop(worker, None):
                     self._close(room)
                     self.holders.note(room, {})
@@ -135,12 +119,7 @@ class Fleet:
         booting = worker.state.starting and not worker.owned
         awaited = situation.now < worker.since + RECONNECT_GRACE
         room.allowance = worker.allowance(situation.now)
-        if (
-            takes_work
-            and room.ready
-            and room.allowance < float("inf")
-            and (worker.attempts or room.allowance <= 0)
-        ):
+        if takes_work and room.ready and room.allowance < float("inf") and worker.attempts:
             self.look_again(room, _next_proof(worker, situation.now))
         if takes_work and room.ready and room.allowance <= 0:
             room.ready, awaited = False, True
@@ -210,8 +189,6 @@ class Fleet:
 
 
 def _next_proof(worker: Worker, now: float) -> float:
-    times = [
-        worker.conduct.held_until,
-        *(a.assigned_at + PROVEN_AFTER for a in worker.attempts.values()),
-    ]
-    return min((time for time in times if time > now), default=float("inf"))
+    """One that has yet to start may do so at any moment."""
+    times = (attempt.proven_at for attempt in worker.attempts.values())
+    return min([now + PROVEN_AFTER, *(time for time in times if time > now)])

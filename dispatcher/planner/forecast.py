@@ -17,6 +17,7 @@ from dispatcher.model.hardware import Host
 from dispatcher.model.records import Attempt
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape, Size
 from dispatcher.model.states import Outcome
+from dispatcher.planner.duds import Duds
 from dispatcher.planner.speeds import Speeds
 
 FIRST_BOOT = 60.0
@@ -165,6 +166,7 @@ class Forecast:
         """The kinds that have attempts running."""
         self.speeds = dict(speeds or {})
         """By app. Of all that is learned, these alone are stored."""
+        self.duds = Duds()
         self._stored = set(self.speeds)
         self._kinds: dict[tuple[str | None, bool, Size | None], Kind] = {}
         self._apps: dict[tuple[str | None, bool], _Moments] = {}

@@ -31,6 +31,9 @@ class Placing:
         self._draft, self._group, self._shape = draft, group, group.shape
         self._situation, self._fleet, self._trials = draft.situation, draft.fleet, trials
         self._passed_up = False
+        self._picky = self._shape.due is not None or draft.situation.forecast.duds.has_any(
+            group.shape.app
+        )
 
     def steps(self) -> Iterator[Rank]:
         """Yields the rank of the container that its next step is for.
@@ -57,6 +60,8 @@ class Placing:
         if group.uncovered > 0 and self._shape.avoid:
             self._go_back()
         group.limited = not self._forms()
+        if self._picky and group.uncovered > 0:
+            self._draft.plan.alarms[group] = self._choosing.changes_at
 
     def _forms(self, booked: bool = False) -> Sequence[Shape]:
         if not self._situation.rules.app_limits:
@@ -130,7 +135,7 @@ class Placing:
     ) -> list[_Spot]:
         def fits(room: Room) -> bool:
             usable = room.gpus_for(shape) is not None and not (refused and (room, shape) in refused)
-            return usable and (shape.due is None or self._in_time(shape, room))
+            return usable and (not self._picky or self._will_do(shape, room))
 
         rows = shelves.rows(shape)
         rooms = islice((r for row in rows for r in islice(filter(fits, row), LOOK)), _MOST_COMPARED)
@@ -143,9 +148,8 @@ class Placing:
         booted = self._situation.now - room.worker.launched_at if room.worker else 0
         return 0 if room.ready else max(0, self._situation.forecast.boot(room.pool.name) - booted)
 
-    def _in_time(self, shape: Shape, room: Room, wait: float = 0) -> bool:
-        run_time = self._choosing.costs[shape.variant].run_time(room.host)
-        return self._choosing.in_time(run_time, wait or self._wait_for(room))
+    def _will_do(self, shape: Shape, room: Room, wait: float = 0) -> bool:
+        return self._choosing.will_do(shape, room.host, wait or self._wait_for(room))
 
     def _merit(self, shape: Shape, room: Room, busy: float | None = None) -> Merit:
         busy = busy_for(self._situation, room) if busy is None else busy
@@ -239,7 +243,7 @@ class Placing:
             within = option.boot + max(0, patience - waited)
 
             def worth(room: Room) -> bool:
-                return self._worth(shape, room, 0) and self._in_time(shape, room, within)
+                return self._worth(shape, room, 0) and self._will_do(shape, room, within)
 
             if served := draft.turnover.serve(group, shape, within, worth):
                 group.expected += served

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from dispatcher.model.records import Rank, Worker
 from dispatcher.planner import standing
+from dispatcher.planner.alarms import Alarms
 from dispatcher.planner.draft import Draft, Plan
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.placing import Placing
@@ -39,6 +40,7 @@ class Planner:
         self._expecting: dict[Group, None] = {}
         self._limited: defaultdict[str, dict[Group, None]] = defaultdict(dict)
         """By app, the groups that may have been held back by its limits."""
+        self._alarms = Alarms[Group]()
         self._trials = Trials()
         self._idle = standing.Idle()
         self._world: tuple[object, ...] = ()
@@ -47,11 +49,12 @@ class Planner:
     def plan(self, situation: Situation, changed: Iterable[Worker]) -> Plan:
         """`changed` are the workers that have, since the last plan was `applied`."""
         draft, resumed = Draft(situation, self.fleet, self.precedence), bool(self._active)
-        workers = self._catch_up(draft, [*changed, *self.fleet.due(situation.now)])
+        workers = self._catch_up(draft, [*changed, *self.fleet.alarms.due(situation.now)])
         eased = self._limits != self._what_limits(situation)
         if eased and situation.any_launchable(self.fleet.load):
             self._active.update(dict.fromkeys(self.precedence.stuck()))
         self._active |= self.fleet.take_unbooked() | ({} if resumed else self._expecting)
+        self._active |= dict.fromkeys(self._alarms.due(situation.now))
         for tally in (situation.usage, self.fleet.booked):
             for app in sorted(tally.eased & self._limited.keys()):
                 self._active |= self._limited.pop(app)
@@ -66,6 +69,8 @@ class Planner:
             standing.keep_standing_workers(draft)
         self._idle.review(draft, emptied, unfinished=bool(self._active), stuck_anew=stuck_anew)
         self._limits = self._what_limits(situation)
+        for group, at in draft.plan.alarms.items():
+            self._alarms.set(group, at)
         self._set_alarm(situation)
         return draft.plan
 
@@ -180,13 +185,13 @@ class Planner:
 
     def _conclude(self, situation: Situation, group: Group) -> None:
         waits, app = len(group) > group.covered, group.shape.app
+        if not waits:
+            self._alarms.clear(group)
         stuck = waits and not (group.limited and group.types)
         self.precedence.mark(group, stuck)
         if waits and app and app in situation.rules.app_limits:
             self._limited[app][group] = None
-        # As a deadline nears, what is good enough for it changes.
-        hopeful = stuck and group.shape.due is not None and situation.now < group.shape.due
-        if (group.expected or hopeful) and len(group):
+        if group.expected and len(group):
             self._expecting[group] = None
         else:
             self._expecting.pop(group, None)
@@ -204,7 +209,10 @@ class Planner:
         )
 
     def _set_alarm(self, situation: Situation) -> None:
-        now, times = situation.now, [self.fleet.next_alarm, situation.refusals.next_end()]
+        now, times = (
+            situation.now,
+            [self.fleet.alarms.next, self._alarms.next, situation.refusals.next_end()],
+        )
         if self._active or self.fleet.grown:
             times.append(now)
         if self._expecting:

@@ -56,6 +56,7 @@ class Room:
         "ready",
         "reservation",
         "serial",
+        "trial",
         "worker",
     )
 
@@ -70,6 +71,8 @@ class Room:
         """Its type's, in the menu."""
         self.bookings: list[tuple[Group, Shape]] = []
         """Each with the variant that it is for."""
+        self.trial: Shape | None = None
+        """What it was launched to try, until that starts."""
         self.allowance = float("inf")
         self.reservation: Reservation | None = None
         self.describe(pool, hardware)

@@ -136,6 +136,9 @@ class Speeds:
         known = [term for term in terms_of(shape, host) if term in index]
         return (known[-1][0], self.samples[index[known[-1]]]) if known else None
 
+    def worked_on(self, variant: str) -> list[str]:
+        return [term[2] for term in self.terms if term[0] in ("gpu", "cpu") and term[1] == variant]
+
     def models(self, variant: str) -> list[str]:
         """Those whose speeds count."""
         kinds = ("gpu", "cpu") if variant in self.convinced else ("gpu",)

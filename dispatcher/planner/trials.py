@@ -73,6 +73,7 @@ class Trials:
             for option in _candidates(situation, shape, choosing)
             if _arm(option) not in (_arm(best), *busy)
             and _excess(option, best) <= left
+            and choosing.works(option.shape, option.choice.host)
             and not _wastes_a_place(option, best, choosing.waiting)
         ]
         value, option = max(values, key=lambda each: each[0], default=(0, None))
@@ -83,6 +84,7 @@ class Trials:
     def begin(self, situation: Situation, option: Option, best: Option, room: Room) -> None:
         speeds = situation.forecast.speeds[app := option.shape.app or ""]
         speeds.explored += (charged := _excess(option, best))
+        room.trial = option.shape
         trial = _Trial(option, best, room, _samples(speeds, option), charged)
         self._under_way.setdefault(app, []).append(trial)
 

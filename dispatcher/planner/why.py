@@ -19,6 +19,8 @@ from dispatcher.planner.usage import limit_met
 from drivers.contract import Tenure
 
 _MOST_CAUSES = 3
+_MOST_WORKED_OUT = 300
+"""For one tally. Further shapes are counted under the reason of one that is like them."""
 
 HELD = Reason("held", "Its priority is 0; raise it to let the job run.")
 LATE = "Nothing is projected to meet its deadline, so it takes what is fastest."
@@ -73,12 +75,9 @@ class Explainer:
     def _stuck_code(self, group: Group) -> str:
         """Shapes that the same types fit are stuck for the same kind of reason."""
         shape = group.shape
-        if (
-            shape.variants
-            or shape.apart
-            or shape.due
-            or shape.app in self._situation.rules.app_limits
-        ):
+        limited = shape.app in self._situation.rules.app_limits
+        special = limited or shape.variants or shape.apart or shape.due
+        if special and len(self._of_shape) < _MOST_WORKED_OUT:
             return self._stuck(shape).code
         key = group.types, bool(shape.gpu), shape.app
         if key not in self._codes:
@@ -132,6 +131,12 @@ class Explainer:
         obstacles.sort(key=lambda obstacle: obstacle.code == "no_room")
         causes = [obstacle.message for obstacle in obstacles[:_MOST_CAUSES]]
         causes += islice(self._unfit_workers(shape), _MOST_CAUSES)
+        if not all(
+            choosing.works(o.shape, o.choice.host)
+            for c in choosing.costs.values()
+            for o in c.singles
+        ):
+            causes.append("What its app has only ever failed on is passed over for now")
         if shape.due is not None:
             causes.append(LATE if choosing.late else "Only what would meet its deadline counts")
         return Reason(obstacles[0].code, _sentences(causes))
@@ -196,8 +201,13 @@ def _barred(worker: Worker, shape: Shape, now: float) -> str | None:
     barred = worker.conduct.barred
     if (rest := max(barred.get(None, 0), barred.get((shape.app, shape.variant), 0)) - now) <= 0:
         return None
+    why = (
+        "was outvoted"
+        if worker.conduct.outvoted
+        else "kept failing work that has not failed elsewhere"
+    )
     return (
-        f"{_label(worker)} kept failing work that succeeds elsewhere, and gets none for "
+        f"{_label(worker)} {why}, and is barred for "
         f"{format_duration(rest)}; `dispatcher workers retest {worker.id}` ends that"
     )
 

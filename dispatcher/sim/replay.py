@@ -130,6 +130,7 @@ class Replay:
             run := Run(job, order.attempt, shape, machine, order.gpus, now - since, now)
         )
         machine.runs.append(run)
+        self._tell(events.AttemptStarted(order.worker, order.attempt))
         self.clock.after(
             job.duration / self._app(shape).true_speed(shape, host),
             self._end,

@@ -103,6 +103,18 @@ def test_a_cloud_worker_with_one_bad_device_lets_its_other_job_finish_and_goes(m
     assert worker.state == "gone" and not world.store.load().quarantine
 
 
+def test_an_image_that_uses_the_gpu_itself_does_not_boot_without_end(make_world):
+    world = make_world(
+        {"aws": cloud_pool({"g": {"cpus": 8, "memory": "64GiB", "price": 1, "gpu": {"count": 1}}})}
+    )
+    job = world.submit(gpu=1)
+    for _ in range(10):
+        world.boot(gpus=(Gpu("GPU-0", busy="process 7"),))
+        world.advance(20)
+
+    assert len(world.launched()) == 3 and "is used by process 7" in world.why(job).message
+
+
 def test_no_job_gets_two_mig_slices(make_world, tmp_path):
     world = make_world({"lab": static_pool(tmp_path, "a")})
     world.boot(**HOST | {"gpus": (Gpu("MIG-a"), Gpu("MIG-b"))})

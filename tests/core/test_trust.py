@@ -25,6 +25,7 @@ def play(world, fails, seconds, lasts=30, outcome=Outcome.FAILED):
     for _ in range(seconds):
         world.now += 1
         for attempt in list(world.state.attempts.values()):
+            world.core.handle(events.AttemptStarted(attempt.worker, attempt.id, 1), world.now)
             if (failed := fails(attempt)) or world.now >= attempt.assigned_at + lasts:
                 failures[attempt.worker] += bool(failed)
                 ending = events.AttemptEnded(
@@ -54,6 +55,15 @@ def test_one_worker_in_ten_that_fails_everything_at_once_fails_five_at_most(
     assert failures.keys() == set(barred(world)) == broken and max(failures.values()) <= 5
     assert {world.job(job).state for ids in jobs for job in ids[::9]} == {"succeeded"}
     assert not world.state.containers
+
+
+def test_a_broken_worker_is_stopped_even_if_no_other_has_run_that_app(make_world, tmp_path):
+    world, _ = lab(make_world, tmp_path, 10)
+    world.submit(9, job={"app": "long"})
+    (broken,) = (worker for worker in world.workers() if not worker.attempts)
+    world.submit(100, job={"app": "new"})
+
+    assert play(world, lambda a: a.worker == broken.id, 60, lasts=9999) == {broken.id: 4}
 
 
 def test_after_its_rest_a_broken_worker_gets_one_job_and_a_retest_clears_it(make_world, tmp_path):
@@ -119,6 +129,9 @@ def test_jobs_wait_for_a_new_workers_proof_and_launch_no_other(make_world):
     (worker,) = world.boot()
     assert (len(worker.attempts), world.why(jobs[-1]).code) == (4, "probation")
 
+    world.advance(10)
+    world.start(jobs[0])
+    assert len(worker.attempts) == 4
     world.advance(3)
 
     assert (len(worker.attempts), world.launched()) == (16, ["big"])
@@ -164,7 +177,7 @@ def test_a_worker_that_returns_wrong_bytes_is_outvoted_even_across_restarts(make
     attempts = world.job(job).attempts
     assert [order.attempt for order in world.seen(effects.Publish)] == [winner.id]
     assert [(a.outvoted, a.phase) for a in attempts] == [(True, "ended"), *[(False, "ended")] * 2]
-    assert len({attempt.worker for attempt in attempts}) == 3
+    assert len({attempt.worker for attempt in attempts}) == 3 and barred(world) == [wrong.worker]
     assert (world.job(job).state, world.state.workers[wrong.worker].agreements) == ("succeeded", 0)
 
 
@@ -179,6 +192,23 @@ def test_without_a_quorum_nothing_is_published(make_world, tmp_path, hosts, trie
     assert (world.job(job).reason.code, world.seen(effects.Publish)) == ("no_quorum", [])
     assert len(world.seen(effects.StartAttempt)) == tries
     assert {attempt.phase for attempt in world.job(job).attempts} == {"ended"}
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_failed_replica_publishes_nothing_and_fails_the_job_only_if_it_is_needed(
+    make_world, tmp_path, count
+):
+    world, _ = lab(make_world, tmp_path, 4)
+    job = world.submit(job={**OUTPUT, "replicas": {"count": count, "quorum": 2}})
+    report(world, job, 1, "right")
+    failed = world.job(job).attempts[1]
+    world.send(events.AttemptEnded(failed.worker, failed.id, Outcome.FAILED, 1, uploaded=1))
+
+    assert not world.seen(effects.Publish)
+    assert (world.job(job).state, len(world.job(job).attempts)) == (
+        {2: "failed", 3: "running"}[count],
+        count,
+    )
 
 
 def test_a_quorum_stops_the_replicas_that_are_left_and_so_does_a_cancel(make_world, tmp_path):

@@ -113,7 +113,7 @@ def test_fractions_share_a_device_by_share_and_by_memory(make_world, gpu, fit):
     world = one_worker(make_world, GPU)
     jobs = world.submit(10, cpus=0, gpu=gpu)
     world.boot()
-    world.advance(4)
+    world.advance(30)
     assert states(world, *jobs) == ["running"] * fit + ["queued"] * (10 - fit)
 
 
@@ -132,5 +132,5 @@ def test_fractional_cpus_add_up_exactly_and_zero_takes_only_memory(make_world):
     world = one_worker(make_world)
     tenths = world.submit(41, cpus=0.1)
     world.boot()
-    world.advance(4)
+    world.advance(30)
     assert states(world, *tenths[-2:], world.submit(cpus=0)) == ["running", "queued", "running"]

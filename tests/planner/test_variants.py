@@ -201,6 +201,47 @@ def test_a_wrong_declared_speed_is_overruled(make_world):
     assert used[0] == "gpu" and used[8:] == ["cpu"] * 8
 
 
+def run_failing_on(world, broken, **job):
+    id = world.submit(**job)
+    while not world.job(id).state.final:
+        world.boot()
+        world.now += 300
+        world.end(
+            id, Outcome.FAILED if world.attempt(id).instance_type == broken else Outcome.SUCCEEDED
+        )
+    world.advance(40, step=20)
+    return world.job(id).state
+
+
+def test_a_trial_that_fails_costs_the_job_nothing_and_is_not_soon_repeated(make_world):
+    world = make_world(
+        {"aws": cloud_pool({"new": GPU, "old": GPU | {"price": 3.5, "gpu": {"model": "V100"}}})},
+        idle_timeout=0,
+    )
+
+    states = {run_failing_on(world, "old", gpu=1, job={"app": "a"}) for _ in range(10)}
+
+    assert (states, world.launched().count("old")) == ({"succeeded"}, 1)
+
+
+def test_a_variant_that_has_only_ever_failed_is_passed_over(make_world):
+    world = make_world({"aws": cloud_pool(TYPES)})
+
+    states = [run_failing_on(world, "gpu", job=both(8)) for _ in range(10)]
+
+    assert states == ["failed"] * 3 + ["succeeded"] * 7
+
+
+def test_a_lost_start_is_not_sent_again_where_it_would_now_be_late(make_world):
+    world = make_world({"aws": cloud_pool(TYPES)})
+    job = world.submit(job=both(2, deadline="65m"))
+    (worker,) = world.boot()
+    world.now += 400
+    world.connect(worker)
+
+    assert ran_as(world, job) == ["cpu", "gpu"]
+
+
 def test_trials_stop_at_their_allowance_and_become_rare(make_world, monkeypatch):
     types = {f"g{n}": GPU | {"price": 1.3**n, "gpu": {"model": f"G{n}"}} for n in range(6)}
     monkeypatch.setattr(trials, "ALLOWANCE", (1, 0.05))

@@ -33,7 +33,11 @@ def has_room(worker, pool, shape):
 
 
 def _is_unconditional(state, shape):
-    return shape.due is None and shape.app not in state.rules.app_limits
+    return (
+        shape.due is None
+        and not state.forecast.duds.has_any(shape.app)
+        and shape.app not in state.rules.app_limits
+    )
 
 
 def check_nothing_is_overlooked(core, now):
