@@ -10,15 +10,17 @@ from dispatcher.model.states import Outcome, Phase
 from dispatcher.planner.draft import Start
 
 
-def begin(state: State, start: Start) -> None:
+def begin(state: State, start: Start) -> bool:
+    """Returns whether it is under way."""
     attempt = record(
         state, state.new_id("a"), start.container, start.worker, start.shape, start.gpus
     )
     attempt.trial = start.trial
-    if wanted_by(state, attempt):
-        send(state, start.worker, attempt)
-    else:
+    if not wanted_by(state, attempt):
         end(state, attempt, Outcome.CANCELLED, "Its container could never have reached a quorum.")
+        return False
+    send(state, start.worker, attempt)
+    return True
 
 
 def record(

@@ -109,20 +109,26 @@ class Core:
         """Plans, and hands over all that has built up. Commit the changes before any effect."""
         state = self.state
         state.now = now
-        situation = state.situation(now)
+        while self._plan():
+            pass
+        pools.call_drivers(state)
+        outbox = state.changes, state.effects
+        state.changes, state.effects = Changes(), []
+        return outbox
+
+    def _plan(self) -> bool:
+        """Returns whether a start came to nothing, and so left room that the plan gave away."""
+        state = self.state
+        situation = state.situation(state.now)
         plan = self.planner.plan(situation, state.changes.workers.values())
-        for start in plan.starts:
-            attempts.begin(state, start)
+        began = [attempts.begin(state, start) for start in plan.starts]
         for worker, reason in plan.drains.items():
             workers.drain(state, worker, reason)
         for worker, reason in plan.retirements.items():
             workers.terminate(state, worker, reason)
         launches.begin(state, plan.launches)
         self.planner.applied(situation, plan)
-        pools.call_drivers(state)
-        outbox = state.changes, state.effects
-        state.changes, state.effects = Changes(), []
-        return outbox
+        return not all(began)
 
     @property
     def wake_at(self) -> float:

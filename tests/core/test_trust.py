@@ -259,3 +259,15 @@ def test_a_trusted_worker_is_only_spot_checked(make_world, tmp_path):
 
     assert replicas[:10] == [2] * 10
     assert 0 < replicas[10:].count(2) < 12
+
+
+def test_the_room_of_a_replica_that_could_reach_no_quorum_goes_to_the_next_job(
+    make_world, tmp_path
+):
+    world, _ = lab(make_world, tmp_path, 1)
+    first = world.submit()
+    hopeless, plain = world.submit(job={**OUTPUT, "replicas": 2}), world.submit()
+
+    world.end(first)
+
+    assert [world.job(job).state for job in (hopeless, plain)] == ["failed", "running"]

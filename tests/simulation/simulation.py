@@ -117,7 +117,8 @@ class Simulation:
             self.clock.after(rng.uniform(0, STORM), rng.choice(faults))
         self.clock.advance_to(self.clock.now + STORM)
         self._calm_down()
-        end = self.clock.now + CALM
+        # Three replicas of each job, of an app that may run one container at a time.
+        end = self.clock.now + CALM * (3 if self._varied else 1)
         while not self._all_done():
             assert self.clock.now < end, f"it never ends: {self._leftovers()}"
             self.clock.advance_to(self.clock.next)
