@@ -171,6 +171,8 @@ def _await_attempt(client: Client, id: str, shown: int, patience: float | None) 
         if job["ended_at"] or len(job["attempts"]) > shown:
             return job
         reason, waited = job["reason"], time.monotonic() - began
+        if not reason:
+            continue  # Its outputs are being published.
         if patience is not None and not shown and waited >= patience:
             fail(f"still waiting after --max-wait: {reason['message']}", NO_EXIT_CODE)
         fresh = reason["code"] != said or now > said_at + _REMINDER_INTERVAL

@@ -142,7 +142,7 @@ def why(id: JobId, as_json: AsJson = False) -> None:
         print(f"{job['state']}: It {_DOING.get(last['phase'], 'ran')} {where}.{then}")
     if job["reuse"]:
         print(plain(job["reuse"]["message"]))
-    if is_telling(weighed["items"]):
+    if is_telling(weighed["items"]) and (weighed["items"][1:] or not job["ended_at"]):
         print()
         print_projections(
             "as it stands, best first", weighed["items"][:_OPTIONS_SHOWN], weighed["late"]

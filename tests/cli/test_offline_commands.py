@@ -34,11 +34,16 @@ def test_explain(config):
         "variant": "default",
         "spot": False,
         "price": 2.2,
+        "projected_runtime": None,
+        "projected_cost": None,
+        "basis": "declared",
+        "samples": 0,
     }
     old = {"pool": "gpu", "instance_type": "old", "reason": "cuda_version"}
     assert json.loads(done.stdout) == {
         "needs": {"cpus": 2, "memory": 1111111110, "disk": 2147483648, "gpus": 1},
         "eligible": [best],
+        "late": False,
         "rejected": [{**old, "detail": "has CUDA 10.0, needs 11.0"}],
     }
     assert done.returncode == 0

@@ -1,6 +1,7 @@
 """Variants, builds and replicas on the real daemon, as the commands show them."""
 
 import json
+import sys
 
 import pytest
 
@@ -81,7 +82,8 @@ def test_why_explain_and_apps_show_the_figures_behind_a_choice(site):
 
 
 def test_apps_says_where_a_request_is_far_above_the_use(site):
-    job = {"app": "greedy", "command": ["true"], "resources": {"memory": "1GiB"}, "array": 3}
+    command = [sys.executable, "-c", "bytearray(b'x') * 90_000_000"]
+    job = {"app": "greedy", "command": command, "resources": {"memory": "1GiB"}, "array": 3}
     site.client.wait(submission=site.client.submit(job).id, timeout=60)
 
     assert (

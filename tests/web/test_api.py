@@ -76,7 +76,7 @@ def test_a_job_from_submission_to_its_record(daemon):
         (b"\xff\xfe\xfd", 400, "UTF-8"),
         ([HELD, {"comand": ["x"]}], 422, "job 2 of 2: comand: unknown key; did you mean command?"),
         ([HELD, {**HELD, "resources": {"cpus": 5}}], 422, "four (pool here"),
-        ({**HELD, "replicas": 1}, 422, "replicas: unknown key"),
+        ({**HELD, "copies": 1}, 422, "copies: unknown key"),
         (b"[" * 10_000, 413, "nested more than 32 deep"),
     ],
     ids=lambda value: str(value)[:20],
@@ -149,7 +149,8 @@ def test_a_held_job_runs_when_its_priority_is_raised(daemon):
     assert daemon.client.job(id)["reason"]["code"] == "held"
     assert daemon.http("PATCH", f"/api/v1/jobs/{id}", {"priority": 5}).json["priority"] == 5
     assert daemon.ended(id)["state"] == "succeeded"
-    assert "has ended" in problem(daemon.http("PATCH", f"/api/v1/jobs/{id}", {"priority": 6}), 422)
+    refused = daemon.http("PATCH", f"/api/v1/jobs/{id}", {"priority": 6})
+    assert "has no more to run" in problem(refused, 422)
     assert daemon.http("POST", f"/api/v1/jobs/{id}/cancel").json["state"] == "succeeded"
 
 
