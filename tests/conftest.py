@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -32,6 +33,12 @@ def pytest_configure():
         # Until a test asks for an engine, Docker's client finds none.
         DOCKER_HOST="unix:///nonexistent/docker.sock",
     )
+
+
+def pytest_collection_finish():
+    """Spares the simulations from searching all that was imported for garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

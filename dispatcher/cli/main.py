@@ -1,5 +1,7 @@
 """The `dispatcher` command."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -75,6 +77,9 @@ def options(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Looking for it would slow each start and exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may be beyond the locale.
     try:

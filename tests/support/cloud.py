@@ -25,12 +25,13 @@ def moto_server(tmp_path_factory):
     port = free_port()
     checks = "EC2_ENABLE_INSTANCE_TYPE", "ENABLE_AMI", "ENABLE_KEYPAIR"
     env = {**os.environ, **{f"MOTO_{check}_VALIDATION": "true" for check in checks}}
-    command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    serve = "import gc; gc.set_threshold(200_000); from moto.server import main; main()"
+    command = [sys.executable, "-c", serve, "--host=127.0.0.1", f"--port={port}"]
     with (tmp_path_factory.mktemp("moto") / "log").open("wb") as log:
         server = subprocess.Popen(command, env=env, stdout=log, stderr=log)
     until(lambda: answers(port))
     yield f"http://127.0.0.1:{port}"
-    server.terminate()
+    server.kill()
     server.wait()
 
 
