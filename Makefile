@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/python deploy/demo/demo.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
