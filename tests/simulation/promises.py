@@ -145,7 +145,9 @@ class Promises:
         self.attempts[attempt.id] = copy.copy(attempt)
         if attempt.outcome and attempt.outcome.fault and attempt.id not in self.forgotten:
             machine = self._sim.cloud.rentals[changes.workers[attempt.worker].instance].machine
-            assert machine.troubled, "6: an attempt was given up on a machine that was fine"
+            assert machine.troubled or _would_start_too_late(attempt), (
+                "6: an attempt was given up on a machine that was fine"
+            )
 
     def _worker_changed(self, worker, state):
         if worker.id not in self._workers and not worker.adopted:
@@ -228,3 +230,10 @@ class Promises:
         # A lab machine outlives its instance, and a call may outlive the store that made it.
         if rental.pool != "lab" and not self.restored:
             assert not (unended and rental.machine.on), "5: an instance in use was terminated"
+
+
+def _would_start_too_late(attempt):
+    """A start that never reached its worker is not sent again if it would now miss its deadline."""
+    if attempt.started_at is not None or attempt.shape.due is None or attempt.late:
+        return False
+    return attempt.ended_at + (attempt.projected or 0) > attempt.shape.due
