@@ -49,6 +49,9 @@ class Provisions:
                 self.setting.view = view = self._lay_out(errand, engine, cache)
             self._fill(errand, view, cache)
 
+    def make_room(self, errand: Errand, image: str) -> None:
+        Pull(errand, self._order, Cache(self._folder, self._order), image).make_room()
+
     def begin_upkeep(self) -> None:
         """What goes on beside the steps."""
         if self.checkpoints:

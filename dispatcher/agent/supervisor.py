@@ -21,7 +21,7 @@ from .data.volumes import VolumeGone
 from .engine import remains, runners
 from .engine.apptainer import Apptainer
 from .engine.apptainer_runner import ApptainerRunner
-from .engine.engines import Engine, EngineError, OciEngine, SetupFailed, last_words
+from .engine.engines import NO_SPACE, Engine, EngineError, OciEngine, SetupFailed, last_words
 from .engine.runners import Runner
 from .errand import Errand
 from .folder import Folder
@@ -40,6 +40,7 @@ _LOG_SIZE = 64 * 2**20
 """For orders from a release that had no cap."""
 _KILLED = 128 + signal.SIGKILL
 _ERRAND_INTERVAL = 0.2
+_TRIES_FOR_ROOM = 5
 
 
 def _conclude(folder: Folder, result: Result, seen: list[GpuReading] | None = None) -> None:
@@ -181,15 +182,29 @@ class Supervisor:
         for index, step in enumerate(self._order["steps"]):
             if stopped := self._stopping.wanted():
                 return stopped
-            runner = self._runner(index, step)
-            try:
-                result = self._run_step(runner)
-            finally:
-                runner.clean_up()
+            result = self._run_making_room(index, step)
             failed = result["outcome"] != "succeeded" and not step["ignore_failure"]
             if failed or self._stopping.reason:
                 return result
         return ending("succeeded", exit_code=0)
+
+    def _run_making_room(self, index: int, step: Step) -> Result:
+        """A container that finds the disk full has not run, so it is safe to try it again."""
+        tries, image = 0, step["image"]
+        while True:
+            runner = self._runner(index, step)
+            try:
+                return self._run_step(runner)
+            except SetupFailed as failure:
+                tries += 1
+                if not image or tries == _TRIES_FOR_ROOM or not NO_SPACE.search(str(failure)):
+                    raise
+            finally:
+                runner.clean_up()
+            errand = Errand(self._folder).begin(lambda own: self._provisions.make_room(own, image))
+            if stopped := self._attend(errand, self._stopping.wanted):
+                return stopped
+            runner.clean_up()  # That too may have failed for lack of room.
 
     def _runner(self, index: int, step: Step) -> Runner:
         given = self._folder, self._order, step, self._provisions.setting

@@ -1,5 +1,6 @@
 """Asks registries what a tag stands for, and web servers which version of a file they have."""
 
+import base64
 import contextlib
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -104,7 +105,8 @@ async def _authorisation(
     insecure: bool,
 ) -> dict[str, str]:
     scheme, _, rest = challenge.partition(" ")
-    basic = {"Authorization": aiohttp.BasicAuth(*login, "utf-8").encode()} if login else {}
+    pair = base64.b64encode(":".join(login).encode()).decode() if login else None
+    basic = {"Authorization": f"Basic {pair}"} if pair else {}
     if scheme.lower() != "bearer":
         return basic
     asked = parse_keqv_list(parse_http_list(rest))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 
 import pytest
@@ -154,6 +155,39 @@ def test_f19_six_large_images_take_turns_on_a_small_disk(connect, new_front, fre
             start(agent, engine, front.source(fresh(8 * MiB)), cache_size=2**40)
         results = [agent.result() for _ in range(6)]
         assert [(r["outcome"], r["message"]) for r in results] == [("succeeded", None)] * 6
+
+
+def test_a_container_that_finds_the_disk_full_waits_for_pulls_and_then_says_so(
+    connect, new_front, fresh, daemon, tmp_path
+):
+    def fill_disk():
+        with contextlib.suppress(OSError), ballast.open("ab", 0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    (spy := tmp_path / "podman").write_text(
+        f'#!/bin/sh\necho $1 >>{tmp_path}/calls\nexec {shutil.which("podman")} "$@"\n'
+    )
+    spy.chmod(0o755)
+    with new_podman(size=30 * MiB) as engine:
+        agent = connect(launcher=[*launcher(engine), f"PATH={tmp_path}:{os.environ['PATH']}"])
+        front, ballast = new_front(engine), engine.directory / "ballast"
+        assert run(agent, engine, wanted := front.source(fresh()))["outcome"] == "succeeded"
+        daemon.replies["login"].append(None)
+        start(agent, engine, front.source(fresh(), login=True))
+        agent.until(lambda: daemon.asked)
+        fill_disk()  # As that pull might.
+        start(agent, engine, wanted)
+        until(lambda: (tmp_path / "calls").read_text().split().count("rm") == 2)
+        ballast.unlink()
+        agent.send("answer", serial=1, error="ECR refuses.")
+        assert sorted(agent.result()["outcome"] for _ in range(2)) == ["setup_failed", "succeeded"]
+
+        fill_disk()
+        result = run(agent, engine, wanted)
+        ballast.unlink()
+        assert result["outcome"] == "setup_failed"
+        assert "no space left" in result["message"]
 
 
 def test_an_image_that_can_never_fit_says_so(connect, new_front, fresh):

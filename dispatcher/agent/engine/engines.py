@@ -20,6 +20,7 @@ from ..gpu.grants import Grant
 from ..protocol import Order, Step
 
 COMMAND_LIMIT = 120.0
+NO_SPACE = re.compile(r"no space left on device|disk quota exceeded|disk is full", re.IGNORECASE)
 _SMALLEST_MEMORY_LIMIT = 16 * 2**20
 _SMALLEST_CPU_LIMIT = 0.01
 _LONGEST_ENV_LINE = 2**16 - 2

@@ -16,7 +16,7 @@ from ..data.failures import DISK_FULL, Failure, Passing, reason, told_as
 from ..errand import Errand
 from ..folder import remove_tree
 from ..protocol import Order, Source
-from .engines import SetupFailed, last_words
+from .engines import NO_SPACE, SetupFailed, last_words
 from .shelves import Shelved, shelf_for
 
 PULL_LIMIT = 3600.0
@@ -30,7 +30,6 @@ _BUSY = re.compile(
     re.IGNORECASE,
 )
 _MISSING = re.compile(r"(manifest|name)[ _]unknown|not found", re.IGNORECASE)
-_FULL = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
 
 
 class _NoRoom(Exception):
@@ -84,6 +83,11 @@ class Pull:
                     image = self._find() or self._pull_for_all(earlier)
         self._cache.note_use(self._key, self._mark)
         return image
+
+    def make_room(self) -> None:
+        """For its container. A pull that does not fit fills the disk until it gives up."""
+        with contextlib.suppress(OSError), self._cache.lock(self._errand, _PULLING):
+            self._evict_some()
 
     def _find(self) -> Shelved | None:
         for source in self._sources:
@@ -206,7 +210,7 @@ class Pull:
 
 def _failure(said: bytes, reference: str) -> Exception:
     words = last_words(said)
-    if _FULL.search(said.decode(errors="replace")):
+    if NO_SPACE.search(said.decode(errors="replace")):
         return _NoRoom()
     if _BUSY.search(plain := words.replace(reference, "")):
         return Passing(words)
