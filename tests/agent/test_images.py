@@ -172,7 +172,8 @@ def test_a_container_that_finds_the_disk_full_waits_for_pulls_and_then_says_so(
     with new_podman(size=30 * MiB) as engine:
         agent = connect(launcher=[*launcher(engine), f"PATH={tmp_path}:{os.environ['PATH']}"])
         front, ballast = new_front(engine), engine.directory / "ballast"
-        assert run(agent, engine, wanted := front.source(fresh()))["outcome"] == "succeeded"
+        wanted = front.source(fresh())
+        assert run(agent, engine, wanted)["outcome"] == "succeeded"
         daemon.replies["login"].append(None)
         start(agent, engine, front.source(fresh(), login=True))
         agent.until(lambda: daemon.asked)

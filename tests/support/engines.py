@@ -96,11 +96,16 @@ def podman(busybox_tar):
 
 @contextlib.contextmanager
 def new_podman(size=None):
-    """One with no images. With a `size`, all of its `directory` is a disk of that many bytes."""
+    """One with no images. With a `size`, its `directory` is a disk of that many bytes.
+
+    What Podman keeps under /run is not on that disk, as on a real machine.
+    """
     need("podman", "runc", "catatonit", root=True)
     directory = _scratch()
     if size:
         sh("mount", "-t", "tmpfs", "-o", f"size={size}", "small", directory)
+        (directory / "run").mkdir()
+        sh("mount", "-t", "tmpfs", "run", directory / "run")
     (directory / "containers.conf").write_text(f"""
         [containers]
         netns = "none"
@@ -109,13 +114,13 @@ def new_podman(size=None):
         runtime = "runc"
         cgroup_manager = "cgroupfs"
         events_logger = "file"
-        tmp_dir = "{directory}/tmp"
+        tmp_dir = "{directory}/run/libpod"
     """)
     (directory / "storage.conf").write_text(f"""
         [storage]
         driver = "overlay"
         graphroot = "{directory}/graph"
-        runroot = "{directory}/run"
+        runroot = "{directory}/run/storage"
     """)
     env = {
         "CONTAINERS_CONF": str(directory / "containers.conf"),
