@@ -33,9 +33,14 @@ def check_version(text: str) -> str:
     return text
 
 
+@lru_cache(maxsize=1024)
 def check_range(text: str) -> str:
     """A minimum such as `12.2`, or bounds such as `>=8.0,<9`."""
-    _bounds(text)
+    # If any version meets it, then one at or just above a bound does.
+    near = [(0,), *(parts for _, parts in _bounds(text))]
+    near += [(*parts[:-1], parts[-1] + 1) for parts in near]
+    if not any(meets(".".join(map(str, parts)), text) for parts in near):
+        raise ValueError(f"no version is within {quote(text)}; check its bounds")
     return "".join(text.split())
 
 

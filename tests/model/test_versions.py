@@ -27,3 +27,14 @@ def test_versions_compare_part_by_part(version, wanted, expected):
 def test_what_is_not_a_range_is_refused(text):
     with pytest.raises(ValueError, match="not a version or a range"):
         check_range(text)
+
+
+@pytest.mark.parametrize("text", [">=9,<8", ">8,<9", "<0", "==12.4,!=12", ">8.1,<8.2"])
+def test_a_range_that_no_version_meets_is_refused(text):
+    with pytest.raises(ValueError, match="no version is within"):
+        check_range(text)
+
+
+@pytest.mark.parametrize("text", ["<8", ">8,<10", ">8.1,<=8.2", ">=8.0.1,!=8.0", ">8.1.1,<8.2"])
+def test_a_narrow_range_is_accepted(text):
+    assert check_range(text) == text
