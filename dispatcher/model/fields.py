@@ -60,6 +60,8 @@ class Section(BaseModel):
 
 
 def _text(value: object) -> str:
+    if type(value) is str and value.isprintable():
+        return value
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | int | float):
@@ -92,7 +94,7 @@ def _arch(text: str) -> str:
     return {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}.get(spelling, spelling)
 
 
-Text = Annotated[str, scalar(str)]
+Text = Annotated[str, BeforeValidator(_text)]
 ShortText = Annotated[Text, Field(max_length=256)]
 Name = Annotated[
     Text,

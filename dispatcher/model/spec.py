@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -80,6 +81,9 @@ def _array(value: Any) -> int | tuple[arrays.Element, ...]:
 
 Priority = Annotated[fields.Whole, Field(ge=0, le=1_000_000)]
 
+
+_shared_shape = lru_cache(1024)(Shape)
+"""Equal shapes that are one object are quick to compare."""
 
 _ANYWHERE = Requires()
 """Shared, since a plain default would be copied for each job."""
@@ -310,7 +314,7 @@ class JobSpec(Section):
         self, at: float, user: str, variant: str = DEFAULT_VARIANT, speed: float = 1
     ) -> Shape:
         due = self.deadline
-        return Shape(
+        return _shared_shape(
             millicpus=math.ceil(round(self.resources.cpus * MILLICPUS, 6)),
             memory=self.resources.memory,
             disk=self.resources.disk,

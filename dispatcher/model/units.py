@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 
 MiB = 2**20
 GiB = 2**30
@@ -29,6 +30,7 @@ _LARGEST_SIZE = 2**60
 _LONGEST_DURATION = 3650 * 86400
 
 
+@lru_cache(1024)
 def parse_size(text: str) -> int:
     """Bytes. `16G`, `16Gi` and `16GiB` are binary, and `16GB` is decimal."""
     match = _SIZE.fullmatch(text.strip().lower())
