@@ -1,7 +1,7 @@
 """What holds a launch back: the fleet's load, and what the cloud has lately refused."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ class Load:
     """What counts against limits: each worker, from before its launch until it is gone."""
 
     def __init__(self, workers: Iterable[Worker] = ()) -> None:
-        self._counts: Counter[object] = Counter()
+        self._counts: defaultdict[object, int] = defaultdict(int)
         self._micro_dollars = self._starting = self._launching = 0
         for worker in workers:
             self.add(worker.pool, worker.offer, worker.state)

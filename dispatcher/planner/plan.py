@@ -4,12 +4,13 @@ The planner remembers what it has arranged, and looks again only at what has cha
 cost does not grow with the backlog or the fleet. It stores nothing: after a restart all is new.
 """
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
 from dispatcher.model.records import Rank, Worker
 from dispatcher.planner import standing
+from dispatcher.planner.agenda import Agenda, Order
 from dispatcher.planner.alarms import Alarms
 from dispatcher.planner.draft import Draft, Plan
 from dispatcher.planner.fleet import Fleet
@@ -20,12 +21,10 @@ from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.trials import Trials
 
-STEPS_AT_ONCE = 1000
+STEPS_AT_ONCE = 500
 """A longer plan is continued in the next turn, so that the daemon goes on answering."""
 
 _FEW_ROOMS = 8
-
-_Turn = tuple[tuple[int, int, str], Group, Iterator[Rank] | None]
 
 
 class Planner:
@@ -37,6 +36,8 @@ class Planner:
         self.wake_at = float("inf")
         """When to plan again, even if nothing happens."""
         self._active: dict[Group, None] = {}
+        """The groups to put on the agenda."""
+        self._agenda = Agenda()
         self._expecting: dict[Group, None] = {}
         self._limited: defaultdict[str, dict[Group, None]] = defaultdict(dict)
         """By app, the groups that may have been held back by its limits."""
@@ -48,7 +49,7 @@ class Planner:
 
     def plan(self, situation: Situation, changed: Iterable[Worker]) -> Plan:
         """`changed` are the workers that have, since the last plan was `applied`."""
-        draft, resumed = Draft(situation, self.fleet, self.precedence), bool(self._active)
+        draft, resumed = Draft(situation, self.fleet, self.precedence), self._unfinished
         workers = self._catch_up(draft, [*changed, *self.fleet.alarms.due(situation.now)])
         eased = self._limits != self._what_limits(situation)
         if eased and situation.any_launchable(self.fleet.load):
@@ -60,14 +61,13 @@ class Planner:
                 self._active |= self._limited.pop(app)
             tally.eased.clear()
         emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
-        # Taking up a plan again costs a little for each group, so with many it goes on for longer.
-        budget, stuck_anew = max(STEPS_AT_ONCE, len(self._active)), bool(self._active)
-        while (self._active or self.fleet.grown) and budget > 0:
+        budget, stuck_anew = STEPS_AT_ONCE, self._unfinished
+        while (self._unfinished or self.fleet.grown) and budget > 0:
             emptied.update(self.fleet.grown)
             budget = self._take_turns(draft, budget)
         if eased:
             standing.keep_standing_workers(draft)
-        self._idle.review(draft, emptied, unfinished=bool(self._active), stuck_anew=stuck_anew)
+        self._idle.review(draft, emptied, unfinished=self._unfinished, stuck_anew=stuck_anew)
         self._limits = self._what_limits(situation)
         for group, at in draft.plan.alarms.items():
             self._alarms.set(group, at)
@@ -87,6 +87,10 @@ class Planner:
             or self.fleet.booked.eased & self._limited.keys()
         ):
             self.wake_at = situation.now
+
+    @property
+    def _unfinished(self) -> bool:
+        return bool(self._active or self._agenda)
 
     def _catch_up(self, draft: Draft, workers: list[Worker]) -> list[Worker]:
         situation, queue, fleet = draft.situation, draft.situation.queue, self.fleet
@@ -137,50 +141,69 @@ class Planner:
         for room in grown:
             cpus, memory, gpu = room.millicpus, room.memory, room.gpu_room
             ranked += [
-                (rank[0], breadth(g), rank[1], g)
+                (rank[0], breadth(g), rank[1], g, room)
                 for g in groups
                 if (shape := g.shape).millicpus <= cpus
                 and shape.memory <= memory
                 and shape.gpu_share <= gpu
                 and (rank := g.place or (room.ready and g[0].rank()))
             ]
-        ranked.sort(key=lambda each: each[:3])
-        for group in dict.fromkeys(each[3] for each in ranked):
-            shape = group.shape
-            for room in grown:
-                if shape.millicpus <= room.millicpus and self.precedence.may_fit(group, room):
-                    yield group
-                    break
+        ranked.sort(key=itemgetter(0, 1, 2))
+        may_fit = self.precedence.may_fit
+        for _, _, _, group, room in ranked:
+            if group.shape.millicpus <= room.millicpus and may_fit(group, room):
+                yield group
 
     def _take_turns(self, draft: Draft, budget: int) -> int:
-        situation, active = draft.situation, self._active
+        situation, agenda = draft.situation, self._agenda
         grown, self.fleet.grown = list(self.fleet.grown), {}
         if len(grown) > _FEW_ROOMS:
-            active, grown = active | dict.fromkeys(situation.queue.groups.values()), []
-        for group in [group for group in active if not len(group)]:
-            self._conclude(situation, group)
-        turns: list[_Turn] = [(self._order(g, g[0].rank()), g, None) for g in active if len(g)]
-        heapq.heapify(turns)
-        takers = (g for g in self._takers(situation, grown) if g not in active and len(g))
+            self._active |= {g: None for g in situation.queue.groups.values() if g not in agenda}
+            grown = []
+        for group in self._active:
+            self._schedule(situation, group)
+        begun: dict[Group, tuple[Iterator[Rank], Rank | None]] = {}
+        """Each one's steps, and whom the next is for."""
+        takers = (
+            g
+            for g in self._takers(situation, grown)
+            if g not in begun and g not in agenda and len(g)
+        )
         taker = None
         while budget > 0:
             if taker is None and (taker := next(takers, None)) is not None:
-                heapq.heappush(turns, (self._order(taker, taker[0].rank()), taker, None))
-            if not turns:
+                self._schedule(situation, taker)
+            if not agenda:
                 break
-            _, group, begun = heapq.heappop(turns)
-            steps, budget = begun or Placing(draft, group, self._trials).steps(), budget - 1
-            if rank := next(steps, None):
-                heapq.heappush(turns, (self._order(group, rank), group, steps))
+            if not len(group := agenda.pop()):
+                self._conclude(situation, group)
+                continue
+            steps, due = begun.get(group) or (
+                Placing(draft, group, self._trials).steps(),
+                group[0].rank(),
+            )
+            stepped = group in begun
+            while (rank := next(steps, None)) == due:
+                stepped = True
+            begun[group], budget = (steps, rank), budget - 1
+            if rank:
+                agenda.put(group, self._order(group, rank))
             else:
                 self._conclude(situation, group)
-            if group is taker and (begun or not rank):
+            if group is taker and (stepped or not rank):
                 taker = None
-        self._active = dict.fromkeys([*(turn[1] for turn in turns), *takers])
+        # Steps cannot outlive their draft, so those that are under way begin again.
+        self._active = dict.fromkeys([*(g for g, (_, rank) in begun.items() if rank), *takers])
         self._active |= self.fleet.take_unbooked()
         return budget
 
-    def _order(self, group: Group, rank: Rank) -> tuple[int, int, str]:
+    def _schedule(self, situation: Situation, group: Group) -> None:
+        if len(group):
+            self._agenda.put(group, self._order(group, group[0].rank()))
+        else:
+            self._conclude(situation, group)
+
+    def _order(self, group: Group, rank: Rank) -> Order:
         return rank[0], self.precedence.breadth(group), rank[1]
 
     def _conclude(self, situation: Situation, group: Group) -> None:
@@ -213,7 +236,7 @@ class Planner:
             situation.now,
             [self.fleet.alarms.next, self._alarms.next, situation.refusals.next_end()],
         )
-        if self._active or self.fleet.grown:
+        if self._unfinished or self.fleet.grown:
             times.append(now)
         if self._expecting:
             boot = max(map(situation.forecast.boot, situation.rules.pools))

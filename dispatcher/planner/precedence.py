@@ -70,7 +70,9 @@ class Precedence:
         if place != group.place:
             if group.place:
                 del self._stuck[bisect_left(self._stuck, group.place, key=lambda each: each[0])]
-            if place:
+            if place and not (self._stuck and place < self._stuck[-1][0]):
+                self._stuck.append((place, group))
+            elif place:
                 insort(self._stuck, (place, group), key=lambda each: each[0])
             group.place = place
         if not stuck:
@@ -78,7 +80,7 @@ class Precedence:
 
     def served(self, group: Group) -> None:
         group.passed = 0
-        if self.claims.pop(group, None):
+        if self.claims.pop(group, None) and self.situation.any_launchable(self._fleet.load):
             self._fleet.unbooked.update(dict.fromkeys(self.stuck()))  # They may have its place.
         self._release(group)
 
@@ -112,13 +114,17 @@ class Precedence:
         shape, held = group.shape, room.reservation
         if shape.millicpus > room.millicpus or shape.memory > room.memory:
             return False
+        if room not in self._fleet.shelf_of(room):
+            return False
         if not (held and held.group.place and group.place and not group.bookings):
             return True
         if group.place <= held.group.place or _in_vain(held, room):
             return True
         cpus, memory = self._beside(room, held)
-        fits_beside = shape.millicpus <= cpus and shape.memory <= memory
-        return fits_beside or any(self._ends_by(form, room, held.due) for form in shape.forms)
+        if shape.millicpus <= cpus and shape.memory <= memory:
+            return True
+        in_time = (self._ends_by(form, room, held.due) for form in shape.forms)
+        return held.due > self.situation.now and any(in_time)
 
     def _beside(self, room: Room, held: Reservation) -> tuple[int, int]:
         assert room.worker
