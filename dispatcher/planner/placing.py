@@ -8,7 +8,7 @@ from itertools import chain, islice
 from dispatcher.model.conduct import RELIABLE
 from dispatcher.model.records import Rank
 from dispatcher.model.shape import Shape
-from dispatcher.model.states import Reason
+from dispatcher.model.states import Reason, WorkerState
 from dispatcher.planner.choosing import Choosing, Merit
 from dispatcher.planner.costs import Option, busy_for
 from dispatcher.planner.draft import Draft
@@ -125,6 +125,8 @@ class Placing:
                     return None
                 if room.ready and self._exchanged(shape, room):
                     break
+                if not room.ready and self._better_than(shape, room):
+                    return None  # It will make way once it is ready.
                 if not room.ready or precedence.allows(self._group, shape, rank, room):
                     return room, shape
                 refused.add((room, shape))
@@ -152,7 +154,8 @@ class Placing:
         return self._choosing.will_do(shape, room.host, wait or self._wait_for(room))
 
     def _merit(self, shape: Shape, room: Room, busy: float | None = None) -> Merit:
-        busy = busy_for(self._situation, room) if busy is None else busy
+        if busy is None:  # A trial is made in the hope that it will end sooner than is thought.
+            busy = 0 if room.has_trial else busy_for(self._situation, room)
         return self._choosing.merit_of_room(shape, room, busy, self._wait_for(room))
 
     def _preference(self, wants: Sequence[str], spot: _Spot) -> tuple[float, ...]:
@@ -190,23 +193,48 @@ class Placing:
             return True
         return self._merit(shape, room, busy) <= self._choosing.merit(rival)
 
+    def _may_exchange(self, shape: Shape, room: Room) -> bool:
+        """In a full pool, where the hardware matters to what the job costs."""
+        if room.offer.tenure is Tenure.OWNED or self._group.uncovered <= len(self._fleet.going):
+            return False
+        learned = self._shape.app in self._situation.forecast.speeds
+        needless = room.hardware.gpus and not shape.gpu
+        return bool(self._shape.variants or learned or needless) and not self._launch
+
+    def _better_than(self, shape: Shape, room: Room) -> Option | None:
+        """Other hardware that is worth this worker's place."""
+        if not self._may_exchange(shape, room) or not (options := self._choosing.options):
+            return None
+        measure = not self._choosing.hurried
+        ours, best = self._merit(shape, room)[measure], self._choosing.merit(options[0])[measure]
+        return (
+            options[0]
+            if ours > EXCHANGE_GAIN * best and self._can_replace(room, options[0])
+            else None
+        )
+
+    def _can_replace(self, room: Room, option: Option) -> bool:
+        if option.choice.pool is not room.pool or option.choice.bit == room.bit:
+            return False
+        load = self._fleet.load.without(())
+        load.add(
+            room.pool.name,
+            room.offer,
+            room.worker.state if room.worker else WorkerState.LAUNCHING,
+            -1,
+        )
+        freed = self._situation.offer(option.choice, load)
+        return isinstance(freed, Offer) and self._draft.within_limit(option.shape)
+
     def _exchanged(self, shape: Shape, room: Room) -> bool:
         """Drains a worker whose place in a full pool would serve better for other hardware."""
-        worker, group, going = room.worker, self._group, self._fleet.going
-        if not (self._shape.variants or self._shape.app in self._situation.forecast.speeds):
+        if not room.worker or not self._may_exchange(shape, room):
             return False
-        if not worker or worker.owned or self._launch or group.uncovered <= len(going):
-            return False
-        choosing = self._choosing
-        option = next(iter(choosing.options), None)
-        ours = self._merit(shape, room)[not choosing.hurried]
-        if not option or ours <= EXCHANGE_GAIN * choosing.merit(option)[not choosing.hurried]:
-            spare = not (going or worker.attempts)
-            option = self._trials.pick(self._situation, self._shape, choosing) if spare else None
-        if not option or option.choice.pool is not room.pool or option.choice.bit == room.bit:
-            return False
-        freed = self._situation.offer(option.choice, self._fleet.load.without([worker]))
-        if isinstance(freed, Reason) or not self._draft.within_limit(option.shape):
+        option = self._better_than(shape, room)
+        if not (option or self._fleet.going or room.worker.attempts):
+            trial = self._trials.pick(self._situation, self._shape, self._choosing)
+            option = trial if trial and self._can_replace(room, trial) else None
+        if not option:
             return False
         why = f"the next jobs are to run on a {option.choice.name}, and the pool is full"
         self._draft.dismiss(room, Reason("making_way", why))

@@ -104,6 +104,12 @@ class Room:
         shares = [device.share for device in self.devices]
         return shares.count(WHOLE_GPU) * WHOLE_GPU or max(shares, default=0)
 
+    @property
+    def has_trial(self) -> bool:
+        """In its first attempt, since a trial gets a new worker."""
+        first = next(iter(self.worker.attempts.values()), None) if self.worker else None
+        return bool(self.trial or (first and first.trial))
+
     def could_run(self, shape: Shape) -> bool:
         """If it were empty."""
         hardware = self.hardware

@@ -25,9 +25,10 @@ HOPE = 0.75
 CONVINCING = 2.5
 """CPUs differ little, so what is learned of them is used only once it is this many errors large."""
 
-DRIFT = 0.005
-"""From one job to the next the size may wander by this share of the noise's variance."""
+DRIFT = 0.001
+"""From one job to the next the size may wander by at least this share of the noise's variance."""
 
+_CHANCE_ECHO = 0.2
 _MOST_TERMS = 48
 _MOST_WORKERS = 256
 _NOISE_MEMORY = 50
@@ -66,6 +67,9 @@ class Speeds:
     last_seen: list[int] = field(default_factory=list)
     noise: float = 0.5
     count: int = 0
+    last_surprise: float = 0
+    echo: float = 0
+    """How far each job's surprise repeats the one before: their correlation."""
     explored: float = 0
     """What trials have cost beyond the best choice, in jobs' worth."""
     early: list[tuple[list[Term], float, float]] = field(default_factory=list)
@@ -169,27 +173,28 @@ class Speeds:
         share = self.noise / variance
         weight = share / min(_NOISE_MEMORY, self.count + 1)
         self.noise = max(0.05**2, self.noise * (1 + weight * (min(surprise**2 / variance, 25) - 1)))
+        self._note_surprise(_tamed(surprise, variance) / math.sqrt(variance))
         self._note_worker(f"{host.worker} {shape.variant}", _tamed(surprise, variance) * share)
         self.early = [*self.early, sample] if self.count <= _REFITS[-1] else []
         if self.count in _REFITS:
-            self.terms, self.means, self.covariance, self.samples, self.last_seen = (
-                [],
-                [],
-                [],
-                [],
-                [],
-            )
+            for column in (self.terms, self.means, self.covariance, self.samples, self.last_seen):
+                column.clear()
             self.count = 0
             for sample in self.early:
                 self._update(*sample)
         if not shape.gpu:
             self._weigh_evidence(shape.variant)
 
+    @property
+    def _drift(self) -> float:
+        """More for an app whose jobs come in runs of like size."""
+        return DRIFT + 3 * max(0, self.echo - _CHANCE_ECHO) ** 2
+
     def _update(self, terms: list[Term], hope: float, log_seconds: float) -> tuple[float, float]:
         """Returns by how much it differs from what was expected, and the variance of that."""
         self.count += 1
         used = self._places(terms, {"level": log_seconds, "gpu": hope})
-        self.covariance[used[0]][used[0]] += DRIFT * self.noise
+        self.covariance[used[0]][used[0]] += self._drift * self.noise
         links = [sum(row[index] for index in used) for row in self.covariance]
         variance = sum(links[index] for index in used) + self.noise
         surprise = log_seconds - sum(self.means[index] for index in used)
@@ -202,6 +207,10 @@ class Speeds:
         if surprise**2 > 25 * variance:  # Its inputs have changed, and sizes with them.
             self.covariance[used[0]][used[0]] += surprise**2
         return surprise, variance
+
+    def _note_surprise(self, z: float) -> None:
+        self.echo += (z * self.last_surprise - self.echo) / min(_NOISE_MEMORY, self.count + 10)
+        self.last_surprise = z
 
     def _note_worker(self, key: str, excess: float) -> None:
         total, count = self.workers.pop(key, (0, 0))

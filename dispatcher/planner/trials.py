@@ -26,11 +26,14 @@ ALLOWANCE = 20, 0.05
 CPU_ALLOWANCE = 1, 0.005
 """The same where only the model of CPU is in question, since far less is to be gained."""
 
-AT_ONCE = 3
+AT_ONCE = 5
 """For each app."""
 
 FUTURE = 10
 """An app is taken to have this many times as many jobs to come as it has run."""
+
+DOUBT = 1.3
+"""Estimates are doubted by this factor, or one unlucky job could bury the best choice."""
 
 _NORMAL = NormalDist()
 _BATCHES = 1, 4, 16
@@ -130,7 +133,7 @@ def _samples(speeds: Speeds, option: Option) -> int:
 def _excess(option: Option, best: Option) -> float:
     """A trial needs a worker of its own, where the best choice may well have had one."""
     extra = max(0, option.cost - best.cost) + option.overhead * option.copies
-    return extra / best.cost if best.cost else math.inf
+    return DOUBT * extra / best.cost if best.cost else math.inf
 
 
 def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Iterator[Option]:
@@ -167,7 +170,7 @@ def _value(speeds: Speeds, option: Option, best: Option, horizon: int) -> float:
     price = max(0, ours - to_beat) + (option.boot if hurried else option.overhead * option.copies)
 
     def saving(trials: int) -> float:
-        spread = bearing / math.sqrt(variance + speeds.noise / trials)
+        spread = DOUBT * bearing / math.sqrt(variance + speeds.noise / trials)
         z = math.log(to_beat / ours) / spread
         return to_beat * _NORMAL.cdf(z) - ours * math.exp(spread**2 / 2) * _NORMAL.cdf(z - spread)
 

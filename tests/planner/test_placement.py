@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dispatcher.core import events
+from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome, WorkerState
+from dispatcher.planner import plan
 from tests.support.world import cloud_pool, open_world
 
 SMALL = {"cpus": 2, "memory": "8GiB", "price": 0.1}
@@ -95,6 +97,33 @@ def test_min_workers_are_kept_of_the_cheapest_type(make_world):
     world.boot()
     world.advance(1000)
     assert sorted(worker.type_name for worker in world.workers()) == ["large", "small"]
+
+
+def test_a_long_plan_keeps_its_order_across_slices_and_takes_up_each_shape_once(
+    make_world, monkeypatch
+):
+    monkeypatch.setattr(plan, "STEPS_AT_ONCE", 3)
+    world = make_world({"p": cloud_pool(MENU, max_workers=1)})
+    first = world.submit(cpus=1)
+    world.boot()
+    ordered, order = [], plan.Planner._order
+    monkeypatch.setattr(plan.Planner, "_order", lambda *given: ordered.append(1) or order(*given))
+    specs = [
+        JobSpec(image="i", resources={"cpus": 1, "memory": f"{100 + n}MiB"}, priority=n)
+        for n in range(1, 61)
+    ]
+    jobs = world.send(events.Submitted("admin", list(map(events.NewJob.of, specs)))).jobs
+    assert states(world, [first, *jobs]) == ["running", *["queued"] * 59, "running"]
+    assert len(ordered) < 2 * len(jobs)
+
+
+def test_in_a_full_pool_a_cpu_job_leaves_a_dear_gpu_worker_to_go(make_world):
+    types = {"cpu": {"cpus": 1, "memory": "4GiB", "price": 0.1}}
+    types["gpu"] = {"cpus": 8, "memory": "64GiB", "price": 9, "gpu": {"count": 1}}
+    world = make_world({"p": cloud_pool(types, max_workers=1)})
+    on_gpu, on_cpu = world.submit(gpu=1), world.submit(cpus=1)
+    world.boot()
+    assert states(world, [on_gpu, on_cpu]) == ["running", "queued"]
 
 
 def test_a_full_pool_says_so_and_a_job_that_fits_goes_past_one_that_does_not(make_world):

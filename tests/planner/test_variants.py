@@ -305,6 +305,20 @@ def test_speeds_are_not_fooled_by_jobs_that_differ_and_grow_in_size():
     assert math.exp(learned) == pytest.approx(2, rel=0.2)
 
 
+def test_runs_of_jobs_of_like_size_are_not_taken_for_a_difference_in_speed():
+    """Two equal models take turns of 100 jobs, while sizes wander."""
+    errors = []
+    for seed in range(10):
+        speeds, chance, size = Speeds(), random.Random(seed), 7
+        for number in range(300):
+            size += chance.gauss(0, 0.1)
+            model = "AB"[number // 100 % 2]
+            speeds.learn(ON_GPU, host(model, model), size + chance.gauss(0, 0.1))
+        a, b = (speeds.estimate(ON_GPU, host(model, model)) for model in "AB")
+        errors.append(abs(a - b))
+    assert sum(errors) / len(errors) < 0.2
+
+
 def test_in_a_full_pool_workers_make_way_for_better_hardware_and_a_replay_repeats():
     jobs = [job for job in simulated.workload(750, 0, 0, 0.25) if job.shape.app == "gpu-only"]
 
