@@ -1,6 +1,7 @@
 """What the dispatcher relies on, checked for each driver as a config loads it."""
 
 import json
+import os
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -143,7 +144,7 @@ def test_another_pools_instances_are_not_listed(pool):
     assert pool.alive() == {}
 
 
-def test_the_daemon_runs_a_job_through_an_installed_plug_in(plug_in, serve, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(plug_in))
-    daemon = serve({"pools": {"p": {**PLUG_IN, "allow_processes": True}}})
+def test_the_daemon_runs_a_job_through_an_installed_plug_in(plug_in, serve):
+    env = os.environ | {"PYTHONPATH": str(plug_in)}
+    daemon = serve({"pools": {"p": {**PLUG_IN, "allow_processes": True}}}, env=env)
     assert daemon.run("echo hello")["stdout"] == "hello\n"

@@ -40,8 +40,8 @@ class Aws:
         self.front = front
         self.url = url = front.url
         self.ssh_port = free_port()
-        self.ec2 = boto3.Session().client("ec2", REGION, endpoint_url=url)
-        self.ssm = boto3.Session().client("ssm", REGION, endpoint_url=url)
+        self.ec2 = boto3.client("ec2", REGION, endpoint_url=url)
+        self.ssm = boto3.client("ssm", REGION, endpoint_url=url)
 
     def loopback_subnet(self):
         return self.subnets[0]

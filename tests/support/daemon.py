@@ -14,6 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dispatcher.client import Client
+from tests.support.forked import Forked
 from tests.support.system import until
 
 DISPATCHER = [sys.executable, "-m", "dispatcher"]
@@ -57,9 +58,12 @@ class Daemon:
     def start(self, **options):
         url_file = self.state_dir / "url"
         url_file.unlink(missing_ok=True)
+        arguments = ["serve", "--config", str(self.config_file)]
         with self.log_file.open("ab") as log:
-            command = [*DISPATCHER, "serve", "--config", self.config_file]
-            self.process = subprocess.Popen(command, stderr=log, **options)
+            if options:
+                self.process = subprocess.Popen([*DISPATCHER, *arguments], stderr=log, **options)
+            else:
+                self.process = Forked(arguments, self.log_file)
         until(lambda: url_file.exists() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log_file.read_text()
         self.url = url_file.read_text().strip()

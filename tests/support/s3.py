@@ -34,7 +34,7 @@ class Bucket:
         self.calls = []
         self.intercept = lambda call: None
         """May wait, and may return a `refusal` in place of moto's reply."""
-        self.client = boto3.Session().client("s3", "us-east-1", endpoint_url=moto_url)
+        self.client = boto3.client("s3", "us-east-1", endpoint_url=moto_url)
         self.client.create_bucket(Bucket=self.name)
         bucket, one_at_a_time = self, threading.Lock()
 
