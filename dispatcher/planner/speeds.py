@@ -33,6 +33,8 @@ _MOST_TERMS = 48
 _MOST_WORKERS = 256
 _NOISE_MEMORY = 50
 _OUTLIER = 2.5
+_JUMP = 4
+"""A surprise of so many errors means that the app's inputs have changed, and sizes with them."""
 _REFITS = 4, 8, 16, 32, 64
 
 Term = tuple[str, ...]
@@ -194,19 +196,22 @@ class Speeds:
         """Returns by how much it differs from what was expected, and the variance of that."""
         self.count += 1
         used = self._places(terms, {"level": log_seconds, "gpu": hope})
-        self.covariance[used[0]][used[0]] += self._drift * self.noise
+        level = used[0]
+        self.covariance[level][level] += self._drift * self.noise
         links = [sum(row[index] for index in used) for row in self.covariance]
-        variance = sum(links[index] for index in used) + self.noise
+        variance = expected = sum(links[index] for index in used) + self.noise
         surprise = log_seconds - sum(self.means[index] for index in used)
+        if surprise**2 > _JUMP**2 * variance:  # The hardware must not get the blame.
+            self.covariance[level][level] += surprise**2
+            links[level] += surprise**2
+            variance += surprise**2
         gains, step = [link / variance for link in links], _tamed(surprise, variance)
         self.means = [mean + gain * step for mean, gain in zip(self.means, gains, strict=True)]
         self.covariance = [
             [cell - gain * link for cell, link in zip(row, links, strict=True)]
             for row, gain in zip(self.covariance, gains, strict=True)
         ]
-        if surprise**2 > 25 * variance:  # Its inputs have changed, and sizes with them.
-            self.covariance[used[0]][used[0]] += surprise**2
-        return surprise, variance
+        return surprise, expected
 
     def _note_surprise(self, z: float) -> None:
         self.echo += (z * self.last_surprise - self.echo) / min(_NOISE_MEMORY, self.count + 10)

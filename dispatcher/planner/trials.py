@@ -60,7 +60,10 @@ class Trials:
         if shape.due is not None or shape.avoid or shape.like:
             return None
         under_way = self._review(app, speeds)
-        first, each = ALLOWANCE if shape.gpu or shape.variants else CPU_ALLOWANCE
+        only_cpus = not (shape.gpu or shape.variants)
+        if only_cpus and speeds.count < MEMORY:
+            return None  # Most apps that have run so few will never run many.
+        first, each = CPU_ALLOWANCE if only_cpus else ALLOWANCE
         left = first + each * speeds.count - speeds.explored
         key, horizon = (
             (app, (shape.traits, shape.size)),
