@@ -245,6 +245,13 @@ class PoolContext:
     """Those that the config names one by one."""
     config_directory: Path = Path()
     """Where relative paths in its options start."""
+    foreign_marks: Mapping[str, str] | None = None
+    """Where another program takes turns with us at the same instances: its tags for them."""
+
+    @property
+    def marks(self) -> Mapping[str, str]:
+        """The tags by which the pool's instances are known. Each launch has them."""
+        return self.foreign_marks or {CLUSTER_TAG: self.cluster, POOL_TAG: self.pool}
 
 
 class Driver(Protocol):
@@ -277,7 +284,7 @@ class Driver(Protocol):
         """Launches between one and `launch.count` instances, which carry the tags from birth."""
 
     def instances(self) -> Sequence[Instance]:
-        """Every instance that carries this cluster's and this pool's tags."""
+        """Every instance that carries the context's `marks`."""
 
     def tag(self, instance: str, tags: Mapping[str, str]) -> None:
         """Adds or replaces tags."""

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from drivers.contract import (
-    CLUSTER_TAG,
-    POOL_TAG,
     BadConfiguration,
     DriverError,
     DriverOptions,
@@ -145,8 +143,7 @@ class Ec2Driver:
         resources.remove(self._api, resource)
 
     def _describe(self) -> list[Any]:
-        ours = {CLUSTER_TAG: self._context.cluster, POOL_TAG: self._context.pool}
-        return resources.describe_instances(self._api, ours)
+        return resources.describe_instances(self._api, self._context.marks)
 
     def _instance(self, described: Mapping[str, Any]) -> Instance:
         address = described.get("PublicIpAddress" if self._options.public else "PrivateIpAddress")
