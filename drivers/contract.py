@@ -89,6 +89,8 @@ class InstanceType:
     spot_price: float | None = None
     local_disk: int = 0
     """The instance storage that comes with it, in all."""
+    slots: int | None = None
+    """The most attempts that it may have at once."""
 
 
 class Tenure(enum.StrEnum):
@@ -152,6 +154,10 @@ class Launch:
     """What attempts must be able to use on each."""
     boot_script: str | None = None
     """A shell script to run once, as root, on each instance. It holds a secret."""
+    blank_disk: int = 0
+    """The size of a second, unformatted disk for the image to use, where the driver has those."""
+    max_price: float | None = None
+    """For spot, where the driver can set one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,19 +43,20 @@ def load_config(
 
     Without `catalogs`, the catalog files that it names need not exist.
     """
-    with _naming(path):
+    with naming(path):
         return _Loader(path, state_dir, catalogs).config()
 
 
 def state_dir_in(path: Path) -> Path | None:
     """If the file names one. Its pools need not work here."""
-    with _naming(path):
-        named = validate(ConfigFile, _document(path)).state_dir
+    with naming(path):
+        named = validate(ConfigFile, read_document(path)).state_dir
     return named and (path.parent / named).absolute()
 
 
 @contextmanager
-def _naming(path: Path | None) -> Iterator[None]:
+def naming(path: Path | None) -> Iterator[None]:
+    """Turns what is wrong with a file into a `ConfigError`."""
     try:
         yield
     except OSError as error:
@@ -72,7 +73,7 @@ def _bytes(path: Path) -> bytes:
     return content
 
 
-def _document(path: Path) -> Any:
+def read_document(path: Path) -> Any:
     documents = parse(_bytes(path))
     if len(documents) > 1:
         raise Invalid("the file holds several documents; remove the --- between them")
@@ -82,7 +83,7 @@ def _document(path: Path) -> Any:
 class _Loader:
     def __init__(self, path: Path | None, state_dir: Path | None, catalogs: bool) -> None:
         self._catalogs = catalogs
-        self._document = _document(path) if path else {}
+        self._document = read_document(path) if path else {}
         self._base = path.parent.absolute() if path else Path.cwd()
         self._file = file = validate(ConfigFile, self._document, context=self._base)
         named = file.state_dir and self._base / file.state_dir

@@ -9,6 +9,7 @@ from dispatcher.core import (
     dependencies,
     devices,
     events,
+    inheritance,
     jobs,
     launches,
     measurements,
@@ -91,6 +92,10 @@ class Core:
                 pools.instances_listed(state, event)
             case events.Launched():
                 launches.answered(state, event)
+            case events.InstanceInherited():
+                return inheritance.take_instance(state, event)
+            case events.AttemptInherited():
+                return inheritance.take_attempt(state, event)
             case events.ConsoleRead():
                 state.changes.consoles[event.worker] = event.text
             case events.Resolved():
@@ -168,6 +173,8 @@ class Core:
                 workers.measured_again(state, worker, event.hardware)
             case events.LinkDown():
                 workers.link_down(state, worker, event.error)
+            case events.Unfit():
+                workers.drain(state, worker, event.reason)
             case events.PreemptionNotice():
                 workers.preempt(state, worker)
             case events.AttemptStarted():

@@ -12,7 +12,7 @@ from dispatcher.model.rules import Rules
 from dispatcher.model.sameness import Pin
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape
 from dispatcher.model.spec import JobSpec
-from dispatcher.model.states import JobState, Outcome, Reason
+from dispatcher.model.states import JobState, Outcome, Reason, WorkerMode
 from drivers.contract import DriverError, Instance, Offer
 
 
@@ -120,6 +120,24 @@ class Launched:
 
 
 @dataclass(frozen=True, slots=True)
+class InstanceInherited:
+    """Another dispatcher launched it, and it is now ours to use. The answer is its worker."""
+
+    pool: str
+    instance: Instance
+    offer: Offer
+    mode: WorkerMode
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptInherited:
+    """Another dispatcher started it. The answer is the attempt."""
+
+    worker: str
+    job: NewJob
+
+
+@dataclass(frozen=True, slots=True)
 class ConsoleRead:
     worker: str
     text: str
@@ -169,6 +187,14 @@ class Measured:
 class LinkDown:
     worker: str
     error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Unfit:
+    """Its link has found that it should get no more work."""
+
+    worker: str
+    reason: Reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,6 +300,7 @@ FromWorker = (
     | LinkUp
     | Measured
     | LinkDown
+    | Unfit
     | PreemptionNotice
     | AttemptStarted
     | AttemptUploading
@@ -284,4 +311,5 @@ FromWorker = (
 FromStorage = Resolved | Published | Delivered | Hindered
 FromDriver = OffersListed | InstancesListed | Launched | ConsoleRead
 FromUser = Submitted | Cancelled | Reprioritised | WorkerCommand | PoolCommand
-Event = FromWorker | FromStorage | FromDriver | FromUser | Configured | WindDown | Tick
+Inherited = InstanceInherited | AttemptInherited
+Event = FromWorker | FromStorage | FromDriver | FromUser | Inherited | Configured | WindDown | Tick

@@ -6,6 +6,7 @@ from dispatcher.core import workers
 from dispatcher.core.effects import LaunchInstances
 from dispatcher.core.events import Launched
 from dispatcher.core.state import Launching, State
+from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import PendingLaunch, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
@@ -86,6 +87,25 @@ def attach(state: State, worker: Worker, instance: Instance) -> None:
     worker.instance, worker.endpoint, worker.bound_at = instance.id, instance.endpoint, state.now
     workers.enter(state, worker, WorkerState.BOOTING)
     workers.connect(state, worker)
+
+
+def adopt(state: State, pool: str, instance: Instance, offer: Offer, token: str) -> Worker:
+    """A worker for an instance that we have no record of launching."""
+    worker = Worker(
+        id=state.new_id("w"),
+        pool=pool,
+        location=state.rules.pools[pool].location,
+        offer=offer,
+        launch=token,
+        hardware=Hardware.listed(offer.instance_type),
+        launched_at=state.now,
+        since=state.now,
+        adopted=True,
+    )
+    state.workers[worker.id] = worker
+    state.notice("instance adopted", "warning", worker=worker.id, instance=instance.id)
+    attach(state, worker, instance)
+    return worker
 
 
 def retry_due(state: State) -> None:

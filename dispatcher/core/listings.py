@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from dispatcher.core import breaker, launches, workers
 from dispatcher.core.state import State
-from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Worker
-from dispatcher.model.states import Reason, WorkerMode, WorkerState
+from dispatcher.model.states import Reason, WorkerState
 from drivers import contract
 from drivers.contract import Instance, InstanceState, Tenure
 
@@ -83,20 +82,6 @@ def _adopt(state: State, pool: str, instance: Instance, token: str) -> bool:
     offer = next((o for o in offers if (o.instance_type.name, o.spot) == tagged), None)
     if offer is None or offer.tenure is Tenure.OWNED or instance.state is InstanceState.STOPPED:
         return False
-    worker = Worker(
-        id=state.new_id("w"),
-        pool=pool,
-        location=state.rules.pools[pool].location,
-        offer=offer,
-        launch=token,
-        hardware=Hardware.listed(offer.instance_type),
-        launched_at=state.now,
-        since=state.now,
-        mode=WorkerMode.DRAIN,
-        mode_reason=Reason("adopted", "it was adopted after a restore"),
-        adopted=True,
-    )
-    state.workers[worker.id] = worker
-    state.notice("instance adopted", "warning", worker=worker.id, instance=instance.id)
-    launches.attach(state, worker, instance)
+    worker = launches.adopt(state, pool, instance, offer, token)
+    workers.drain(state, worker, Reason("adopted", "it was adopted after a restore"))
     return True

@@ -20,7 +20,7 @@ REMEMBERED_FOR = 24 * 3600.0
 def accept(state: State, worker: Worker, measured: Hardware) -> None:
     """The measurement overrules the listing."""
     listed = Hardware.listed(worker.offer.instance_type)
-    hardware, worker.retesting = measured, False
+    hardware, worker.retesting = replace(measured, slots=listed.slots), False
     if worker.offer.tenure is not Tenure.RENTED:
         hardware = _share_of_machine(state, worker, hardware, listed)
     if listed.gpus and not hardware.gpus and not hardware.gpu_fault:

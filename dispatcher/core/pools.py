@@ -14,7 +14,6 @@ from drivers.contract import DriverError
 
 OFFERS_INTERVAL = 900.0
 """Spot prices move within hours, and stock images within days."""
-CALM_INTERVAL = 15.0
 BUSY_INTERVAL = 2.0
 """Between listings while an address or a termination is awaited."""
 ERROR_INTERVAL = 10.0
@@ -100,7 +99,8 @@ def call_drivers(state: State) -> None:
     for name, pool in state.pools.items():
         if _ask(state, pool.offers_poll, OFFERS_INTERVAL):
             state.effects.append(ListOffers(name, state.now))
-        if _ask(state, pool.instances_poll, BUSY_INTERVAL if pool.awaited else CALM_INTERVAL):
+        calm = state.rules.pools[name].listing_interval
+        if _ask(state, pool.instances_poll, min(BUSY_INTERVAL, calm) if pool.awaited else calm):
             state.effects.append(ListInstances(name, state.now))
 
 
@@ -148,7 +148,7 @@ def offers_listed(state: State, event: OffersListed) -> None:
 
 def outdated(state: State, worker: Worker) -> str | None:
     """How the worker differs from any that its pool would launch now."""
-    if worker.adopted:
+    if worker.adopted and worker.launch:
         return "it was adopted after a restore"
     if worker.boot_digest != state.rules.pools[worker.pool].boot_digest:
         return "its pool's boot script has changed"

@@ -1,9 +1,11 @@
-"""Makes driver calls. What all drivers need around a call stands here, once."""
+"""Carries out driver calls. What all drivers need around a call stands here, once."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -33,61 +35,71 @@ _RESULTS = {
 }
 
 
-class PoolCalls:
-    """One pool's driver."""
+@dataclass(frozen=True, slots=True)
+class Calling:
+    """What one pool's calls need besides its driver."""
 
-    def __init__(self, pool: str, config: Config, services: Services, buckets: Buckets) -> None:
-        self._pool = pool
-        self._config = config
-        self._driver = config.drivers[pool]
-        self._services = services
-        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
-        location = config.rules.pools[pool].location
-        self._buckets = {
-            operation: buckets.setdefault((location, operation), Bucket(*limit))
-            for operation, limit in self._driver.rate_limits.items()
-        }
+    types: Callable[[], Sequence[contract.InstanceType]]
+    launch: Callable[[PendingLaunch], contract.Launch]
+    tell: Callable[[events.Event], object]
+    count: Callable[[str, str, str], None]
+    buckets: Mapping[str, Bucket]
+    """By operation."""
 
-    async def perform(self, call: effects.DriverCall) -> None:
-        driver, tell = self._driver, self._services.tell
-        match call:
-            case effects.ListOffers():
-                offers = await self._call(
-                    "offers", lambda: driver.offers(types_of(self._config, call.pool))
-                )
-                tell(events.OffersListed(call.pool, call.asked_at, offers))
-            case effects.ListInstances():
-                instances = await self._call("instances", driver.instances)
-                tell(events.InstancesListed(call.pool, call.asked_at, instances))
-            case effects.LaunchInstances():
-                launched = await self._call("launch", lambda: driver.launch(self._ask(call.launch)))
-                tell(events.Launched(call.launch.token, launched))
-            case effects.TerminateInstances():
-                # The next listing shows whether it worked, and if not the core asks again.
-                error = await self._call("terminate", lambda: driver.terminate(call.instances))
-                if error:
-                    log.error("termination failed", pool=call.pool, error=str(error))
-            case effects.ReadConsole() if isinstance(driver, HasConsole):
-                text = await self._call("console", lambda: driver.console(call.instance))
-                shown = f"(not to be had: {text})" if isinstance(text, DriverError) else text
-                tell(events.ConsoleRead(call.worker, shown[-CONSOLE_KEPT:]))
 
-    def _ask(self, launch: PendingLaunch) -> contract.Launch:
-        identity = self._services.identity
+def calls_for(pool: str, config: Config, services: Services, buckets: Buckets) -> "PoolCalls":
+    def ask(launch: PendingLaunch) -> contract.Launch:
+        tags = {contract.CLUSTER_TAG: config.cluster, contract.POOL_TAG: pool}
         return contract.Launch(
             token=launch.token,
             offer=launch.offer,
             count=launch.count,
             disk=launch.disk,
-            tags={
-                contract.CLUSTER_TAG: self._config.cluster,
-                contract.POOL_TAG: self._pool,
-                **launch.tags(identity.store_id),
-            },
-            boot_script=boot_script(identity, launch) if launch.offer.boot else None,
+            tags=tags | launch.tags(services.identity.store_id),
+            boot_script=boot_script(services.identity, launch) if launch.offer.boot else None,
         )
 
-    async def _call(self, operation: str, call: Callable[[], T]) -> T | DriverError:
+    driver, location = config.drivers[pool], config.rules.pools[pool].location
+    shared = {
+        operation: buckets.setdefault((location, operation), Bucket(*limit))
+        for operation, limit in driver.rate_limits.items()
+    }
+    types = partial(types_of, config, pool)
+    return PoolCalls(pool, driver, Calling(types, ask, services.tell, services.count_call, shared))
+
+
+class PoolCalls:
+    """One pool's driver."""
+
+    def __init__(self, pool: str, driver: contract.Driver, calling: Calling) -> None:
+        self._pool, self._driver, self._calling = pool, driver, calling
+        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
+
+    async def perform(self, call: effects.DriverCall) -> None:
+        driver, calling, tell = self._driver, self._calling, self._calling.tell
+        match call:
+            case effects.ListOffers():
+                offers = await self.call("offers", lambda: driver.offers(calling.types()))
+                tell(events.OffersListed(call.pool, call.asked_at, offers))
+            case effects.ListInstances():
+                instances = await self.call("instances", driver.instances)
+                tell(events.InstancesListed(call.pool, call.asked_at, instances))
+            case effects.LaunchInstances():
+                launched = await self.call(
+                    "launch", lambda: driver.launch(calling.launch(call.launch))
+                )
+                tell(events.Launched(call.launch.token, launched))
+            case effects.TerminateInstances():
+                # The next listing shows whether it worked, and if not the core asks again.
+                error = await self.call("terminate", lambda: driver.terminate(call.instances))
+                if error:
+                    log.error("termination failed", pool=call.pool, error=str(error))
+            case effects.ReadConsole() if isinstance(driver, HasConsole):
+                text = await self.call("console", lambda: driver.console(call.instance))
+                shown = f"(not to be had: {text})" if isinstance(text, DriverError) else text
+                tell(events.ConsoleRead(call.worker, shown[-CONSOLE_KEPT:]))
+
+    async def call(self, operation: str, call: Callable[[], T]) -> T | DriverError:
         try:
             return await tenacity.AsyncRetrying(**RETRIES)(self._try, operation, call)
         except DriverError as error:
@@ -95,7 +107,7 @@ class PoolCalls:
 
     async def _try(self, operation: str, call: Callable[[], T]) -> T:
         failure: DriverError
-        if bucket := self._buckets.get(operation):
+        if bucket := self._calling.buckets.get(operation):
             await bucket.take()
         try:
             async with self._slots, asyncio.timeout(CALL_LIMIT):
@@ -109,10 +121,10 @@ class PoolCalls:
             log.exception("driver failed", pool=self._pool, operation=operation)
             failure = RetryLater(f"the driver failed: {error!r}")
         else:
-            self._services.count_call(self._pool, operation, "ok")
+            self._calling.count(self._pool, operation, "ok")
             return value
         results = (name for kind, name in _RESULTS.items() if isinstance(failure, kind))
-        self._services.count_call(self._pool, operation, next(results, "bad_configuration"))
+        self._calling.count(self._pool, operation, next(results, "bad_configuration"))
         raise failure
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dispatcher.config import Config
 from dispatcher.core import effects
-from dispatcher.fleet.calls import PoolCalls
+from dispatcher.fleet.calls import PoolCalls, calls_for
 from dispatcher.fleet.link import Link
 from dispatcher.fleet.pacing import Buckets
 from dispatcher.fleet.services import Services
@@ -32,7 +32,7 @@ class Fleet:
         self._services.depot.configure(config)
         self._services.logs.cap = config.rules.retention.log_size
         self._pools = {
-            name: PoolCalls(name, config, self._services, self._buckets) for name in config.drivers
+            name: calls_for(name, config, self._services, self._buckets) for name in config.drivers
         }
 
     def perform(

@@ -18,7 +18,10 @@ from drivers.contract import SshEndpoint
 CONNECT_LIMIT = 20.0
 COMMAND_LIMIT = 60.0
 
-_LONGEST_REPLY = 8192
+_LONGEST_REPLY = 2**16
+_PIECE = 2**18
+_SLOWEST_UPLOAD = 2**18
+"""In bytes a second."""
 _Process = asyncssh.SSHClientProcess[bytes]
 
 
@@ -39,8 +42,8 @@ async def prove_host(login: Login, secret: str) -> str:
     Until then it is told nothing. A machine in the middle cannot fetch the secret from the real
     one, because our signature is good for one SSH session only.
     """
-    async with _connect(login, host_key=None) as connection:
-        status, record = await _run(connection, f"cat {BOOT_RECORD}")
+    async with connect(login, host_key=None) as connection:
+        status, record = await run(connection, f"cat {BOOT_RECORD}")
         key = connection.get_server_host_key()
     if status:
         raise LinkError("its boot script has not finished")
@@ -48,7 +51,9 @@ async def prove_host(login: Login, secret: str) -> str:
     if key is None or not hmac.compare_digest(shown, secret.encode()):
         raise LinkError(f"the host at {login.endpoint.host} does not know its launch's secret")
     if script_status != b"0":
-        raise BootScriptFailed(f"boot_script exited with {_text(script_status)}: {_text(output)}")
+        raise BootScriptFailed(
+            f"boot_script exited with {in_words(script_status)}: {in_words(output)}"
+        )
     return key.export_public_key().decode().strip()
 
 
@@ -59,8 +64,8 @@ async def open_ssh(login: Login, host_key: str) -> AsyncIterator[Stream]:
         str(PurePosixPath(login.endpoint.directory or AGENT_HOME)).removeprefix("~/")
     )
     program = f"{home}/{bundle.name}"
-    async with _connect(login, host_key) as connection:
-        missing, _ = await _run(connection, f"test -f {program}")
+    async with connect(login, host_key) as connection:
+        missing, _ = await run(connection, f"test -f {program}")
         if missing:
             # The size check keeps a transfer that was cut short from passing for the agent.
             upload = (
@@ -68,9 +73,9 @@ async def open_ssh(login: Login, host_key: str) -> AsyncIterator[Stream]:
                 f"test $(wc -c <{program}.new) = {len(bundle.content)} && "
                 f"mv {program}.new {program}"
             )
-            failed, output = await _run(connection, _in_sh(f"({upload}) 2>&1"), bundle.content)
+            failed, output = await run(connection, in_sh(f"({upload}) 2>&1"), bundle.content)
             if failed:
-                raise LinkError(f"the agent could not be copied: {_text(output)}")
+                raise LinkError(f"the agent could not be copied: {in_words(output)}")
         command = f"exec python3 -I -S {program} {home}"
         async with asyncio.timeout(COMMAND_LIMIT):
             agent: _Process = await connection.create_process(command, encoding=None)
@@ -78,7 +83,7 @@ async def open_ssh(login: Login, host_key: str) -> AsyncIterator[Stream]:
 
 
 @contextlib.asynccontextmanager
-async def _connect(
+async def connect(
     login: Login, host_key: str | None
 ) -> AsyncIterator[asyncssh.SSHClientConnection]:
     where = f"SSH to {login.user}@{login.endpoint.host} port {login.endpoint.port}"
@@ -112,29 +117,37 @@ async def _connect(
         connection.abort()
 
 
-async def _run(
-    connection: asyncssh.SSHClientConnection, command: str, data: bytes = b""
+async def run(
+    connection: asyncssh.SSHClientConnection,
+    command: str,
+    data: bytes = b"",
+    *,
+    with_errors: bool = False,
 ) -> tuple[bool, bytes]:
     """Whether it failed, and its output, of which a host can make us hold only so much."""
-    async with asyncio.timeout(COMMAND_LIMIT):
+    async with asyncio.timeout(COMMAND_LIMIT + len(data) / _SLOWEST_UPLOAD):
         process: _Process = await connection.create_process(
-            command, encoding=None, stderr=asyncssh.DEVNULL
+            command, encoding=None, stderr=asyncssh.STDOUT if with_errors else asyncssh.DEVNULL
         )
-        if data:
-            process.stdin.write(data)
+        with contextlib.suppress(BrokenPipeError):  # It has ended, and its status says how.
+            for start in range(0, len(data), _PIECE):
+                process.stdin.write(data[start : start + _PIECE])
+                await process.stdin.drain()
             process.stdin.write_eof()
         output = b""
         while chunk := await process.stdout.read(_LONGEST_REPLY):
             if len(output := output + chunk) > _LONGEST_REPLY:
                 raise LinkError("the host prints too much when logged in to")
         await process.wait_closed()
+    if process.exit_status is None:
+        raise LinkError("the connection closed")
     return process.exit_status != 0, output
 
 
-def _in_sh(script: str) -> str:
+def in_sh(script: str) -> str:
     """A lab account's own shell may be csh or fish."""
     return f"sh -c {shlex.quote(script)}"
 
 
-def _text(output: bytes) -> str:
+def in_words(output: bytes) -> str:
     return " ".join(output.decode(errors="replace").split())

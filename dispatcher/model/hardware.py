@@ -82,6 +82,7 @@ class Hardware:
     """Separated by spaces."""
     missing_volumes: tuple[str, ...] = ()
     """Their paths."""
+    slots: int | None = None
     measured: bool = False
 
     @classmethod
@@ -105,6 +106,7 @@ class Hardware:
             ),
             cuda=gpu.cuda,
             driver_version=gpu.driver_version,
+            slots=instance_type.slots,
         )
 
     @property
@@ -133,7 +135,7 @@ class Hardware:
             each, memory = WHOLE_GPU // need.share, self.gpus[0].memory
             each = min(each, memory // need.memory) if memory and need.memory else each
             most = min(most, len(self.gpus) // need.count * each)
-        return max(1, most)
+        return max(1, min(most, self.slots or most))
 
     def share_of(self, shape: Shape) -> float:
         """The mean of its shares of CPUs, memory and GPUs, so that they never add up to over 1."""

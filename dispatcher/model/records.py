@@ -239,7 +239,7 @@ class Worker:
     boot_digest: str | None = None
     """Of the pool's boot script when it was launched."""
     adopted: bool = False
-    """It was launched after the backup from which the store was restored."""
+    """It is from after the backup that was restored, or with no `launch`, another dispatcher's."""
 
     successes: int = 0
     """Of its attempts, in a row."""

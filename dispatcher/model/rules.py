@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from drivers.contract import InstanceType
 
+LISTING_INTERVAL = 15.0
+
 
 @dataclass(frozen=True, slots=True)
 class OrphanTimeout:
@@ -60,6 +62,7 @@ class PoolRules:
     """Where its instances are: the driver's name, and the driver's own location."""
     cloud: bool = False
     listing_delay: float = 0
+    listing_interval: float = LISTING_INTERVAL
     min_workers: int = 0
     max_workers: int = 64
     engine: str = "auto"

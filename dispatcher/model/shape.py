@@ -77,6 +77,8 @@ class Shape(_Derived):
     hurried: bool = False
     """It wants the earliest finish, and not the lowest cost."""
     replicas: Replication | None = None
+    types: tuple[str, ...] = ()
+    """If its queue has a say in where it runs: the instance types that are allowed."""
 
     variant: str = DEFAULT_VARIANT
     speed: float = 1
@@ -95,7 +97,7 @@ class Shape(_Derived):
         where = self.pools, self.labels, self.volumes, self.spot, self.cpu_flags, self.like
         traits = self.arch, self.gpu, self.has_image, where, self.app, self.user, self.beta
         amounts = self.millicpus, self.memory, self.disk, self.max_runtime, self.expected_runtime
-        others = self.due, self.variant, self.variants, self.avoid, self.apart
+        others = self.due, self.variant, self.variants, self.avoid, self.apart, self.types
         put = object.__setattr__
         put(self, "gpu_share", gpu_share)
         put(self, "size", _shared((self.millicpus, gpu_share, (self.memory - 1).bit_length())))

@@ -49,7 +49,7 @@ class Make:
         if (verdict := self._verdicts.get(shape.traits)) is None:
             if len(self._verdicts) > _REMEMBERED:
                 self._verdicts.clear()
-            sizeless = replace(shape, millicpus=0, memory=0, like=None)
+            sizeless = replace(shape, millicpus=0, memory=0, like=None, types=())
             verdict = self._verdicts[shape.traits] = fits(sizeless, *self._machine)
         return verdict
 
@@ -75,6 +75,8 @@ def misfits(shape: Shape, hardware: Hardware, pool: PoolRules, offer: Offer) -> 
     yield from _refusals(shape, pool)
     if shape.like and shape.like[1] not in (None, model := hardware.host(offer).model(shape)):
         yield Misfit("replicas", f"has a {model}", f"a {shape.like[1]}, like its other replicas")
+    if shape.types and offer.instance_type.name not in shape.types:
+        yield Misfit("type", "is not allowed for it", " or ".join(shape.types), 10)
     if offer.spot and shape.spot == "never":
         yield Misfit("spot", "is a spot offer", "spot: prefer or only")
     if not offer.spot and shape.spot == "only" and tenure is not Tenure.OWNED:

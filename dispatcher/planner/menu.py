@@ -75,7 +75,9 @@ class Menu:
         self._makes: dict[Make, int] = {}
         self._admitting: dict[object, int] = {}
         self._models: dict[bool, dict[str, int]] = {False: defaultdict(int), True: defaultdict(int)}
+        self._named: dict[str, int] = defaultdict(int)
         for choice in self.choices:
+            self._named[choice.name] |= choice.bit
             self._models[False][choice.host.cpu] |= choice.bit
             self._models[True][choice.host.gpu or choice.host.cpu] |= choice.bit
             make = make_of(choice.pool, choice.offers[0], choice.hardware)
@@ -107,6 +109,8 @@ class Menu:
             self._admitting[shape.traits] = admitting
         if shape.like and shape.like[1]:
             admitting &= self.models(shape).get(shape.like[1], 0)
+        if shape.types:
+            admitting &= sum(self._named[name] for name in shape.types)
         return (
             admitting
             & self._cpus[shape.millicpus]

@@ -56,6 +56,7 @@ class Room:
         "ready",
         "reservation",
         "serial",
+        "slots",
         "trial",
         "worker",
     )
@@ -88,6 +89,7 @@ class Room:
         hardware = self.hardware
         self.millicpus, self.memory = hardware.millicpus, hardware.usable_memory
         self.disk = float("inf") if hardware.disk is None else hardware.disk
+        self.slots = hardware.slots or float("inf")
         self.devices = [
             Device(gpu, WHOLE_GPU, float("inf") if gpu.memory is None else gpu.memory)
             for gpu in hardware.gpus
@@ -119,6 +121,7 @@ class Room:
             and (hardware.disk is None or shape.disk <= hardware.disk)
             and not (self.worker and _shuns(shape, self.worker))
             and self.make.admits(shape)
+            and (not shape.types or self.offer.instance_type.name in shape.types)
             and not (shape.like and shape.like[1] not in (None, self.host.model(shape)))
         )
 
@@ -132,6 +135,7 @@ class Room:
             shape.millicpus > self.millicpus
             or shape.memory > self.memory
             or shape.disk > max(self.disk, 0)
+            or self.slots <= 0
             or not self.could_run(shape)
         ):
             return None
@@ -157,6 +161,7 @@ class Room:
         self.millicpus -= shape.millicpus
         self.memory -= shape.memory
         self.disk -= shape.disk
+        self.slots -= 1
         for device in self.devices if uuids else ():
             if shape.gpu and device.gpu.uuid in uuids:
                 device.share -= shape.gpu.share

@@ -16,11 +16,6 @@ from drivers.ec2.options import Ec2Options
 Details = tuple[tuple[str, str], ...]
 
 _TAG = "tag:"
-_SPOT = {
-    "MarketType": "spot",
-    # A persistent request would replace its instance behind our back.
-    "SpotOptions": {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"},
-}
 
 
 def pool_details(options: Ec2Options, context: PoolContext, groups: Sequence[str]) -> Details:
@@ -30,6 +25,7 @@ def pool_details(options: Ec2Options, context: PoolContext, groups: Sequence[str
         ("groups_by", "operator" if options.security_groups else "driver"),
         ("address", "public" if options.public else "private"),
         ("instance_profile", options.instance_profile or ""),
+        ("blank_volume_type", options.blank_volume_type),
         *((_TAG + key, value) for key, value in sorted(tags.items())),
     )
 
@@ -45,7 +41,7 @@ def has_own_group(offer: Offer) -> bool:
 
 def parameters(launch: Launch) -> dict[str, Any]:
     offer, details = launch.offer, dict(launch.offer.details)
-    optional: dict[str, Any] = {"InstanceMarketOptions": _SPOT} if offer.spot else {}
+    optional: dict[str, Any] = {"InstanceMarketOptions": _spot(launch)} if offer.spot else {}
     if profile := details.get("instance_profile"):
         optional["IamInstanceProfile"] = {"Arn" if profile.startswith("arn:") else "Name": profile}
     return {
@@ -56,7 +52,7 @@ def parameters(launch: Launch) -> dict[str, Any]:
         "ImageId": offer.image,
         "UserData": launch.boot_script or "",
         "NetworkInterfaces": [_interface(details)],
-        "BlockDeviceMappings": [_root_volume(launch, details)],
+        "BlockDeviceMappings": [_root_volume(launch, details), *_blank_volumes(launch, details)],
         # One hop keeps bridged containers from the user data and the instance's role.
         "MetadataOptions": {
             "HttpEndpoint": "enabled",
@@ -67,6 +63,13 @@ def parameters(launch: Launch) -> dict[str, Any]:
         "TagSpecifications": _tags(launch, details),
         **optional,
     }
+
+
+def _spot(launch: Launch) -> dict[str, Any]:
+    # A persistent request would replace its instance behind our back.
+    options = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
+    options |= {"MaxPrice": f"{launch.max_price:f}"} if launch.max_price else {}
+    return {"MarketType": "spot", "SpotOptions": options}
 
 
 def _interface(details: dict[str, str]) -> dict[str, Any]:
@@ -83,8 +86,17 @@ def _interface(details: dict[str, str]) -> dict[str, Any]:
 def _root_volume(launch: Launch, details: dict[str, str]) -> dict[str, Any]:
     scratch_size = launch.offer.boot.scratch_size if launch.offer.boot else 0
     size = disks.volume_gib(int(details["root_gib"]), launch.disk, scratch_size)
-    volume = {"VolumeSize": size, "VolumeType": "gp3", "DeleteOnTermination": True}
-    return {"DeviceName": details["root_device"], "Ebs": volume}
+    return _volume(details["root_device"], size, "gp3")
+
+
+def _blank_volumes(launch: Launch, details: dict[str, str]) -> list[dict[str, Any]]:
+    gib = -(-launch.blank_disk // 2**30)
+    return [_volume("/dev/xvdt", gib, details.get("blank_volume_type", "gp3"))] if gib else []
+
+
+def _volume(device: str, gib: int, kind: str) -> dict[str, Any]:
+    volume = {"VolumeSize": gib, "VolumeType": kind, "DeleteOnTermination": True}
+    return {"DeviceName": device, "Ebs": volume}
 
 
 def _tags(launch: Launch, details: dict[str, str]) -> list[dict[str, Any]]:

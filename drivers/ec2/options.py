@@ -69,6 +69,7 @@ class Ec2Options(DriverOptions):
     security_groups: Annotated[tuple[Group, ...], _OneOrMore] = ()
     address: Annotated[Literal["private", "public"], _Lowercase] | None = None
     instance_profile: str | None = None
+    blank_volume_type: Annotated[str, _like(r"[a-z0-9]+", "gp3")] = "gp3"
     # EC2 allows 50, and the dispatcher adds its own.
     tags: Annotated[Tags, Field(max_length=40)] = Field(default_factory=dict)
 
