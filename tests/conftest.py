@@ -6,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 pytest_plugins = [
+    "tests.support.arvados.site",
     "tests.support.cloud",
     "tests.support.daemon",
     "tests.support.engines",

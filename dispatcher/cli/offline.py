@@ -13,9 +13,32 @@ from dispatcher.cli.workers import print_gpus
 from dispatcher.model.units import count, format_size
 
 if TYPE_CHECKING:
+    from dispatcher.arvados.cluster import Cluster
     from dispatcher.config import Config
 
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The config file.")]
+EitherConfig = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="The config file.")
+]
+ArvadosConfig = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="An Arvados cluster's config, in its place.")
+]
+
+
+def _one_of(config: Path | None, arvados_config: Path | None) -> Path:
+    if not (path := config or arvados_config) or (config and arvados_config):
+        fail("give either --config FILE or --arvados-config FILE")
+    return path
+
+
+def _read_cluster(path: Path) -> "Cluster":
+    from dispatcher.arvados.cluster import load_cluster
+    from dispatcher.config import ConfigError
+
+    try:
+        return load_cluster(path)
+    except ConfigError as error:
+        fail(error)
 
 
 def read_config(path: Path, *, catalogs: bool = True) -> "Config":
@@ -27,46 +50,85 @@ def read_config(path: Path, *, catalogs: bool = True) -> "Config":
         fail(error)
 
 
-def check_config(config: ConfigFile, as_json: AsJson = False) -> None:
+def check_config(
+    config: EitherConfig = None, arvados_config: ArvadosConfig = None, as_json: AsJson = False
+) -> None:
     """Check a config file, without calling any cloud."""
-    pools = read_config(config).rules.pools.values()
+    path = _one_of(config, arvados_config)
+    if arvados_config:
+        pools = _check_cluster(path)
+    else:
+        pools = {p.name: len(p.instance_types) for p in read_config(path).rules.pools.values()}
     if as_json:
-        summary = {pool.name: {"instance_types": len(pool.instance_types)} for pool in pools}
+        summary = {name: {"instance_types": types} for name, types in pools.items()}
         print_json({"valid": True, "pools": summary})
         return
-    types = sum(len(pool.instance_types) for pool in pools)
-    print(f"{config} is valid: {count(len(pools), 'pool')}, {count(types, 'instance type')}")
+    types = count(sum(pools.values()), "instance type")
+    print(f"{path} is valid: {count(len(pools), 'pool')}, {types}")
+
+
+def _check_cluster(path: Path) -> dict[str, int]:
+    from dispatcher.arvados.site import prepare
+    from dispatcher.arvados.terms import POOL
+    from dispatcher.config import ConfigError
+
+    try:
+        site = prepare(_read_cluster(path))
+    except ConfigError as error:
+        fail(error)
+    for warning in site.warnings:
+        output.say(warning)
+    return {POOL: len(site.cluster.types)}
 
 
 def explain(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="One job; - is stdin.")],
-    config: ConfigFile,
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="One job, or Arvados container; - is stdin.")
+    ],
+    config: EitherConfig = None,
+    arvados_config: ArvadosConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """Say which instance types can run a job, and why not the others."""
-    from dispatcher.documents.jobs import read_jobs
     from dispatcher.documents.parse import Unreadable
     from dispatcher.documents.validate import Invalid
-    from dispatcher.explain import explain_job
-    from dispatcher.fleet.catalogs import cached_types
 
-    loaded = read_config(config)
+    path = _one_of(config, arvados_config)
     try:
-        spec, *others = read_jobs(read_input(file))
+        answer = (_explain_container if arvados_config else _explain_job)(file, path)
     except (Unreadable, Invalid) as error:
         fail(f"{file}: {error}")
-    if others:
-        fail(f"{file}: it holds {len(others) + 1:,} jobs, and explain takes one")
-    answer = explain_job(spec, loaded)
-    for pool in loaded.rules.pools.values():
-        if pool.cloud and not cached_types(loaded, pool.name):
-            output.say(f"pool {pool.name} is left out, since no daemon here has fetched its types")
     if as_json:
         print_json(answer)
     else:
         _print_explanation(answer)
     if not answer["eligible"]:
         raise typer.Exit(NO)
+
+
+def _explain_job(file: str, config: Path) -> dict[str, Any]:
+    from dispatcher.documents.jobs import read_jobs
+    from dispatcher.explain import explain_job
+    from dispatcher.fleet.catalogs import cached_types
+
+    loaded = read_config(config)
+    spec, *others = read_jobs(read_input(file))
+    if others:
+        fail(f"{file}: it holds {len(others) + 1:,} jobs, and explain takes one")
+    answer = explain_job(spec, loaded)
+    for pool in loaded.rules.pools.values():
+        if pool.cloud and not cached_types(loaded, pool.name):
+            output.say(f"pool {pool.name} is left out, since no daemon here has fetched its types")
+    return answer
+
+
+def _explain_container(file: str, config: Path) -> dict[str, Any]:
+    from dispatcher.arvados.explain import explain_container
+
+    cluster = _read_cluster(config)
+    for warning in cluster.warnings:
+        output.say(warning)
+    return explain_container(read_input(file), cluster)
 
 
 def _print_explanation(answer: dict[str, Any]) -> None:

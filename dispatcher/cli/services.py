@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dispatcher import systemd
+from dispatcher.cli.offline import ArvadosConfig
 from dispatcher.cli.output import NO, fail
 
 
@@ -13,6 +14,7 @@ def serve(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Without one, this machine is the worker.")
     ] = None,
+    arvados_config: ArvadosConfig = None,
     private: Annotated[Path | None, typer.Option(hidden=True)] = None,
     trial: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -20,8 +22,14 @@ def serve(
     from dispatcher import daemon
     from dispatcher.config import ConfigError
 
+    if config and arvados_config:
+        fail("give either --config FILE or --arvados-config FILE")
     try:
-        if private:
+        if arvados_config:
+            from dispatcher.arvados.serve import serve_cluster
+
+            serve_cluster(arvados_config)
+        elif private:
             daemon.serve_privately(config, private, trial)
         else:
             daemon.serve(config)

@@ -101,6 +101,9 @@ class Cloud:
         """What a type boots with, where that is not 97% of its listing."""
         self.install_gpus = lambda driver, count: driver.install(count)
         self.alter_user_data = lambda user_data: user_data
+        self.image = ""
+        """Shell text that alters the stock image."""
+        self.on_boot = lambda machine: None
         self._directory, self._docker, self._library = directory, docker, nvidia_library
         self.config = aws.config
         self._stopping, self._failure = threading.Event(), None
@@ -131,7 +134,10 @@ class Cloud:
             self.gpus[id] = self.install_gpus(driver, facts["GpuInfo"]["Gpus"][0]["Count"])
         memory = self.memory_mib.get(kind, facts["MemoryInfo"]["SizeInMiB"] * 97 // 100)
         user_data = self.alter_user_data(base64.b64decode(self.aws.attribute(id, "userData")))
-        return Machine(home, (address, self.aws.ssh_port), user_data, memory, self._docker)
+        place = address, self.aws.ssh_port
+        machine = Machine(home, place, user_data, memory, self._docker, before_boot=self.image)
+        self.on_boot(machine)
+        return machine
 
     def close(self):
         self._stopping.set()

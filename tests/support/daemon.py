@@ -108,14 +108,14 @@ class Daemon:
         finally:
             connection.close()
 
-    def metric(self, name, **labels):
+    def metric(self, name, prefix="dispatcher", **labels):
         """The sum of the samples that have these labels, or None if there are none."""
         families = text_string_to_metric_families(self.http("GET", "/metrics").body.decode())
         values = [
             sample.value
             for family in families
             for sample in family.samples
-            if sample.name == f"dispatcher_{name}" and labels.items() <= sample.labels.items()
+            if sample.name == f"{prefix}_{name}" and labels.items() <= sample.labels.items()
         ]
         return sum(values) if values else None
 

@@ -8,7 +8,13 @@ import sys
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    [__name__, "dispatcher.cli.main", "dispatcher.daemon", "drivers.ec2.driver"]
+    [
+        __name__,
+        "dispatcher.cli.main",
+        "dispatcher.daemon",
+        "dispatcher.arvados.serve",
+        "drivers.ec2.driver",
+    ]
 )
 
 

@@ -42,7 +42,7 @@ class Machine:
         assert self._unshare.poll() is None, self.console.read_text()
         init = sh("pgrep", "-P", str(self._unshare.pid)).strip()
         self._enter = ["nsenter", f"--target={init}", "--all", "--root", "--wd"]
-        self._recorded = Path(f"/proc/{init}/root/run/recorded")
+        self.root = Path(f"/proc/{init}/root")
         self._sessions = []
         self._server = socket.create_server(address)
         self.address = self._server.getsockname()
@@ -67,7 +67,7 @@ class Machine:
 
     def recorded(self):
         """A line for each call of poweroff, shutdown, halt, reboot or systemctl."""
-        return self._recorded.read_text()
+        return (self.root / "run/recorded").read_text()
 
     def announce_preemption(self):
         (self._home / "preempted").touch()

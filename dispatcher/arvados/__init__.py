@@ -1,0 +1,1 @@
+"""Stands in for arvados-dispatch-cloud. Nothing outside this package knows of Arvados."""

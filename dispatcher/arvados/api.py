@@ -1,0 +1,79 @@
+"""Calls the cluster's API. Nothing is tried twice here: the next poll shows what is still to do."""
+
+import asyncio
+import json
+import os
+import time
+from typing import Any
+from urllib.parse import urlencode
+
+import aiohttp
+from yarl import URL
+
+from dispatcher.arvados.cluster import Cluster
+
+CALL_LIMIT = 300.0
+PAUSE_AFTER_503 = 1.0
+_FIRST_AT_ONCE = 8
+_LONGEST_QUERY = 1000
+
+
+class ApiError(Exception):
+    pass
+
+
+class Api:
+    def __init__(self, cluster: Cluster, session: aiohttp.ClientSession) -> None:
+        self.last_503 = 0.0
+        url = URL(cluster.keys.Services.Controller.ExternalURL).origin()
+        dialled = os.environ.get("ARVADOS_SERVER_ADDRESS")
+        self._session = session
+        self._base = (url.with_host(dialled) if dialled else url) / "arvados/v1"
+        self._headers = {"Authorization": f"Bearer {cluster.token}", "Host": url.raw_authority}
+        self._name = url.host if url.scheme == "https" else None
+        self._verifies = not cluster.keys.TLS.Insecure
+        self._most = max(1, cluster.keys.API.MaxConcurrentRequests // 4)
+        if not cluster.keys.API.MaxConcurrentRequests:
+            self._most = _FIRST_AT_ONCE**2
+        self._at_once: float = min(_FIRST_AT_ONCE, self._most)
+        self._under_way = 0
+        self._turn = asyncio.Condition()
+
+    async def call(self, method: str, path: str, **parameters: Any) -> dict[str, Any]:
+        async with self._turn:
+            await self._turn.wait_for(lambda: self._under_way + 1 <= self._at_once)
+            self._under_way += 1
+        try:
+            await asyncio.sleep(self.last_503 + PAUSE_AFTER_503 - time.time())
+            return await self._send(method, path, parameters)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ApiError(f"{method} {path}: {str(error) or 'no answer'}") from None
+        finally:
+            self._under_way -= 1
+            async with self._turn:
+                self._turn.notify(int(self._at_once) - self._under_way)
+
+    async def _send(self, method: str, path: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        form = {k: v if isinstance(v, str) else json.dumps(v) for k, v in parameters.items()}
+        in_url = method == "GET" and len(urlencode(form)) < _LONGEST_QUERY
+        overriding = {"X-Http-Method-Override": "GET"} if method == "GET" and not in_url else {}
+        began = time.time()
+        async with self._session.request(
+            "POST" if overriding else method,
+            self._base / path,
+            params=form if in_url else None,
+            data=None if in_url else form,
+            headers=self._headers | overriding,
+            ssl=self._verifies,
+            server_hostname=self._name,
+            timeout=aiohttp.ClientTimeout(CALL_LIMIT),
+        ) as response:
+            text = await response.text()
+        if response.status == 503 and began > self.last_503:  # Calls made together count once.
+            self.last_503, self._at_once = time.time(), max(1, self._at_once / 2)
+        if response.status != 200:
+            raise ApiError(f"{method} {path}: {response.status}: {' '.join(text[:300].split())}")
+        self._at_once = min(self._most, self._at_once + 1 / self._at_once)
+        if not isinstance(reply := json.loads(text), dict):
+            raise ApiError(f"{method} {path}: the reply is not a record")
+        return reply

@@ -1,0 +1,228 @@
+"""Keeps three things in step: Arvados's queue, the core's, and the processes on the instances.
+
+A container is locked only once there is room for it, so no lock is ever given back for want of an
+instance. Arvados counts those, and cancels a container that has had too many.
+"""
+
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from dispatcher.arvados import terms
+from dispatcher.arvados.admission import Admission
+from dispatcher.arvados.api import ApiError
+from dispatcher.arvados.queue import Entry, Queue, State
+from dispatcher.core import events
+from dispatcher.core.changes import Changes, Submission
+from dispatcher.core.core import Core
+from dispatcher.core.submissions import Impossible
+from dispatcher.model.records import Attempt, Container
+from dispatcher.model.shape import Shape
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """Nothing is done about the container until Arvados has been asked anew."""
+
+    since: float
+    exited: bool
+
+
+class Bridge:
+    def __init__(
+        self,
+        queue: Queue,
+        core: Core,
+        admission: Admission,
+        tell: Callable[[events.Event], object],
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        self.queue, self.admission = queue, admission
+        self._state, self._tell, self._spawn = core.state, tell, spawn
+        self.processes: dict[str, set[str]] = {}
+        """By container, the workers on which it has, or may have, a crunch-run."""
+        self._jobs: dict[str, str] = {}
+        self._uuids: dict[str, str] = {}
+        """By job."""
+        self._doubts: dict[str, Doubt] = {}
+
+    def container_of(self, entry: Entry) -> Container | None:
+        return self._state.container_of.get(self._jobs.get(entry.uuid, ""))
+
+    def entry_of(self, container: str) -> Entry | None:
+        found = self._state.containers.get(container)
+        return self.queue.entries.get(self._uuids.get(found.lead, "")) if found else None
+
+    def has_started(self, entry: Entry) -> bool:
+        container = self.container_of(entry)
+        return entry.uuid in self.processes or bool(container and container.attempt)
+
+    def is_in_doubt(self, entry: Entry) -> bool:
+        doubt = self._doubts.get(entry.uuid)
+        return entry.busy or bool(doubt and entry.as_of <= doubt.since)
+
+    def in_order(self) -> list[Entry]:
+        return sorted(
+            self.queue.entries.values(),
+            key=lambda e: (
+                not self.has_started(e),
+                e.state != State.LOCKED,
+                -e.priority,
+                e.first_seen,
+            ),
+        )
+
+    def review(self, all_probed: bool, may_start: bool) -> None:
+        started, waiting = [], []
+        for entry in self.in_order():
+            if self.has_started(entry):
+                started.append(entry)
+                self._oversee(entry)
+            elif self._may_run(entry, all_probed, may_start):
+                waiting.append(entry)
+            else:
+                self.withdraw(entry)
+        admitted = dict.fromkeys(self.admission.admitted(started, waiting, self._is_stuck))
+        for entry in waiting:
+            (self._submit if entry in admitted else self.withdraw)(entry)
+
+    def _oversee(self, entry: Entry) -> None:
+        requeued = entry.state is State.QUEUED and entry.uuid in self.processes
+        if requeued or entry.state.final or not entry.priority:
+            self.withdraw(entry)
+
+    def _may_run(self, entry: Entry, all_probed: bool, may_start: bool) -> bool:
+        """Of one with no process. Otherwise this sees to what is to become of it."""
+        queue, doubt = self.queue, self._doubts.get(entry.uuid)
+        if entry.state.final and not entry.busy:
+            self._doubts.pop(entry.uuid, None)
+            del queue.entries[entry.uuid]
+        elif self.is_in_doubt(entry):
+            pass
+        elif entry.state is State.RUNNING:
+            if all_probed or (doubt and doubt.exited):
+                self._change(entry, queue.cancel, "cancelled", "it has no crunch-run")
+        elif not may_start:
+            pass
+        elif entry.state is State.LOCKED and doubt and doubt.exited:
+            self._change(entry, queue.unlock, "unlocked", "its crunch-run has exited")
+        elif entry.state is State.LOCKED and not entry.priority:
+            self._change(entry, queue.unlock, "unlocked", "its priority is 0")
+        elif not entry.priority:
+            self._doubts.pop(entry.uuid, None)
+            del queue.entries[entry.uuid]
+        elif entry.problem:
+            self._change(entry, queue.reject, "cancelled", entry.problem)
+        else:
+            self._doubts.pop(entry.uuid, None)
+            return bool(entry.needs)
+        return False
+
+    def _is_stuck(self, entry: Entry) -> bool:
+        container = self.container_of(entry)
+        group = container and self._state.queue.group_of(container)
+        return bool(container and group and group.place and group.place <= container.rank())
+
+    def _submit(self, entry: Entry) -> None:
+        if container := self.container_of(entry):
+            if container.priority != entry.priority:
+                self._tell(events.Reprioritised(container.lead, entry.priority))
+            return
+        try:
+            submission = self._tell(events.Submitted("arvados", [_job(entry)]))
+        except Impossible as error:
+            entry.problem = str(error)
+        else:
+            assert isinstance(submission, Submission)
+            self._bind(entry, submission.jobs[0])
+
+    def _bind(self, entry: Entry, job: str) -> None:
+        self._jobs[entry.uuid], self._uuids[job] = job, entry.uuid
+        log.info("container taken up", container=entry.uuid, job=job)
+
+    def withdraw(self, entry: Entry) -> None:
+        """From the core, which has its process stopped if it has one."""
+        if container := self.container_of(entry):
+            self._tell(events.Cancelled([container.lead]))
+
+    def note(self, changes: Changes) -> None:
+        for job, status in changes.jobs.items():
+            if status.state.final and (uuid := self._uuids.pop(job, None)):
+                if self._jobs.get(uuid) == job:
+                    del self._jobs[uuid]
+                entry, reason = self.queue.entries.get(uuid), status.reason
+                if entry and reason and reason.code == "unplaceable":
+                    entry.problem = reason.message
+
+    def _change(
+        self, entry: Entry, change: Callable[[Entry], Awaitable[None]], done: str, why: str
+    ) -> None:
+        async def run() -> None:
+            if await self._try(entry, change):
+                log.info(f"container {done}", container=entry.uuid, reason=why)
+
+        entry.busy = True
+        self._spawn(run())
+
+    async def _try(self, entry: Entry, change: Callable[[Entry], Awaitable[None]]) -> bool:
+        entry.busy, done = True, False
+        try:
+            await change(entry)
+            done = True
+        except ApiError as error:
+            log.warning("Arvados refused a change", container=entry.uuid, error=str(error))
+        finally:
+            entry.busy = False
+            if not done:
+                earlier = self._doubts.get(entry.uuid)
+                self._doubts[entry.uuid] = Doubt(time.monotonic(), bool(earlier and earlier.exited))
+        return done
+
+    async def claim(self, entry: Entry, worker: str) -> bool:
+        """Whether its crunch-run may now be started. If so, it counts as having been."""
+        container = self.container_of(entry)
+        if len(self.processes) >= self.admission.limit:
+            self._doubts[entry.uuid] = Doubt(time.monotonic(), exited=False)
+        elif (
+            container
+            and await self._try(entry, self.queue.lock)
+            and self.container_of(entry) is container
+            and entry.uuid not in self.processes
+        ):
+            self.processes[entry.uuid] = {worker}
+            return True
+        self.withdraw(entry)
+        return False
+
+    def found(self, uuid: str, worker: str) -> Attempt | None:
+        """Of a crunch-run that we did not start. Without an attempt it is to be stopped."""
+        entry = self.queue.entries.get(uuid)
+        wanted = (
+            entry and entry.state in (State.LOCKED, State.RUNNING) and not self.has_started(entry)
+        )
+        self.processes.setdefault(uuid, set()).add(worker)
+        if not (entry and wanted):
+            return None
+        self.withdraw(entry)
+        attempt = self._tell(events.AttemptInherited(worker, _job(entry)))
+        assert isinstance(attempt, Attempt)
+        self._bind(entry, self._state.containers[attempt.container].lead)
+        return attempt
+
+    def exited(self, uuid: str, worker: str) -> None:
+        self.processes[uuid].remove(worker)
+        if not self.processes[uuid]:
+            del self.processes[uuid]
+            if uuid in self.queue.entries:
+                self._doubts[uuid] = Doubt(time.monotonic(), exited=True)
+
+
+def _job(entry: Entry) -> events.NewJob:
+    """One that runs already may be of a size that is not known."""
+    shape = terms.shape_of(entry.needs, entry.types) if entry.needs else Shape(0, 1)
+    return events.NewJob(shape, entry.priority)

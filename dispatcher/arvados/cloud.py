@@ -1,0 +1,100 @@
+"""A driver as Arvados would use it: with its names for types, its tags and its user data."""
+
+import hmac
+import secrets
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+import asyncssh
+
+from dispatcher.arvados import terms
+from dispatcher.arvados.cluster import Cluster
+from dispatcher.arvados.drivers import marks_of
+from dispatcher.model.records import PendingLaunch
+from dispatcher.model.states import WorkerMode
+from dispatcher.model.units import GiB
+from drivers.contract import Driver, Instance, InstanceType, Launch, Offer
+
+SECRET_FILE = "/var/run/arvados-instance-secret"
+
+
+class Cloud:
+    def __init__(self, cluster: Cluster, driver: Driver, key: asyncssh.SSHKey) -> None:
+        self.driver = driver
+        self._cluster, self._vms = cluster, cluster.vms
+        self._public_key = " ".join(key.export_public_key().decode().split()[:2])
+        self._seed = secrets.token_bytes(32)
+
+    def provider_types(self) -> list[InstanceType]:
+        """To ask the driver about. Several of the cluster's types may be one of the cloud's."""
+        return list({each.name: each for each in map(self._provided, self._cluster.types)}.values())
+
+    def _provided(self, name: str) -> InstanceType:
+        listed = self._cluster.types[name]
+        return InstanceType(
+            name=listed.ProviderType,
+            cpus=listed.VCPUs,
+            memory=listed.RAM,
+            price=listed.Price,
+            spot_price=listed.Price,
+            disk=0,
+        )
+
+    def offers(self, provided: Sequence[Offer]) -> list[Offer]:
+        slots = self._vms.MaxRunningContainersPerInstance
+        return [
+            replace(offer, instance_type=terms.listing(name, listed, slots), price=listed.Price)
+            for name, listed in self._cluster.types.items()
+            for offer in provided
+            if (offer.instance_type.name, offer.spot) == (listed.ProviderType, listed.Preemptible)
+        ]
+
+    def launch(self, pending: PendingLaunch, store_id: str) -> Launch:
+        name = pending.offer.instance_type.name
+        listed = self._cluster.types[name]
+        secret = hmac.new(self._seed, pending.token.encode(), "sha1").hexdigest()
+        own = {"InstanceType": name, "InstanceSecret": secret}
+        return Launch(
+            token=pending.token,
+            offer=replace(pending.offer, instance_type=self._provided(name)),
+            count=pending.count,
+            tags={
+                **self._vms.ResourceTags,
+                **pending.tags(store_id),
+                **marks_of(self._cluster),
+                **self.tags_for(WorkerMode.RUN),
+                **{self._vms.TagKeyPrefix + key: value for key, value in own.items()},
+            },
+            boot_script=self._user_data(secret),
+            blank_disk=listed.AddedScratch,
+            max_price=listed.Price,
+        )
+
+    def _user_data(self, secret: str) -> str:
+        """There is no guard to power it off, since Arvados's own dispatcher may take it back."""
+        lines = ["#!/bin/sh", f"umask 0177 && printf %s {secret} >{SECRET_FILE}"]
+        if self._vms.DeployPublicKey:
+            user = shlex.quote(self._vms.DriverParameters.AdminUsername)
+            lines += [
+                f'(umask 077 && cd "$(getent passwd {user} | cut -d: -f6)/" && mkdir -p .ssh &&',
+                f" printf '\\n%s\\n' '{self._public_key}' >>.ssh/authorized_keys &&",
+                f" chown {user} .ssh .ssh/authorized_keys)",
+            ]
+        return "\n".join([*lines, self._vms.InstanceInitCommand, ""])
+
+    def tag(self, instance: Instance, key: str) -> str:
+        return instance.tags.get(self._vms.TagKeyPrefix + key, "")
+
+    def mode_of(self, instance: Instance) -> WorkerMode:
+        modes = {mode.value: mode for mode in WorkerMode}
+        return modes.get(self.tag(instance, "IdleBehavior"), WorkerMode.RUN)
+
+    def tags_for(self, mode: WorkerMode) -> dict[str, str]:
+        return {f"{self._vms.TagKeyPrefix}IdleBehavior": mode.value}
+
+    def offer_of(self, instance: Instance, offers: Sequence[Offer]) -> Offer:
+        """One whose type has left the config is of no known size, and will only drain."""
+        name = self.tag(instance, "InstanceType")
+        unknown = Offer(instance_type=InstanceType(name=name, cpus=1, memory=GiB, price=0), price=0)
+        return next((offer for offer in offers if offer.instance_type.name == name), unknown)

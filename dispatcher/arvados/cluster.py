@@ -1,0 +1,101 @@
+"""Reads a cluster's config as it is, and notes what an operator should know of it."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from dispatcher.arvados.keys import ClusterKeys, Type, Vms
+from dispatcher.config.load import naming, read_document
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model.units import quote
+from dispatcher.model.versions import is_version
+
+_VMS = "Containers.CloudVMs"
+_UNPRICED = "containers' costs go by each type's Price"
+_UNMANAGED = "only managed disks are supported"
+_NOT_HONOURED = {
+    "AutoReloadConfig": "restart the service to take up a change",
+    "SystemLogs.Format": "the log is JSON, or text on a terminal",
+    "SystemLogs.LogLevel": "the log is at info",
+    f"{_VMS}.TimeoutShutdown": "termination is repeated at each listing",
+    f"{_VMS}.DriverParameters.EBSPrice": _UNPRICED,
+    f"{_VMS}.DriverParameters.SpotPriceUpdateInterval": _UNPRICED,
+    f"{_VMS}.DriverParameters.InstanceTypeQuotaGroups": "the driver knows EC2's groups",
+    f"{_VMS}.DriverParameters.StorageAccount": _UNMANAGED,
+    f"{_VMS}.DriverParameters.BlobContainer": _UNMANAGED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    id: str
+    path: Path
+    keys: ClusterKeys
+    types: Mapping[str, Type]
+    """With their preemptible variants."""
+    warnings: tuple[str, ...]
+
+    @property
+    def vms(self) -> Vms:
+        return self.keys.Containers.CloudVMs
+
+    @property
+    def token(self) -> str:
+        return self.keys.SystemRootToken.get_secret_value()
+
+    @property
+    def instance_set(self) -> str:
+        return hashlib.md5(self.token.encode(), usedforsecurity=False).hexdigest()
+
+
+def load_cluster(path: Path) -> Cluster:
+    with naming(path):
+        document = read_document(path)
+        clusters = document.get("Clusters") if isinstance(document, dict) else None
+        if not isinstance(clusters, dict) or len(clusters) != 1:
+            raise Invalid("Clusters: must have exactly one cluster, under its id")
+        ((id, given),), warnings = clusters.items(), list[str]()
+        keys = validate(ClusterKeys, given, root=document, at=["Clusters", id], context=warnings)
+    types = _types(keys)
+    warnings += [
+        f"{key} is not honoured: {why}" for key, why in _NOT_HONOURED.items() if _has(given, key)
+    ]
+    warnings += _unparsable({name: types[name] for name in keys.InstanceTypes})
+    return Cluster(id, path, keys, types, tuple(dict.fromkeys(warnings)))
+
+
+def _types(keys: ClusterKeys) -> dict[str, Type]:
+    types = {name: each.settled(name) for name, each in keys.InstanceTypes.items()}
+    factor = keys.Containers.PreemptiblePriceFactor
+    for name, each in list(types.items()) if factor > 0 else ():
+        if not each.Preemptible:
+            changes = {"Preemptible": True, "Price": times(each.Price, factor)}
+            types.setdefault(f"{name}.preemptible", each.model_copy(update=changes))
+    return types
+
+
+def times(price: float, factor: float) -> float:
+    """As written, so that 0.3 times 1.5 is not a little under 0.45."""
+    return float(Decimal(repr(price)) * Decimal(repr(factor)))
+
+
+def _has(section: Any, path: str) -> bool:
+    for key in path.split("."):
+        section = section.get(key) if isinstance(section, dict) else None
+    return bool(section) and section not in ("false", "null", "~")
+
+
+def _unparsable(types: Mapping[str, Type]) -> Iterator[str]:
+    for name, each in types.items():
+        versions = {"DriverVersion": each.GPU.DriverVersion}
+        if each.GPU.Stack == "cuda":
+            versions["HardwareTarget"] = each.GPU.HardwareTarget
+        for key, text in versions.items() if each.GPU.DeviceCount else ():
+            if not is_version(text):
+                yield (
+                    f"InstanceTypes.{name}.GPU.{key}: {quote(text)} is not a version such as 11.0, "
+                    "so no GPU work will run on this type"
+                )

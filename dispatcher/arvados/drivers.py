@@ -1,0 +1,57 @@
+"""Builds one of our drivers from a cluster's `DriverParameters`."""
+
+import os
+from importlib.metadata import entry_points
+from typing import Any
+
+from dispatcher.arvados.cluster import Cluster
+from dispatcher.arvados.keys import Vms
+from dispatcher.arvados.terms import POOL
+from dispatcher.documents.validate import Invalid, validate
+from drivers.contract import BadConfiguration, Driver, PoolContext
+
+_VMS = "Containers.CloudVMs"
+
+
+def marks_of(cluster: Cluster) -> dict[str, str]:
+    return {f"{cluster.vms.TagKeyPrefix}InstanceSetID": cluster.instance_set}
+
+
+def driver_for(cluster: Cluster) -> Driver:
+    vms = cluster.vms
+    if vms.Driver == "loopback":
+        raise Invalid(f"{_VMS}.Driver: loopback is not supported; use ec2 or azure")
+    if not vms.ImageID:
+        raise Invalid(f"{_VMS}.ImageID: is required; name the image that workers boot")
+    context = PoolContext(
+        cluster=cluster.id,
+        pool=POOL,
+        directory=cluster.path.parent,
+        instance_types=(),
+        foreign_marks=marks_of(cluster),
+    )
+    kind: type[Driver] = entry_points(group="dispatcher.drivers")[vms.Driver].load()
+    given = {key: value for key, value in _ec2(vms).items() if value}
+    try:
+        return kind(validate(kind.Options, given), context)
+    except (Invalid, BadConfiguration) as error:
+        lines = str(error).splitlines()
+        raise Invalid(*(f"{_VMS}, as the {vms.Driver} driver's {line}" for line in lines)) from None
+
+
+def _ec2(vms: Vms) -> dict[str, Any]:
+    given = vms.DriverParameters
+    if given.AccessKeyID:  # The driver has no option for keys, and takes them where the SDK does.
+        os.environ["AWS_ACCESS_KEY_ID"] = given.AccessKeyID
+        os.environ["AWS_SECRET_ACCESS_KEY"] = given.SecretAccessKey.get_secret_value()
+        os.environ.pop("AWS_SESSION_TOKEN", None)
+    return {
+        "region": given.Region,
+        "image": vms.ImageID,
+        "ssh_port": vms.SSHPort,
+        "subnets": given.SubnetID,
+        "security_groups": given.SecurityGroupIDs,
+        "address": "private",
+        "instance_profile": given.IAMInstanceProfile,
+        "blank_volume_type": given.EBSVolumeType,
+    }

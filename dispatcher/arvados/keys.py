@@ -1,0 +1,211 @@
+"""The keys of a cluster's config that its cloud dispatcher reads, under Arvados's own names."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
+
+from dispatcher.arvados.units import Duration, Size
+from dispatcher.model.fields import Null, Text
+from dispatcher.model.units import MiB
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+Factor = Annotated[float, Field(ge=0)]
+
+
+def _given(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return {} if isinstance(value, Null) else value
+    return {key: each for key, each in value.items() if not isinstance(each, Null | None)}
+
+
+def _members(value: Any) -> Any:
+    """A set may be one name, a list, or the keys of a mapping."""
+    return [name for name in ([value] if isinstance(value, str) else value) if name]
+
+
+Given = BeforeValidator(_given)
+Names = Annotated[tuple[Text, ...], BeforeValidator(_members)]
+
+
+class Part(BaseModel):
+    """As in Arvados, a key that is null, unknown or in another case is passed over."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pass_over(cls, data: Any, info: ValidationInfo) -> Any:
+        spellings = {name.lower(): name for name in cls.model_fields}
+        for key in data if isinstance(data, dict) else ():
+            if info.context is not None and spellings.get(key.lower(), key) != key:
+                meant = spellings[key.lower()]
+                info.context.append(f"{key} is ignored, as it is by Arvados; write {meant}")
+        return _given(data)
+
+
+class Gpus(Part):
+    Stack: Text = ""
+    DriverVersion: Text = ""
+    HardwareTarget: Text = ""
+    DeviceCount: Annotated[int, Field(ge=0, le=1024)] = 0
+    VRAM: Size | None = 0
+    """Of each device. None, as the older form has it, is not checked."""
+
+
+class Cuda(Part):
+    DriverVersion: Text = ""
+    HardwareCapability: Text = ""
+    DeviceCount: Annotated[int, Field(ge=0, le=1024)] = 0
+
+
+class Type(Part):
+    ProviderType: Text = ""
+    VCPUs: Count = 0
+    RAM: Size = 0
+    IncludedScratch: Size = 0
+    AddedScratch: Size = 0
+    Price: Factor = 0
+    Preemptible: bool = False
+    GPU: Gpus = Gpus()
+    CUDA: Cuda = Field(Cuda(), exclude=True)
+
+    @property
+    def scratch(self) -> int:
+        return self.IncludedScratch + self.AddedScratch
+
+    def settled(self, name: str) -> Self:
+        """With its provider's name, and its GPUs in the newer form."""
+        old, gpus = self.CUDA, self.GPU
+        if old.DeviceCount and not gpus.DeviceCount:
+            gpus = Gpus(
+                Stack="cuda",
+                DriverVersion=old.DriverVersion,
+                HardwareTarget=old.HardwareCapability,
+                DeviceCount=old.DeviceCount,
+            ).model_copy(update={"VRAM": None})
+        return self.model_copy(update={"ProviderType": self.ProviderType or name, "GPU": gpus})
+
+
+class Parameters(Part):
+    AdminUsername: Text = "crunch"
+
+    AccessKeyID: Text = ""
+    SecretAccessKey: SecretStr = SecretStr("")
+    Region: Text = ""
+    SecurityGroupIDs: Names = ()
+    SubnetID: Names = ()
+    IAMInstanceProfile: Text = ""
+    EBSVolumeType: Text = "gp2"
+
+    SubscriptionID: Text = ""
+    ClientID: Text = ""
+    ClientSecret: SecretStr = SecretStr("")
+    TenantID: Text = ""
+    CloudEnvironment: Text = "AzurePublicCloud"
+    Location: Text = "centralus"
+    ResourceGroup: Text = ""
+    NetworkResourceGroup: Text = ""
+    ImageResourceGroup: Text = ""
+    Network: Text = ""
+    Subnet: Text = ""
+    SharedImageGalleryName: Text = ""
+    SharedImageGalleryImageVersion: Text = ""
+    DeleteDanglingResourcesAfter: Duration = 20
+
+
+class Vms(Part):
+    Driver: Literal["ec2", "azure", "loopback"] = "ec2"
+    DriverParameters: Parameters = Parameters()
+    ImageID: Text = ""
+    PollInterval: Duration = 10
+    ProbeInterval: Duration = 10
+    SyncInterval: Duration = 60
+    MaxProbesPerSecond: Count = 10
+    MaxCloudOpsPerSecond: Count = 10
+    MaxConcurrentInstanceCreateOps: Count = 1
+    MaxInstances: Count = 64
+    MaxRunningContainersPerInstance: Count = 0
+    InitialQuotaEstimate: Count = 0
+    SupervisorFraction: Factor = 0.5
+    TimeoutIdle: Duration = 60
+    TimeoutBooting: Duration = 600
+    TimeoutProbe: Duration = 600
+    TimeoutSignal: Duration = 5
+    TimeoutTERM: Duration = 120
+    TimeoutStaleRunLock: Duration = 5
+    SSHPort: Annotated[int, BeforeValidator(lambda port: 22 if port in ("", "ssh") else port)] = 22
+    BootProbeCommand: Text = "systemctl is-system-running"
+    DeployRunnerBinary: Text = "/proc/self/exe"
+    DeployRunnerDirectory: Text = "/tmp/arvados-crunch-run"
+    DeployPublicKey: bool = True
+    InstanceInitCommand: Text = ""
+    TagKeyPrefix: Text = "Arvados"
+    ResourceTags: Annotated[dict[str, Text], Given] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _zero_means_the_default(self) -> Self:
+        for name, field in type(self).model_fields.items():
+            timed = name.startswith("Timeout") or name.endswith(("Interval", "ProbesPerSecond"))
+            if timed and not getattr(self, name):
+                object.__setattr__(self, name, field.default)
+        return self
+
+
+class Running(Part):
+    DispatchPrivateKey: SecretStr = SecretStr("")
+    CrunchRunCommand: Text = "crunch-run"
+    CrunchRunArgumentsList: tuple[Text, ...] = ()
+    RuntimeEngine: Text = "docker"
+    ReserveExtraRAM: Size = 550 * MiB
+    LocalKeepBlobBuffersPerVCPU: Count = 1
+    MaximumPriceFactor: float = 1.5
+    PreemptiblePriceFactor: float = 0
+    StaleLockTimeout: Duration = 60
+    CloudVMs: Vms = Vms()
+
+
+class Listener(Part):
+    ListenURL: Text = ""
+
+
+class Service(Part):
+    ExternalURL: Text = ""
+    InternalURLs: dict[str, Listener] = Field(default_factory=dict)
+
+
+class ServiceList(Part):
+    Controller: Service = Service()
+    DispatchCloud: Service = Service()
+
+
+class Tls(Part):
+    Insecure: bool = False
+    Certificate: Text = ""
+    Key: Text = ""
+
+
+class Api(Part):
+    MaxConcurrentRequests: Count = 64
+
+
+class Database(Part):
+    Connection: Annotated[dict[str, SecretStr], Given] = Field(default_factory=dict)
+
+
+class ClusterKeys(Part):
+    SystemRootToken: SecretStr = SecretStr("")
+    ManagementToken: SecretStr = SecretStr("")
+    Services: ServiceList = ServiceList()
+    TLS: Tls = Tls()
+    API: Api = Api()
+    PostgreSQL: Database = Database()
+    Containers: Running = Running()
+    InstanceTypes: Annotated[dict[str, Type], Given] = Field(default_factory=dict)

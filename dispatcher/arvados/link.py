@@ -1,0 +1,260 @@
+"""Looks after one instance over SSH: boots it, and starts, lists and stops its `crunch-run`s.
+
+It does one thing at a time, so that a list is never older than a start.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import asyncssh
+import structlog
+
+from dispatcher.arvados import gpus, terms
+from dispatcher.arvados.bridge import Bridge
+from dispatcher.arvados.cloud import SECRET_FILE
+from dispatcher.arvados.crunch import Listed
+from dispatcher.arvados.metrics import Metrics
+from dispatcher.arvados.site import Site
+from dispatcher.core import effects, events
+from dispatcher.fleet import ssh
+from dispatcher.fleet.pacing import Bucket
+from dispatcher.fleet.streams import LinkError
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.records import Worker
+from dispatcher.model.states import Outcome, Reason
+from drivers.contract import SshEndpoint
+
+log = structlog.get_logger()
+
+BOOT_PROBE_INTERVAL = 3.0
+"""At most. A worker that has booted is billed while it waits for us."""
+
+_Connection = asyncssh.SSHClientConnection
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    site: Site
+    bridge: Bridge
+    metrics: Metrics
+    probes: Bucket
+    tell: Callable[[events.Event], object]
+    secret_of: Callable[[Worker], str]
+
+
+@dataclass(slots=True)
+class _Process:
+    attempt: str | None
+    """None if nobody wants it."""
+    outcome: Outcome = Outcome.SUCCEEDED
+    """For the core. How the container fares is between crunch-run and Arvados."""
+    stopping_since: float | None = None
+    signalled_at: float = -math.inf
+
+
+class Link:
+    """It outlasts its connections, and is dropped only when its instance is gone."""
+
+    def __init__(self, worker: Worker, shared: Shared) -> None:
+        self.processes: dict[str, _Process] = {}
+        self.last_container, self.last_busy = "", time.time()
+        self.probed_at = time.time()
+        self._worker, self._shared, self._tell = worker, shared, shared.tell
+        self._vms, self._crunch_run = shared.site.cluster.vms, shared.site.crunch_run
+        self._starts: deque[effects.StartAttempt] = deque()
+        self._ordered = asyncio.Event()
+        self._measures = False
+        self._stale_since: float | None = None
+
+    def send(self, order: effects.AgentOrder) -> None:
+        if isinstance(order, effects.StartAttempt):
+            self._starts.append(order)
+        elif isinstance(order, effects.StopAttempt):
+            for process in self.processes.values():
+                if process.attempt == order.attempt and process.stopping_since is None:
+                    process.outcome, process.stopping_since = Outcome.CANCELLED, time.monotonic()
+        self._ordered.set()
+
+    def close(self) -> None:
+        for uuid in self.processes:
+            self._shared.bridge.exited(uuid, self._worker.id)
+
+    async def keep(self, endpoint: SshEndpoint) -> NoReturn:
+        login = ssh.Login(endpoint, self._vms.DriverParameters.AdminUsername, self._shared.site.key)
+        await self._shared.bridge.queue.polled.wait()  # Or a process would seem to be nobody's.
+        while True:
+            await self._shared.probes.take()
+            try:
+                host_key = self._worker.host_key or await self._prove(login)
+                async with ssh.connect(login, host_key) as connection:
+                    await self._boot(connection)
+                    await self._serve(connection, endpoint.host)
+            except (LinkError, OSError) as error:
+                self._tell(events.LinkDown(self._worker.id, str(error) or "it did not answer"))
+            await asyncio.sleep(min(BOOT_PROBE_INTERVAL, self._vms.ProbeInterval))
+
+    async def _prove(self, login: ssh.Login) -> str:
+        """Until it has shown the secret in its tag, a host is told nothing."""
+        async with ssh.connect(login, None) as connection:
+            failed, shown = await ssh.run(
+                connection, self._crunch_run.as_root(f"cat {SECRET_FILE}")
+            )
+            key = connection.get_server_host_key()
+        secret = self._shared.secret_of(self._worker).encode()
+        if failed or not (key and secret and hmac.compare_digest(shown, secret)):
+            raise LinkError(f"the host at {login.endpoint.host} does not show its instance secret")
+        host_key = key.export_public_key().decode().strip()
+        self._tell(events.HostKeyProved(self._worker.id, host_key))
+        if not self._worker.adopted:
+            self._shared.metrics.to_ssh.observe(time.time() - self._worker.launched_at)
+        return host_key
+
+    async def _boot(self, connection: _Connection) -> None:
+        worker, crunch_run, complaint = self._worker, self._crunch_run, None
+        if worker.ready_at is None:
+            probe = self._vms.BootProbeCommand or "true"
+            failed, said = await ssh.run(connection, probe, with_errors=True)
+            complaint = f"its boot probe failed: {ssh.in_words(said[-300:])}" if failed else None
+        if complaint and not worker.adopted:
+            raise LinkError(complaint)
+        if crunch_run.binary and (await ssh.run(connection, crunch_run.is_deployed()))[0]:
+            copy = crunch_run.deploy()
+            failed, said = await ssh.run(connection, copy, crunch_run.binary, with_errors=True)
+            if failed:
+                raise LinkError(f"crunch-run could not be copied: {ssh.in_words(said[-300:])}")
+        listed = await self._list(connection)
+        if complaint and not listed.running:
+            raise LinkError(complaint)
+        if worker.ready_at is None and worker.offer.instance_type.gpu:
+            self._measures = await gpus.can_measure(connection)
+            if not self._measures:
+                log.warning("GPUs not verified: the image has no Python 3.9", worker=worker.id)
+        hardware = await self._hardware(connection, busy=bool(listed.running))
+        self._note_exits(listed)
+        for uuid, process in list(self.processes.items()):
+            if process.attempt and process.attempt not in worker.attempts:
+                self._exited(uuid)  # It was given up in a long silence, and is to be found anew.
+        self._starts.clear()  # The core sends again those that it still wants.
+        present = {p.attempt: None for p in self.processes.values() if p.attempt}
+        self._tell(events.LinkUp(worker.id, hardware, present))
+        if not worker.state.leaving:
+            self._note_the_rest(listed)
+
+    async def _hardware(self, connection: _Connection, busy: bool) -> Hardware:
+        listed = self._worker.offer.instance_type
+        if not self._measures:
+            return Hardware.listed(listed)
+        return terms.with_gpus_of(await gpus.measure(connection, busy), listed)
+
+    async def _serve(self, connection: _Connection, host: str) -> NoReturn:
+        probe_at = time.monotonic() + self._vms.ProbeInterval
+        while True:
+            self._ordered.clear()
+            while self._starts:
+                await self._start(connection, self._starts.popleft(), host)
+            signal_at = await self._stop_unwanted(connection)
+            if time.monotonic() >= probe_at:
+                await self._shared.probes.take()
+                self._note_exits(listed := await self._list(connection))
+                self._note_the_rest(listed)
+                probe_at = time.monotonic() + self._vms.ProbeInterval
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(probe_at, signal_at) - time.monotonic()):
+                    await self._ordered.wait()
+
+    async def _start(self, connection: _Connection, order: effects.StartAttempt, host: str) -> None:
+        worker, bridge = self._worker, self._shared.bridge
+        if order.gpus and self._measures:
+            measured = await self._hardware(connection, busy=bool(self.processes))
+            self._tell(events.Measured(worker.id, measured))
+        entry = bridge.entry_of(order.container)
+        if entry and not {gpu.uuid for gpu in worker.hardware.healthy_gpus} >= set(order.gpus):
+            bridge.withdraw(entry)
+        elif entry and await bridge.claim(entry, worker.id):
+            # From here on it may have started, whatever goes wrong.
+            self.processes[entry.uuid] = process = _Process(order.attempt)
+            self.last_container, self.last_busy = entry.uuid, time.time()
+            self._tell(events.AttemptStarted(worker.id, order.attempt))
+            self._shared.metrics.to_crunch_run.observe(time.time() - entry.first_seen)
+            listed = self._shared.site.cluster.types[worker.type_name]
+            devices = gpus.visible(worker.hardware, order.gpus)
+            config = self._crunch_run.input(entry.uuid, listed, host, devices)
+            command = self._crunch_run.start(entry.uuid)
+            failed, said = await ssh.run(connection, command, config, with_errors=True)
+            if failed:
+                log.error(
+                    "crunch-run did not start",
+                    container=entry.uuid,
+                    output=ssh.in_words(said[-300:]),
+                )
+                process.outcome = Outcome.LOST
+            return
+        self._tell(events.AttemptEnded(worker.id, order.attempt, Outcome.CANCELLED))
+
+    async def _stop_unwanted(self, connection: _Connection) -> float:
+        """Returns when the next signal is due."""
+        vms, due = self._vms, math.inf
+        for uuid, process in list(self.processes.items()):
+            if (since := process.stopping_since) is None:
+                continue
+            if time.monotonic() > since + vms.TimeoutTERM:
+                self._drain("unkillable", f"the crunch-run of {uuid} outlasts TERM")
+                self._end_attempt(process)
+                continue
+            if time.monotonic() >= process.signalled_at + vms.TimeoutSignal:
+                process.signalled_at = time.monotonic()
+                if not (await ssh.run(connection, self._crunch_run.terminate(uuid)))[0]:
+                    self._exited(uuid)
+                    continue
+            due = min(due, process.signalled_at + vms.TimeoutSignal)
+        return due
+
+    async def _list(self, connection: _Connection) -> Listed:
+        began, failed = time.monotonic(), True
+        try:
+            failed, output = await ssh.run(connection, self._crunch_run.list())
+        finally:
+            outcome = "fail" if failed else "success"
+            self._shared.metrics.probes.observe(time.monotonic() - began, outcome=outcome)
+        if failed:
+            raise LinkError(f"`{self._crunch_run.list()}` failed")
+        self.probed_at = time.time()
+        return self._crunch_run.read_list(output)
+
+    def _note_exits(self, listed: Listed) -> None:
+        self.last_busy = time.time() if self.processes else self.last_busy
+        for uuid in self.processes.keys() - listed.running:
+            self._exited(uuid)
+
+    def _note_the_rest(self, listed: Listed) -> None:
+        now = time.monotonic()
+        for uuid in sorted(listed.running - self.processes.keys()):
+            attempt = self._shared.bridge.found(uuid, self._worker.id)
+            self.processes[uuid] = (
+                _Process(attempt.id) if attempt else _Process(None, stopping_since=now)
+            )
+            self.last_container = uuid
+        self._stale_since = (self._stale_since or now) if listed.stale else None
+        if listed.broken:
+            self._drain("broken", "crunch-run has marked it as broken")
+        elif self._stale_since and now > self._stale_since + self._vms.TimeoutStaleRunLock:
+            self._drain("stale_lock", "a lock has outlived its crunch-run")
+
+    def _exited(self, uuid: str) -> None:
+        self._shared.bridge.exited(uuid, self._worker.id)
+        self._end_attempt(self.processes.pop(uuid))
+
+    def _end_attempt(self, process: _Process) -> None:
+        if attempt := process.attempt:
+            process.attempt = None
+            self._tell(events.AttemptEnded(self._worker.id, attempt, process.outcome))
+
+    def _drain(self, code: str, why: str) -> None:
+        self._tell(events.Unfit(self._worker.id, Reason(code, why)))

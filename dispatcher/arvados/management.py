@@ -1,0 +1,174 @@
+"""The routes that Arvados's controller, its admin commands and Prometheus call."""
+
+import base64
+import contextlib
+import hmac
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import structlog
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+
+from dispatcher.arvados import views
+from dispatcher.arvados.shell import Shell
+from dispatcher.core import events
+from dispatcher.core.jobs import Refused
+
+log = structlog.get_logger()
+
+_STUCK_AFTER = 30.0
+_ACTIONS: dict[str, events.WorkerAction] = {
+    "hold": "hold",
+    "drain": "drain",
+    "run": "resume",
+    "kill": "terminate",
+}
+
+
+class _Mistake(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def make_app(shell: Shell, registry: CollectorRegistry) -> web.Application:
+    routes = _Routes(shell, registry)
+    app = web.Application(client_max_size=2**16)
+    app.router.add_route("*", "/{path:.*}", routes.handle)
+    return app
+
+
+def _tokens(request: web.Request) -> list[str]:
+    found = request.query.getall("api_token", [])
+    scheme, _, rest = request.headers.get("Authorization", "").partition(" ")
+    with contextlib.suppress(ValueError):
+        if scheme == "Basic":
+            found.append(base64.b64decode(rest).decode().partition(":")[2].strip())
+        if cookie := request.cookies.get("arvados_api_token"):
+            found.append(base64.urlsafe_b64decode(cookie).decode().strip())
+    return [*found, rest.strip()] if scheme in ("Bearer", "OAuth2") else found
+
+
+class _Routes:
+    def __init__(self, shell: Shell, registry: CollectorRegistry) -> None:
+        self._shell, self._registry = shell, registry
+        self._token = shell.site.cluster.keys.ManagementToken.get_secret_value()
+        dispatch = "/arvados/v1/dispatch"
+        self._routes: dict[str, Callable[[web.Request], Awaitable[web.Response]]] = {
+            "GET /_health/ping": self._ping,
+            "GET /metrics": self._metrics,
+            "GET /metrics.json": self._metrics_as_json,
+            f"GET {dispatch}/containers": self._containers,
+            f"GET {dispatch}/container": self._container,
+            f"POST {dispatch}/containers/kill": self._kill_container,
+            f"GET {dispatch}/instances": self._instances,
+            **{f"POST {dispatch}/instances/{action}": self._command for action in _ACTIONS},
+        }
+
+    async def handle(self, request: web.Request) -> web.Response:
+        path = re.sub("^/+", "/", request.path)  # `arvados-server instance list` sends two.
+        try:
+            self._authorise(request, path)
+            if not (route := self._routes.get(f"{request.method} {path}")):
+                raise _Mistake(404, "there is no such route")
+            return await route(request)
+        except _Mistake as mistake:
+            return web.json_response({"errors": [str(mistake)]}, status=mistake.status)
+
+    def _authorise(self, request: web.Request, path: str) -> None:
+        if not self._token:
+            if not path.startswith("/metrics"):
+                raise _Mistake(404 if path.startswith("/_health/") else 403, "set ManagementToken")
+        elif not (tokens := [each.encode(errors="replace") for each in _tokens(request)]):
+            raise _Mistake(401, "send the cluster's ManagementToken")
+        elif not any(hmac.compare_digest(each, self._token.encode()) for each in tokens):
+            raise _Mistake(403, "that is not the cluster's ManagementToken")
+
+    async def _ping(self, _: web.Request) -> web.Response:
+        if time.monotonic() > self._shell.ticked_at + _STUCK_AFTER:
+            return web.json_response({"health": "ERROR", "error": "the dispatcher is stuck"})
+        return web.json_response({"health": "OK"})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        text = generate_latest(self._registry)
+        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
+
+    async def _metrics_as_json(self, _: web.Request) -> web.Response:
+        return web.json_response([_family(metric) for metric in self._registry.collect()])
+
+    async def _containers(self, _: web.Request) -> web.Response:
+        items = views.containers(self._shell, self._shell.bridge.in_order())
+        return web.json_response({"items": items or None})
+
+    async def _container(self, request: web.Request) -> web.Response:
+        uuid = await _parameter(request, "container_uuid")
+        if not (entry := self._shell.bridge.queue.entries.get(uuid)):
+            raise _Mistake(404, "that container is not in the queue")
+        return web.json_response(views.containers(self._shell, [entry])[0])
+
+    async def _kill_container(self, request: web.Request) -> web.Response:
+        bridge, uuid = self._shell.bridge, await _parameter(request, "container_uuid")
+        if uuid not in bridge.processes:
+            raise _Mistake(404, "that container has no process")
+        if entry := bridge.queue.entries.get(uuid):
+            bridge.withdraw(entry)
+        log.info("container killed", container=uuid, reason=await _parameter(request, "reason", ""))
+        return web.Response()
+
+    async def _instances(self, _: web.Request) -> web.Response:
+        items = [views.instance(self._shell, w) for w in self._shell.core.state.workers.values()]
+        return web.json_response({"items": items or None})
+
+    async def _command(self, request: web.Request) -> web.Response:
+        id, reason = (
+            await _parameter(request, "instance_id"),
+            await _parameter(request, "reason", ""),
+        )
+        action, workers = request.path.rpartition("/")[2], self._shell.core.state.workers.values()
+        if not (worker := next((each for each in workers if each.instance == id), None)):
+            raise _Mistake(404, "there is no such instance")
+        try:
+            self._shell.tell(events.WorkerCommand(worker.id, _ACTIONS[action]))
+        except Refused as refusal:
+            raise _Mistake(409, str(refusal)) from None
+        log.info("instance commanded", instance=id, action=action, reason=reason)
+        return web.Response()
+
+
+async def _parameter(request: web.Request, name: str, default: str | None = None) -> str:
+    value = (await request.post()).get(name) or request.query.get(name) or default
+    if not isinstance(value, str):
+        raise _Mistake(400, f"{name} is required")
+    return value
+
+
+def _family(metric: Metric) -> dict[str, Any]:
+    """As Go writes Prometheus's own structures. A histogram has only its count and its sum."""
+    kind = metric.type if metric.type != "unknown" else "counter"
+    series: dict[tuple[tuple[str, str], ...], dict[str, Any]] = {}
+    for sample in metric.samples:
+        labels = {key: text for key, text in sample.labels.items() if key not in ("quantile", "le")}
+        figures = series.setdefault(tuple(sorted(labels.items())), {})
+        value = sample.value if math.isfinite(sample.value) else "NaN"
+        if kind in ("counter", "gauge"):
+            figures["value"] = value
+        elif "quantile" in sample.labels:
+            quantile = {"quantile": float(sample.labels["quantile"]), "value": value}
+            figures.setdefault("quantile", []).append(quantile)
+        elif sample.name.endswith("_count"):
+            figures["sampleCount"] = str(int(sample.value))
+        elif sample.name.endswith("_sum"):
+            figures["sampleSum"] = value
+    return {
+        "name": f"{metric.name}_total" if metric.type == "counter" else metric.name,
+        "help": metric.documentation,
+        "type": kind.upper(),
+        "metric": [
+            {"label": [{"name": key, "value": text} for key, text in labels], kind: figures}
+            for labels, figures in series.items()
+        ],
+    }

@@ -1,0 +1,127 @@
+"""What happens, counted under the names that Arvados's dashboards know, beside our own."""
+
+import math
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from dispatcher.core.effects import Notice
+from dispatcher.model.records import Worker
+from dispatcher.model.states import WorkerState
+from dispatcher.telemetry import Telemetry
+
+PREFIX = "arvados_dispatchcloud_"
+_OPERATIONS = {"launch": "Create", "instances": "List", "terminate": "Destroy", "tag": "SetTags"}
+_LAST_STATES = {
+    WorkerState.TERMINATING: "shutdown",
+    WorkerState.READY: "running",
+    WorkerState.UNREACHABLE: "running",
+}
+_QUANTILES = 0.5, 0.9, 0.95, 0.99
+_WINDOW, _MOST_KEPT = 600.0, 10_000
+
+
+@dataclass(slots=True)
+class _Series:
+    count: int = 0
+    sum: float = 0
+    latest: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+
+
+class Summary(Collector):
+    """The library's own has no quantiles. These are over ten minutes, as in Go's."""
+
+    def __init__(self, name: str, help: str, labelled: bool = False) -> None:
+        self._name, self._help = f"{PREFIX}{name}_seconds", help
+        self._series: defaultdict[tuple[tuple[str, str], ...], _Series] = defaultdict(_Series)
+        if not labelled:
+            self._series[()] = _Series()
+
+    def observe(self, seconds: float, **labels: str) -> None:
+        series = self._series[tuple(labels.items())]
+        series.count, series.sum = series.count + 1, series.sum + seconds
+        series.latest.append((time.monotonic(), seconds))
+
+    def collect(self) -> Iterator[Metric]:
+        metric, oldest = Metric(self._name, self._help, "summary"), time.monotonic() - _WINDOW
+        for labels, series in self._series.items():
+            values = sorted(seconds for at, seconds in series.latest if at > oldest)
+            for quantile in _QUANTILES:
+                value = values[math.ceil(quantile * len(values)) - 1] if values else math.nan
+                metric.add_sample(self._name, dict(labels, quantile=str(quantile)), value)
+            metric.add_sample(f"{self._name}_sum", dict(labels), series.sum)
+            metric.add_sample(f"{self._name}_count", dict(labels), series.count)
+        yield metric
+
+
+class Tally(Collector):
+    """The library's counter would add `_total` to the name."""
+
+    def __init__(self, name: str, help: str, *known: dict[str, str]) -> None:
+        self._name, self._help = PREFIX + name, help
+        self._counts = Counter(dict.fromkeys((tuple(labels.items()) for labels in known), 0))
+
+    def add(self, **labels: str) -> None:
+        self._counts[tuple(labels.items())] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        metric = Metric(self._name, self._help, "unknown")
+        for labels, count in self._counts.items():
+            metric.add_sample(self._name, dict(labels), count)
+        yield metric
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._telemetry = Telemetry()
+        self.registry = self._telemetry.registry
+        self.to_ssh = Summary("instances_time_to_ssh", "From launch to the first login.")
+        self._to_ready = Summary("instances_time_to_ready_for_container", "From launch to ready.")
+        self._to_gone = Summary(
+            "instances_time_from_shutdown_request_to_disappearance", "From termination to gone."
+        )
+        self.to_crunch_run = Summary(
+            "containers_time_from_queue_to_crunch_run", "From first sight to the start."
+        )
+        self.probes = Summary("instances_run_probe_duration", "Listing processes.", labelled=True)
+        outcomes = ({"outcome": o} for o in ("success", "failure", "aborted", "disappeared"))
+        self._boots = Tally("boot_outcomes", "Boots that have ended.", *outcomes)
+        self._gone = Tally("instances_disappeared", "Instances that are gone, by their last state.")
+        calls = ({"operation": name, "error": e} for name in _OPERATIONS.values() for e in "01")
+        self._calls = Tally("driver_operations", "Calls to the cloud.", *calls)
+        for each in vars(self).values():
+            if isinstance(each, Summary | Tally):
+                self.registry.register(each)
+        self._states: dict[str, tuple[WorkerState, float]] = {}
+
+    def count_call(self, pool: str, operation: str, result: str) -> None:
+        self._telemetry.count_call(pool, operation, result)
+        if operation in _OPERATIONS:
+            self._calls.add(operation=_OPERATIONS[operation], error=str(int(result != "ok")))
+
+    def observe(self, notice: Notice) -> None:
+        self._telemetry.observe(notice)
+        if notice.event == "boot ended":
+            outcome = notice.fields["outcome"]
+            if outcome in ("ready", "unfit"):
+                self._to_ready.observe(notice.fields["seconds"])
+                self._boots.add(outcome="success")
+            else:
+                self._boots.add(outcome=outcome if outcome == "disappeared" else "failure")
+
+    def worker_changed(self, worker: Worker) -> None:
+        was, since = self._states.get(worker.id, (WorkerState.LAUNCHING, 0))
+        self._states[worker.id] = worker.state, worker.since
+        by_us = bool(worker.reason and worker.reason.code in ("operator", "idle", "making_way"))
+        if was is WorkerState.BOOTING and worker.state.leaving and by_us and not worker.adopted:
+            self._boots.add(outcome="aborted")
+        if worker.state is WorkerState.GONE:
+            del self._states[worker.id]
+            if was is WorkerState.TERMINATING:
+                self._to_gone.observe(worker.since - since)
+            if worker.instance:
+                self._gone.add(state=_LAST_STATES.get(was, "booting"))

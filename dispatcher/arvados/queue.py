@@ -1,0 +1,171 @@
+"""Our picture of Arvados's queue, which is the record of truth, and the changes that we ask for."""
+
+import asyncio
+import enum
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from dispatcher.arvados.api import Api, ApiError
+from dispatcher.arvados.choice import UNSATISFIABLE, choose
+from dispatcher.arvados.cluster import Cluster
+from dispatcher.arvados.request import Needs, Request, needs_of
+from dispatcher.documents.validate import Invalid, validate
+
+log = structlog.get_logger()
+
+PAGE = 1000
+ENOUGH = 100
+"""Of queued containers that are not supervisors. With so many, no further page is asked for."""
+_BY_UUID_AT_ONCE = 20
+_SELECT = [
+    "uuid",
+    "state",
+    "priority",
+    "runtime_constraints",
+    "container_image",
+    "scheduling_parameters",
+    "created_at",
+]
+
+Record = dict[str, Any]
+
+
+class State(enum.StrEnum):
+    QUEUED = "Queued"
+    LOCKED = "Locked"
+    RUNNING = "Running"
+    COMPLETE = "Complete"
+    CANCELLED = "Cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self in (State.COMPLETE, State.CANCELLED)
+
+
+def _checked(record: Any) -> Record:
+    match record:
+        case {"uuid": str(), "state": state, "priority": int()} if state in list(State):
+            return dict(record)
+    raise ApiError(f"this is not a container's record: {str(record)[:200]}")
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    uuid: str
+    record: Record
+    first_seen: float
+    state: State = State.QUEUED
+    priority: int = 0
+    as_of: float = 0
+    """Its state is no older than this, on the monotonic clock."""
+    busy: bool = False
+    """A change is on its way, and there is only ever one."""
+    needs: Needs | None = None
+    types: tuple[str, ...] = ()
+    problem: str | None = None
+    """Why it can never run."""
+
+    def take(self, record: Record, as_of: float) -> None:
+        self.state, self.priority, self.as_of = State(record["state"]), record["priority"], as_of
+
+    @property
+    def supervisor(self) -> bool:
+        return bool(self.needs and self.needs.supervisor)
+
+
+class Queue:
+    def __init__(self, cluster: Cluster, api: Api) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.polled = asyncio.Event()
+        self._cluster, self._api = cluster, api
+        self._token_uuid: str | None = None
+
+    async def poll(self) -> None:
+        """Raises `ApiError`."""
+        began = time.monotonic()
+        if not self._token_uuid:
+            token = await self._api.call("GET", "api_client_authorizations/current")
+            self._token_uuid = token.get("uuid")
+        ours = self._list([["locked_by_uuid", "=", self._token_uuid]])
+        found = {record["uuid"]: record async for record in ours}
+        found = {record["uuid"]: record async for record in self._queued()} | found
+        missing = [u for u, e in self.entries.items() if u not in found and not e.state.final]
+        for start in range(0, len(missing), _BY_UUID_AT_ONCE):
+            some = self._list([["uuid", "in", missing[start : start + _BY_UUID_AT_ONCE]]])
+            found |= {record["uuid"]: record async for record in some}
+        deleted = {"state": State.CANCELLED, "priority": 0}
+        for uuid, record in (dict.fromkeys(missing, deleted) | found).items():
+            if uuid in found and uuid not in missing and uuid not in self.entries:
+                self.entries[uuid] = Entry(uuid, record, time.time())
+            if (entry := self.entries.get(uuid)) and not entry.busy and entry.as_of < began:
+                entry.take(record, began)
+        new = [e for e in self.entries.values() if not (e.needs or e.problem or e.state.final)]
+        await asyncio.gather(*map(self._size, new))
+        self.polled.set()
+
+    async def _page(self, filters: list[Any], **more: Any) -> list[Record]:
+        common = {"select": _SELECT, "count": "none", "limit": PAGE}
+        reply = await self._api.call("GET", "containers", filters=filters, **common, **more)
+        if not isinstance(items := reply.get("items"), list):
+            raise ApiError("the list of containers has no items")
+        return list(map(_checked, items))
+
+    async def _list(self, filters: list[Any]) -> AsyncIterator[Record]:
+        """Only an empty page ends a listing, since the server may cut any page short."""
+        after: list[Any] = []
+        while page := await self._page(filters + after, order="uuid"):
+            for record in page:
+                yield record
+            after = [["uuid", ">", page[-1]["uuid"]]]
+
+    async def _queued(self) -> AsyncIterator[Record]:
+        filters, offset, plain = [["state", "=", "Queued"], ["priority", ">", "0"]], 0, 0
+        while plain < ENOUGH and (
+            page := await self._page(filters, order="priority desc", offset=offset)
+        ):
+            offset += len(page)
+            for record in page:
+                plain += not (record.get("scheduling_parameters") or {}).get("supervisor")
+                yield record
+
+    async def _size(self, entry: Entry) -> None:
+        """Mounts can be large, so each container's are fetched once, and not kept."""
+        try:
+            reply = await self._api.call("GET", f"containers/{entry.uuid}", select=["mounts"])
+            request = validate(Request, entry.record | {"mounts": reply.get("mounts")})
+        except ApiError as error:
+            log.warning("mounts not fetched", container=entry.uuid, error=str(error))
+        except Invalid as error:
+            entry.problem = f"its record cannot be decoded: {error.mistakes[0]}"
+        else:
+            entry.needs = needs_of(request, self._cluster.keys.Containers)
+            choice = choose(self._cluster, entry.needs)
+            entry.types = choice.eligible
+            if not entry.types:
+                misses = (f"{name}: {why.message}" for name, why in choice.rejected.items())
+                entry.problem = f"{UNSATISFIABLE} ({'; '.join(misses)[:1000]})"
+
+    async def _change(self, entry: Entry, method: str, action: str = "", **changes: Any) -> None:
+        parameters = {"container": changes} if changes else {}
+        reply = await self._api.call(method, f"containers/{entry.uuid}{action}", **parameters)
+        entry.take(_checked(reply), time.monotonic())
+
+    async def lock(self, entry: Entry) -> None:
+        if entry.state is State.QUEUED:
+            await self._change(entry, "POST", "/lock")
+
+    async def unlock(self, entry: Entry) -> None:
+        await self._change(entry, "POST", "/unlock")
+
+    async def cancel(self, entry: Entry) -> None:
+        await self._change(entry, "PUT", state=State.CANCELLED)
+
+    async def reject(self, entry: Entry) -> None:
+        """Only the holder of its lock may say why."""
+        await self.lock(entry)
+        await self._change(entry, "PUT", runtime_status={"error": entry.problem})
+        await self.cancel(entry)

@@ -1,0 +1,103 @@
+"""What a container asks for, and what that comes to by Arvados's arithmetic."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from dispatcher.arvados.keys import Given, Part, Running
+from dispatcher.model.units import MiB
+
+Amount = Annotated[int, Field(ge=0)]
+
+_BLOCK = 64 * MiB
+_KEEPSTORE = 220 * MiB
+_IMAGE = re.compile(r"[0-9a-f]{32}\+(\d{1,18})")
+
+
+class GpuRequest(Part):
+    stack: str = ""
+    driver_version: str = ""
+    hardware_target: tuple[str, ...] = ()
+    device_count: Amount = 0
+    vram: Amount = 0
+
+
+class CudaRequest(Part):
+    driver_version: str = ""
+    hardware_capability: str = ""
+    device_count: Amount = 0
+
+
+class Constraints(Part):
+    vcpus: Amount = 0
+    ram: Amount = 0
+    keep_cache_ram: Amount = 0
+    keep_cache_disk: Amount = 0
+    gpu: GpuRequest = GpuRequest()
+    cuda: CudaRequest = CudaRequest()
+
+
+class Mount(Part):
+    kind: str = ""
+    capacity: Amount = 0
+
+
+class Scheduling(Part):
+    preemptible: bool = False
+    supervisor: bool = False
+
+
+class Request(Part):
+    """The part of a container's record that says where it can run."""
+
+    runtime_constraints: Constraints = Constraints()
+    scheduling_parameters: Scheduling = Scheduling()
+    container_image: str = ""
+    mounts: Annotated[dict[str, Mount], Given] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    cpus: int
+    memory: int
+    disk: int
+    gpu: GpuRequest
+    preemptible: bool
+    supervisor: bool
+
+    def as_arvados_has_it(self) -> dict[str, Any]:
+        sizes = {"VCPUs": self.cpus, "RAM": self.memory, "Scratch": self.disk}
+        return sizes | {"GPUs": self.gpu.device_count, "GPUVRAM": self.gpu.vram}
+
+
+def needs_of(request: Request, running: Running) -> Needs:
+    asked, how = request.runtime_constraints, request.scheduling_parameters
+    memory = asked.ram + asked.keep_cache_ram + running.ReserveExtraRAM
+    if buffers := running.LocalKeepBlobBuffersPerVCPU:
+        memory += _KEEPSTORE + buffers * asked.vcpus * _BLOCK * 11 // 10
+    image = _image_size(request.container_image)
+    temporary = sum(mount.capacity for mount in request.mounts.values() if mount.kind == "tmp")
+    # While the image is being loaded it takes up its size twice.
+    disk = max(temporary, image) + image + asked.keep_cache_disk
+    return Needs(
+        asked.vcpus, memory * 100 // 95, disk, _gpu(asked), how.preemptible, how.supervisor
+    )
+
+
+def _image_size(image: str) -> int:
+    """Its hash ends in its manifest's length, which has 42 bytes for each block."""
+    match = _IMAGE.fullmatch(image)
+    return max(0, int(match[1]) - 80) // 42 * _BLOCK if match else 0
+
+
+def _gpu(asked: Constraints) -> GpuRequest:
+    if not (old := asked.cuda).device_count:
+        return asked.gpu
+    return GpuRequest(
+        stack="cuda",
+        driver_version=old.driver_version,
+        hardware_target=(old.hardware_capability,),
+        device_count=old.device_count,
+    )

@@ -1,0 +1,214 @@
+"""The asyncio shell around the core in this mode.
+
+It stores nothing. All that matters is in Arvados, in the instances' tags or on the instances, so a
+restart is the same as taking over from Arvados's own dispatcher.
+"""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+import structlog
+
+from dispatcher import systemd
+from dispatcher.arvados import terms
+from dispatcher.arvados.admission import Admission
+from dispatcher.arvados.api import Api, ApiError
+from dispatcher.arvados.bridge import Bridge
+from dispatcher.arvados.link import Link, Shared
+from dispatcher.arvados.metrics import Metrics
+from dispatcher.arvados.queue import Queue
+from dispatcher.arvados.site import Site
+from dispatcher.arvados.terms import POOL
+from dispatcher.core import effects, events
+from dispatcher.core.changes import Stored
+from dispatcher.core.core import Core
+from dispatcher.fleet.calls import Calling, PoolCalls
+from dispatcher.fleet.pacing import Bucket
+from dispatcher.model.records import Worker
+from dispatcher.model.states import WorkerMode
+from drivers.contract import LAUNCH_TAG, DriverError, Instance, InstanceState, SshEndpoint
+
+log = structlog.get_logger()
+
+TICK = 0.5
+_UNLIMITED = 10**6
+
+
+class Shell:
+    def __init__(self, site: Site, api: Api, metrics: Metrics, tasks: asyncio.TaskGroup) -> None:
+        self.site, self.api, self._metrics, self._tasks = site, api, metrics, tasks
+        cluster, cloud, vms = site.cluster, site.cloud, site.cluster.vms
+        store_id = secrets.token_hex(8)
+        self.core = Core(Stored(store_id), terms.rules_for(cluster, cloud.driver), time.time())
+        self.bridge = Bridge(
+            Queue(cluster, api), self.core, Admission(vms), self.tell, tasks.create_task
+        )
+        self.links: dict[str, Link] = {}
+        self.ticked_at = 0.0
+        self._keeping: dict[str, asyncio.Task[NoReturn]] = {}
+        self._instances: dict[str, Instance] = {}
+        self._tagging: set[str] = set()
+        self._news = asyncio.Event()
+        self._listed_at: float | None = None
+        """When we first knew all the instances."""
+        self._launches = asyncio.Semaphore(vms.MaxConcurrentInstanceCreateOps or _UNLIMITED)
+        pace = Bucket(1, vms.MaxCloudOpsPerSecond or _UNLIMITED)
+        calling = Calling(
+            cloud.provider_types,
+            partial(cloud.launch, store_id=store_id),
+            self._from_driver,
+            metrics.count_call,
+            dict.fromkeys(("launch", "terminate", "tag"), pace),
+        )
+        self._calls = PoolCalls(POOL, cloud.driver, calling)
+        probes = Bucket(vms.MaxProbesPerSecond, vms.MaxProbesPerSecond)
+        self._shared = Shared(site, self.bridge, metrics, probes, self.tell, self._secret_of)
+
+    def tell(self, event: events.Event) -> object:
+        self._news.set()
+        return self.core.handle(event, time.time())
+
+    async def run(self) -> NoReturn:
+        self._tasks.create_task(self._poll())
+        while True:
+            if time.monotonic() >= self.ticked_at + TICK:
+                self.ticked_at = time.monotonic()
+                systemd.notify("WATCHDOG=1")
+                self.tell(events.Tick())
+            self._turn()
+            wait = min(self.ticked_at + TICK - time.monotonic(), self.core.wake_at - time.time())
+            await asyncio.sleep(0)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await self._news.wait()
+
+    async def _poll(self) -> NoReturn:
+        while True:
+            began = time.monotonic()
+            try:
+                await self.bridge.queue.poll()
+            except ApiError as error:
+                log.error("the queue could not be read", error=str(error))
+            self._news.set()
+            # A server that is slow to answer gets as long again to recover.
+            await asyncio.sleep(max(self.site.cluster.vms.PollInterval, time.monotonic() - began))
+
+    def _turn(self) -> None:
+        state, now = self.core.state, time.time()
+        self.bridge.admission.review(
+            now, self.api.last_503, len(self.bridge.processes), len(state.workers), self.at_quota
+        )
+        self.bridge.review(self._all_probed, self.may_start)
+        self._news.clear()
+        changes, outbox = self.core.settle(now)
+        self.bridge.note(changes)
+        for effect in outbox:
+            self._perform(effect)
+        for worker in changes.workers.values():
+            self._metrics.worker_changed(worker)
+            self._retag(worker)
+            if worker.id not in state.workers and worker.id in self.links:
+                self.links.pop(worker.id).close()
+
+    @property
+    def _all_probed(self) -> bool:
+        """Until then, any container might be running somewhere."""
+        workers = self.core.state.workers.values()
+        return bool(self._listed_at) and not any(w.adopted and w.ready_at is None for w in workers)
+
+    @property
+    def may_start(self) -> bool:
+        longest = self.site.cluster.keys.Containers.StaleLockTimeout
+        return self._all_probed or time.time() > (self._listed_at or math.inf) + longest
+
+    @property
+    def at_quota(self) -> bool:
+        state = self.core.state
+        full = len(state.workers) >= state.rules.pools[POOL].max_workers
+        blocks = state.refusals.blocks.values()
+        return full or any(b.reason.code == "quota" and b.until > state.now for b in blocks)
+
+    def _perform(self, effect: effects.Effect) -> None:
+        if isinstance(effect, effects.Notice):
+            self._metrics.observe(effect)
+        elif isinstance(effect, effects.DriverCall):
+            self._tasks.create_task(self._call(effect))
+        elif isinstance(effect, effects.AgentOrder) and effect.worker in self.links:
+            self.links[effect.worker].send(effect)
+        elif isinstance(effect, effects.Connect | effects.Disconnect):
+            if keeping := self._keeping.pop(effect.worker, None):
+                keeping.cancel()
+            worker = self.core.state.workers.get(effect.worker)
+            if worker and isinstance(effect, effects.Connect):
+                assert isinstance(effect.endpoint, SshEndpoint)
+                link = self.links.setdefault(worker.id, Link(worker, self._shared))
+                self._keeping[worker.id] = self._tasks.create_task(link.keep(effect.endpoint))
+
+    async def _call(self, call: effects.DriverCall) -> None:
+        launching = isinstance(call, effects.LaunchInstances)
+        async with self._launches if launching else contextlib.nullcontext():
+            await self._calls.perform(call)
+
+    def _from_driver(self, event: events.Event) -> None:
+        match event:
+            case events.OffersListed(result=provided) if not isinstance(provided, DriverError):
+                offers = self.site.cloud.offers(provided)
+                if lacking := self.site.cluster.types.keys() - {
+                    o.instance_type.name for o in offers
+                }:
+                    log.warning("the cloud does not offer these types", types=sorted(lacking))
+                self.tell(replace(event, result=offers))
+            case events.Launched(result=launched) if not isinstance(launched, DriverError):
+                self._instances |= {instance.id: instance for instance in launched}
+                self.tell(event)
+            case events.InstancesListed(result=instances) if not isinstance(instances, DriverError):
+                self._tasks.create_task(self._take_listing(event, instances))
+            case _:
+                self.tell(event)
+
+    async def _take_listing(self, event: events.Event, instances: Sequence[Instance]) -> None:
+        state, cloud = self.core.state, self.site.cloud
+        while (offers := state.pools[POOL].offers) is None:
+            await asyncio.sleep(TICK / 10)
+        known = {worker.instance for worker in state.workers.values()}
+        self._instances = {id: each for id, each in self._instances.items() if id in known}
+        self._instances |= {instance.id: instance for instance in instances}
+        for each in instances:
+            staying = each.state in (InstanceState.RUNNING, InstanceState.STOPPED)
+            if staying and each.id not in known and each.tags.get(LAUNCH_TAG) not in state.launches:
+                how = cloud.offer_of(each, offers), cloud.mode_of(each)
+                self.tell(events.InstanceInherited(POOL, each, *how))
+        self.tell(event)
+        self._listed_at = self._listed_at or time.time()
+        for worker in state.workers.values():
+            self._retag(worker)
+
+    def _secret_of(self, worker: Worker) -> str:
+        instance = self._instances.get(worker.instance or "")
+        return self.site.cloud.tag(instance, "InstanceSecret") if instance else ""
+
+    def _retag(self, worker: Worker) -> None:
+        """So that a hold or a drain outlasts us. If that fails, the next listing shows it."""
+        instance = self._instances.get(worker.instance or "")
+        if not instance or worker.state.leaving or instance.id in self._tagging:
+            return
+        if self.site.cloud.mode_of(instance) is not worker.mode:
+            self._tagging.add(instance.id)
+            self._tasks.create_task(self._tag(worker, instance, worker.mode))
+
+    async def _tag(self, worker: Worker, instance: Instance, mode: WorkerMode) -> None:
+        tags = self.site.cloud.tags_for(mode)
+        error = await self._calls.call("tag", lambda: self.site.cloud.driver.tag(instance.id, tags))
+        self._tagging.remove(instance.id)
+        if isinstance(error, DriverError):
+            log.error("instance not tagged", instance=instance.id, error=str(error))
+        else:
+            self._instances[instance.id] = replace(instance, tags={**instance.tags, **tags})
+            self._retag(worker)

@@ -1,0 +1,148 @@
+"""Gathers all that serving a cluster takes, so that a mistake is found before anything starts."""
+
+import os
+import shutil
+import ssl
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import asyncssh
+import yaml
+
+from dispatcher.arvados.cloud import Cloud
+from dispatcher.arvados.cluster import Cluster
+from dispatcher.arvados.crunch import CrunchRun
+from dispatcher.arvados.drivers import driver_for
+from dispatcher.config.load import naming
+from dispatcher.documents.validate import Invalid
+
+_OWN_PROGRAM = "/proc/self/exe"
+_PROGRAMS = "arvados-dispatch-cloud", "arvados-server"
+"""One program under two names. It is also crunch-run, if that is what it is called."""
+_DUMP_LIMIT = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+    tls: ssl.SSLContext | None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    cluster: Cluster
+    cloud: Cloud
+    key: asyncssh.SSHKey
+    crunch_run: CrunchRun
+    addresses: list[Address]
+    """To listen at the first that can be had."""
+    warnings: list[str]
+
+
+def prepare(cluster: Cluster) -> Site:
+    """Calls neither the cloud nor the cluster."""
+    keys, warnings = cluster.keys, list(cluster.warnings)
+    with naming(cluster.path):
+        for name, given in (
+            ("SystemRootToken", cluster.token),
+            (
+                "Services.Controller.ExternalURL",
+                urlsplit(keys.Services.Controller.ExternalURL).netloc,
+            ),
+            ("PostgreSQL.Connection", keys.PostgreSQL.Connection),
+            ("InstanceTypes", cluster.types),
+        ):
+            if not given:
+                raise Invalid(f"{name}: is required; add it")
+        key = _private_key(cluster)
+        cloud = Cloud(cluster, driver_for(cluster), key)
+        crunch_run = CrunchRun(cluster, _runner(cluster), _whole_config(cluster, warnings))
+        return Site(cluster, cloud, key, crunch_run, _addresses(cluster), warnings)
+
+
+def _read(key: str, path: str) -> bytes:
+    try:
+        return Path(path.removeprefix("file://")).read_bytes()
+    except OSError as error:
+        raise Invalid(f"{key}: {path}: {error.strerror}") from None
+
+
+def _private_key(cluster: Cluster) -> asyncssh.SSHKey:
+    name = "Containers.DispatchPrivateKey"
+    text = cluster.keys.Containers.DispatchPrivateKey.get_secret_value()
+    try:
+        return asyncssh.import_private_key(
+            _read(name, text) if text.startswith("file://") else text
+        )
+    except asyncssh.KeyImportError as error:
+        raise Invalid(f"{name}: {error}; give an SSH private key, or file:///its/path") from None
+
+
+def _program() -> str | None:
+    return next(filter(None, map(shutil.which, _PROGRAMS)), None)
+
+
+def _runner(cluster: Cluster) -> bytes | None:
+    name, path = "Containers.CloudVMs.DeployRunnerBinary", cluster.vms.DeployRunnerBinary
+    if path == _OWN_PROGRAM and not (path := _program() or ""):
+        raise Invalid(
+            f"{name}: neither {' nor '.join(_PROGRAMS)} is installed here to be copied to workers; "
+            'install one, name a crunch-run, or write "" if the image has its own'
+        )
+    return _read(name, path) if path else None
+
+
+def _whole_config(cluster: Cluster, warnings: list[str]) -> Any:
+    """A worker's keepstore needs every key, and only Arvados's own program has the defaults."""
+    name = "Containers.LocalKeepBlobBuffersPerVCPU"
+    if not cluster.keys.Containers.LocalKeepBlobBuffersPerVCPU:
+        return None
+    if not (program := _program()):
+        warnings.append(
+            f"{name} is not honoured: workers run no keepstore, since {_PROGRAMS[1]} is not "
+            "installed here to give them its config"
+        )
+        return None
+    command = [_PROGRAMS[1], "config-dump", "-config", str(cluster.path)]
+    try:
+        done = subprocess.run(
+            command, executable=program, capture_output=True, timeout=_DUMP_LIMIT, check=True
+        )
+        return yaml.load(done.stdout, yaml.CSafeLoader)["Clusters"][cluster.id]
+    except (OSError, subprocess.SubprocessError, yaml.YAMLError, LookupError, TypeError) as error:
+        problem = f"`{' '.join(command)}` gave no config ({type(error).__name__})"
+        raise Invalid(f"{name}: {problem}; run that to see why") from None
+
+
+def _addresses(cluster: Cluster) -> list[Address]:
+    name, listed = "Services.DispatchCloud.InternalURLs", cluster.keys.Services.DispatchCloud
+    urls = {url.rstrip("/"): each.ListenURL or url for url, each in listed.InternalURLs.items()}
+    if wanted := os.environ.get("ARVADOS_SERVICE_INTERNAL_URL", "").rstrip("/"):
+        urls = {wanted: urls.get(wanted, wanted)}
+    if not urls:
+        raise Invalid(f'{name}: is required; add one such as "http://localhost:9006": {{}}')
+    addresses = []
+    for url in map(urlsplit, urls.values()):
+        try:
+            port = {"http": 80, "https": 443}[url.scheme] if url.port is None else url.port
+        except (KeyError, ValueError):
+            raise Invalid(f"{name}: {url.geturl()} is not a URL like http://host:9006") from None
+        addresses.append(
+            Address(url.hostname or "", port, _tls(cluster) if url.scheme == "https" else None)
+        )
+    return addresses
+
+
+def _tls(cluster: Cluster) -> ssl.SSLContext:
+    tls, context = cluster.keys.TLS, ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(
+            *(path.removeprefix("file://") for path in (tls.Certificate, tls.Key))
+        )
+    except OSError as error:
+        raise Invalid(f"TLS.Certificate and TLS.Key: {error}; https needs both as files") from None
+    return context

@@ -1,0 +1,85 @@
+"""Containers and instances as Arvados's management API shows them."""
+
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from dispatcher.arvados.crunch import described
+from dispatcher.arvados.queue import Entry, State
+from dispatcher.arvados.shell import Shell
+from dispatcher.model.records import Worker
+from dispatcher.planner.why import Explainer
+from drivers.contract import SshEndpoint
+
+
+def _stamp(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat().replace("+00:00", "Z")
+
+
+def containers(shell: Shell, entries: Iterable[Entry]) -> list[dict[str, Any]]:
+    explainer, types = shell.core.explainer(time.time()), shell.site.cluster.types
+    return [
+        {
+            "container": entry.record | {"state": entry.state, "priority": entry.priority},
+            "instance_resources": entry.needs.as_arvados_has_it() if entry.needs else {},
+            "instance_types": [described(types[name]) for name in entry.types],
+            "first_seen_at": _stamp(entry.first_seen),
+            "scheduling_status": _status(shell, entry, explainer),
+        }
+        for entry in entries
+    ]
+
+
+def _status(shell: Shell, entry: Entry, explainer: Explainer) -> str:
+    bridge, admission = shell.bridge, shell.bridge.admission
+    if entry.state not in (State.QUEUED, State.LOCKED):
+        return ""
+    if not entry.priority:
+        return "Its priority is 0, so it will not run."
+    if entry.state is State.QUEUED and entry.uuid in bridge.processes:
+        return "Its earlier try is being stopped."
+    if bridge.has_started(entry):
+        return "It has an instance, and is starting."
+    if entry.problem:
+        return f"It cannot run: {entry.problem}"
+    if container := bridge.container_of(entry):
+        return explainer.why(container).message
+    if not shell.may_start:
+        return "The instances that were there before the dispatcher started are being asked first."
+    if not entry.needs or bridge.is_in_doubt(entry):
+        return "Arvados is being asked about it."
+    if entry.supervisor and admission.supervisors < admission.limit:
+        return (
+            f"At most {admission.supervisors:,.0f} workflows may run at once (SupervisorFraction)."
+        )
+    return f"At most {admission.limit:,.0f} containers may be under way for now."
+
+
+def running_on(shell: Shell, worker: Worker) -> list[str]:
+    link = shell.links.get(worker.id)
+    return sorted(link.processes) if link else []
+
+
+def state_of(shell: Shell, worker: Worker) -> str:
+    if worker.state.leaving:
+        return "shutdown"
+    if worker.ready_at is None:
+        return "unknown" if worker.adopted else "booting"
+    return "running" if worker.attempts or running_on(shell, worker) else "idle"
+
+
+def instance(shell: Shell, worker: Worker) -> dict[str, Any]:
+    link, listed = shell.links.get(worker.id), shell.site.cluster.types.get(worker.type_name)
+    return {
+        "instance": worker.instance or "",
+        "address": worker.endpoint.host if isinstance(worker.endpoint, SshEndpoint) else "",
+        "price": worker.offer.price,
+        "arvados_instance_type": worker.type_name,
+        "provider_instance_type": listed.ProviderType if listed else "",
+        "last_container_uuid": link.last_container if link else "",
+        "last_busy": _stamp(link.last_busy if link else worker.launched_at),
+        "running_container_uuids": running_on(shell, worker),
+        "worker_state": state_of(shell, worker),
+        "idle_behavior": worker.mode,
+    }
