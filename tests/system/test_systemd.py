@@ -25,6 +25,14 @@ def test_the_daemons_unit_has_an_exposure_of_two_or_less():
     assert float(re.search(r"Overall exposure level for \S+: ([\d.]+)", report)[1]) <= 2.0
 
 
+def test_the_unit_for_arvados_is_sound(tmp_path):
+    unit = (UNITS / "dispatcher-arvados.service").read_text()
+    (copy := tmp_path / "a.service").write_text(
+        unit.replace("/opt/dispatcher/bin/dispatcher", "/bin/true")
+    )
+    sh(need("systemd-analyze"), "verify", "--recursive-errors=no", "--man=no", copy)
+
+
 def make_root(root):
     for folder in (
         "etc/dispatcher",
