@@ -6,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 pytest_plugins = [
+    "tests.support.azure_cloud",
     "tests.support.cloud",
     "tests.support.daemon",
     "tests.support.engines",
@@ -17,9 +18,10 @@ pytest_plugins = [
 
 
 def pytest_configure():
-    """No test or fixture, of any scope, finds a real daemon, AWS account or metadata service."""
+    """No test or fixture, of any scope, finds a real daemon, cloud account or metadata service."""
+    prefixes = "AWS_", "AZURE_", "MSAL_", "DISPATCHER_"
     for name in list(os.environ):
-        if name.startswith(("AWS_", "DISPATCHER_")) or name in ("STATE_DIRECTORY", "NOTIFY_SOCKET"):
+        if name.startswith(prefixes) or name in ("STATE_DIRECTORY", "NOTIFY_SOCKET"):
             del os.environ[name]
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",

@@ -80,6 +80,7 @@ POOLS = {
     "local, whole": lambda request: {"driver": "local"},
     "static": lambda request: static_pool(request.getfixturevalue("tmp_path"), "127.0.0.1"),
     "ec2": lambda request: request.getfixturevalue("aws").config(TYPES)["pools"]["aws"],
+    "azure": lambda request: request.getfixturevalue("azure").pool(),
     "a plug-in": lambda request: PLUG_IN,
 }
 

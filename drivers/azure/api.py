@@ -1,0 +1,115 @@
+"""Calls Azure Resource Manager, and gives back resources in their JSON form."""
+
+import importlib.util
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from drivers.azure.errors import NotFound
+from drivers.azure.options import AzureOptions
+from drivers.contract import BadConfiguration, DriverError
+
+T = TypeVar("T")
+R = TypeVar("R")
+Json = Mapping[str, Any]
+
+VMS, NICS, DISKS = "compute.virtual_machines", "network.network_interfaces", "compute.disks"
+_PACKAGES = ("azure.identity", "azure.mgmt.compute", "azure.mgmt.network")
+_CALLS_AT_ONCE = 8
+
+
+def tags_of(resource: Json) -> dict[str, str]:
+    return dict(resource.get("tags") or {})
+
+
+def part(resource: Any, *path: str) -> Any:
+    """Azure leaves out whatever is not known yet, at any depth."""
+    for key in path:
+        resource = (resource or {}).get(key)
+    return resource
+
+
+def for_each(call: Callable[[T], R], items: Iterable[T]) -> list[R | DriverError]:
+    """Azure takes one resource a call. One that fails does not keep the others from theirs."""
+
+    def outcome(item: T) -> R | DriverError:
+        try:
+            return call(item)
+        except DriverError as error:
+            return error
+
+    with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+        return list(threads.map(outcome, items))
+
+
+class Api:
+    def __init__(self, options: AzureOptions, config_directory: Path) -> None:
+        _require_sdk()
+        self._options = options
+        self._directory = config_directory
+        self._session: Any = None
+        self._lock = threading.Lock()
+        self._secret()
+
+    def call(
+        self, kind: str, method: str, *arguments: Any, subscription: str = "", **keywords: Any
+    ) -> Any:
+        """Takes a group of the SDK's operations, such as `VMS`. A list comes with all its pages."""
+        from drivers.azure import sdk
+
+        service, _, operations = kind.partition(".")
+        named = "/".join(each for each in arguments if isinstance(each, str))
+        with sdk.translating(f"{method.removeprefix('begin_')} {operations} {named}".strip()):
+            with self._lock:
+                secret = self._secret()
+                if self._session is None or self._session.secret != secret:
+                    self._session = sdk.Session(self._options, secret)
+                client = self._session.client(service, subscription or self._options.subscription)
+            operation = getattr(getattr(client, operations), method)
+            if method.startswith("list"):
+                return [each.as_dict() for each in operation(*arguments, **keywords)]
+            if method.startswith("begin_"):  # Listings show how it ends.
+                reply = operation(*arguments, polling=False, **keywords).result()
+            else:
+                reply = operation(*arguments, **keywords)
+            return None if reply is None else reply.as_dict()
+
+    def in_group(self, kind: str, method: str, *arguments: Any) -> Any:
+        return self.call(kind, method, self._options.resource_group, *arguments)
+
+    def every(self, kind: str) -> list[Json]:
+        return list(self.in_group(kind, "list_by_resource_group" if kind == DISKS else "list"))
+
+    def delete(self, kind: str, name: str) -> None:
+        with suppress(NotFound):
+            self.in_group(kind, "begin_delete", name)
+
+    def _secret(self) -> str | None:
+        """The file is read for each call, so that a secret can be replaced without a reload."""
+        options = self._options
+        if not options.client_secret_file:
+            return options.client_secret.get_secret_value() if options.client_secret else None
+        path = self._directory / options.client_secret_file
+        try:
+            secret = path.read_text(encoding="utf-8-sig").strip()
+        except (OSError, ValueError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise BadConfiguration(f"options.client_secret_file: {path}: {why}") from None
+        if not secret:
+            raise BadConfiguration(f"options.client_secret_file: {path} is empty; put it there")
+        return secret
+
+
+def _require_sdk() -> None:
+    try:
+        found = all(importlib.util.find_spec(name) for name in _PACKAGES)
+    except ImportError:
+        found = False
+    if not found:
+        raise BadConfiguration(
+            "the azure driver needs Microsoft's SDK, which is the extra `azure`; "
+            "in the dispatcher's source folder run: pip install '.[azure]'"
+        )

@@ -1,0 +1,110 @@
+"""Describes a launch's VMs and network interfaces, in the form that Azure takes."""
+
+import base64
+import functools
+import json
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+from drivers.azure import images, names
+from drivers.azure.api import Json
+from drivers.azure.options import CREATED_TAG, AzureOptions
+from drivers.contract import Launch
+
+_GIB = 2**30
+_LARGEST_GIB = 4095
+_PERCENT_WITH_OVERHEAD = 105
+
+
+def largest_disk(image_gib: int) -> int:
+    return (_LARGEST_GIB - image_gib) * _GIB * 100 // _PERCENT_WITH_OVERHEAD
+
+
+def details(options: AzureOptions, image: images.Image) -> tuple[tuple[str, str], ...]:
+    """What a repeated launch must use again, though the config has changed meanwhile."""
+    group = options.network_resource_group or options.resource_group
+    subnet = (
+        f"/subscriptions/{options.subscription}/resourceGroups/{group}/providers"
+        f"/Microsoft.Network/virtualNetworks/{options.network}/subnets/{options.subnet}"
+    )
+    fixed = {
+        "location": options.location,
+        "subnet": subnet,
+        "tags": options.tags,
+        "public_key": options.ssh_public_key,
+        "disk_type": options.disk_type,
+        "image_gib": image.gib,
+        "plan": image.plan,
+        "trusted_launch": image.trusted_launch,
+    }
+    return tuple((key, json.dumps(value, sort_keys=True)) for key, value in fixed.items())
+
+
+class Blueprint:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._fixed = {key: json.loads(value) for key, value in launch.offer.details}
+
+    def nic(self) -> Json:
+        address = {"subnet": {"id": self._fixed["subnet"]}, "privateIPAllocationMethod": "Dynamic"}
+        return self._resource({"ipConfigurations": [{"name": "primary", "properties": address}]})
+
+    def vm(self, name: str, nic_id: str) -> Json:
+        offer = self._launch.offer
+        nic = {"id": nic_id, "properties": {"primary": True, "deleteOption": "Delete"}}
+        properties: dict[str, Any] = {
+            "hardwareProfile": {"vmSize": offer.instance_type.name},
+            "storageProfile": {
+                "imageReference": images.reference(str(offer.image)),
+                "osDisk": self._disk(name),
+            },
+            "networkProfile": {"networkInterfaces": [nic]},
+            "osProfile": self._system(name),
+        }
+        if offer.spot:
+            # At -1 it is evicted only for capacity, and never costs more than on demand.
+            billing = {"maxPrice": -1}
+            properties |= {"priority": "Spot", "evictionPolicy": "Delete", "billingProfile": billing}
+        if self._fixed["trusted_launch"]:
+            properties["securityProfile"] = {"securityType": "TrustedLaunch"}
+        optional = {"zones": offer.zone and [offer.zone], "plan": self._fixed["plan"]}
+        return self._resource(properties) | {key: v for key, v in optional.items() if v}
+
+    def _resource(self, properties: Json) -> dict[str, Any]:
+        now = datetime.now(UTC).isoformat()
+        tags = {**self._fixed["tags"], **self._launch.tags, CREATED_TAG: now}
+        return {"location": self._fixed["location"], "tags": tags, "properties": properties}
+
+    def _disk(self, vm: str) -> Json:
+        disk = {
+            "name": names.disk_name(vm),
+            "createOption": "FromImage",
+            "deleteOption": "Delete",
+            "managedDisk": {"storageAccountType": self._fixed["disk_type"]},
+        }
+        added = math.ceil(self._launch.disk * _PERCENT_WITH_OVERHEAD / (100 * _GIB))
+        return {**disk, "diskSizeGB": self._fixed["image_gib"] + added} if added else disk
+
+    def _system(self, vm: str) -> Json:
+        facts, script = self._launch.offer.boot, self._launch.boot_script
+        assert facts
+        key = {
+            "path": f"/home/{facts.ssh_user}/.ssh/authorized_keys",
+            "keyData": self._fixed["public_key"] or _key_of_nobody(),
+        }
+        linux = {"disablePasswordAuthentication": True, "ssh": {"publicKeys": [key]}}
+        system = {"computerName": vm, "adminUsername": facts.ssh_user, "linuxConfiguration": linux}
+        # Unlike user data, custom data cannot be read back from the API or the metadata service.
+        encoded = base64.b64encode((script or "").encode()).decode()
+        return {**system, "customData": encoded} if script else system
+
+
+@functools.cache
+def _key_of_nobody() -> str:
+    """Azure insists on a key or a password. The dispatcher's own key comes with the boot script."""
+    from cryptography.hazmat.primitives.asymmetric import rsa
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    public = rsa.generate_private_key(public_exponent=65537, key_size=2048).public_key()
+    return public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()

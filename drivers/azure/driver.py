@@ -1,0 +1,167 @@
+"""Launches, lists and terminates Azure VMs. An instance's id is its VM's name."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import structlog
+
+from drivers.azure import images, names, offers, preflight, resources, states
+from drivers.azure.api import NICS, VMS, Api, Json, for_each, part, tags_of
+from drivers.azure.failures import Failures
+from drivers.azure.launches import LARGEST_BATCH, Batch
+from drivers.azure.leftovers import Owner, Sweeper
+from drivers.azure.options import AzureOptions
+from drivers.contract import (
+    CLUSTER_TAG,
+    DriverError,
+    DriverOptions,
+    Finding,
+    Instance,
+    InstanceType,
+    Launch,
+    Offer,
+    PoolContext,
+    Resource,
+    RetryLater,
+    SshEndpoint,
+)
+
+log = structlog.get_logger()
+
+
+class AzureDriver:
+    Options: ClassVar[type[DriverOptions]] = AzureOptions
+    cloud: ClassVar[bool] = True
+    listing_delay: ClassVar[float] = 120
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {
+        "launch": (10, 1),
+        "instances": (20, 1),
+        "terminate": (20, 2),
+        "tag": (100, 5),
+    }
+
+    def __init__(self, options: AzureOptions, context: PoolContext) -> None:
+        self._api = Api(options, context.config_directory)
+        for listed in context.instance_types:
+            images.source_of(listed, options)
+        self._options = options
+        self._context = context
+        self._prefix = options.name_prefix or names.default_prefix(context.cluster)
+        owner = Owner(self._prefix, context.marks)
+        self._sweeper = Sweeper(self._api, owner, options.dangling_after)
+        self._failures = Failures()
+        self._blind = False
+        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore]
+        self._turns, self._lock = weakref.WeakValueDictionary(), threading.Lock()
+
+    @property
+    def location(self) -> str:
+        options = self._options
+        place = [options.subscription, options.resource_group.lower(), options.endpoint_url]
+        return f"{' '.join(filter(None, place))}, cluster {self._context.cluster}"
+
+    def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
+        return offers.survey(self._api, self._options, self._context, instance_types)
+
+    def launch(self, launch: Launch) -> Sequence[Instance]:
+        wanted = [
+            names.vm_name(self._prefix, self._context.marks, launch.token, index)
+            for index in range(min(launch.count, LARGEST_BATCH))
+        ]
+        with self._turn(launch.token):
+            # A gap is never filled, since its VM may have come and gone.
+            if earlier := [vm for vm in self._api.every(VMS) if vm["name"] in wanted]:
+                return self._launched_before(earlier)
+            self._failures.tell(launch.offer)
+            made = Batch(self._api, launch).make(wanted)
+        return [self._instance(vm, nic, None) for vm, nic in made]
+
+    def _launched_before(self, vms: Sequence[Json]) -> list[Instance]:
+        try:
+            return self._described(vms, self._api.every(NICS))
+        except DriverError as error:
+            raise RetryLater(f"the launch has made VMs; and then {error}") from error
+
+    def instances(self) -> Sequence[Instance]:
+        vms, nics = self._api.every(VMS), self._api.every(NICS)
+        self._sweeper.sweep(vms, nics)
+        return self._described([vm for vm in vms if names.is_marked(vm, self._context.marks)], nics)
+
+    def tag(self, instance: str, tags: Mapping[str, str]) -> None:
+        replaced = {key.lower() for key in tags}
+        with self._turn(instance):  # An update replaces all the tags.
+            old = tags_of(self._api.in_group(VMS, "get", instance))
+            kept = {key: value for key, value in old.items() if key.lower() not in replaced}
+            self._api.in_group(VMS, "begin_update", instance, {"tags": {**kept, **tags}})
+
+    def terminate(self, instances: Sequence[str]) -> None:
+        for error in for_each(lambda name: self._api.delete(VMS, name), instances):
+            if error:
+                raise error
+
+    def console(self, instance: str) -> str:
+        """Only why Azure failed to make it, if so. The serial log is not read."""
+        return self._failures.of(instance) or ""
+
+    def preflight(self, instance_types: Sequence[InstanceType]) -> Sequence[Finding]:
+        return preflight.run(self._api, self._options, lambda: self.offers(instance_types))
+
+    def resources(self) -> Sequence[Resource]:
+        marks = self._context.foreign_marks or {CLUSTER_TAG: self._context.cluster}
+        return resources.find(self._api, Owner(self._prefix, marks))
+
+    def remove(self, resource: Resource) -> None:
+        resources.remove(self._api, resource)
+
+    def _turn(self, subject: str) -> threading.Semaphore:
+        """Keeps apart the calls about one token or VM, which take several requests."""
+        with self._lock:
+            return self._turns.setdefault(subject, threading.Semaphore())
+
+    def _described(self, vms: Sequence[Json], nics: Sequence[Json]) -> list[Instance]:
+        views = self._views() if vms else {}
+        # Azure spells the resource group of one id in either case.
+        by_id = {nic["id"].lower(): nic for nic in nics}
+        described = []
+        for vm in vms:
+            view = views.get(vm["id"].lower())
+            if states.has_failed(vm) and not states.is_on(view):
+                view = self._look_into(vm)
+            attached = part(vm, "properties", "networkProfile", "networkInterfaces") or [{}]
+            nic = by_id.get(attached[0].get("id", "").lower(), {})
+            described.append(self._instance(vm, nic, view))
+        return described
+
+    def _views(self) -> dict[str, Json | None]:
+        """Only the whole subscription's list has power states. A listing can do without them."""
+        try:
+            listed = self._api.call(VMS, "list_all", status_only="true")
+        except DriverError as error:
+            if not self._blind:
+                log.warning("power states not read", pool=self._context.pool, error=str(error))
+            self._blind = True
+            return {}
+        self._blind = False
+        return {vm["id"].lower(): part(vm, "properties", "instanceView") for vm in listed}
+
+    def _look_into(self, vm: Json) -> Json | None:
+        try:
+            view: Json = self._api.in_group(VMS, "instance_view", vm["name"])
+        except DriverError as error:
+            log.warning("failed instance not read", instance=vm["name"], error=str(error))
+            return None
+        if not states.is_on(view) and (failure := states.failure_of(vm, view)):
+            self._failures.note(vm, failure)
+        return view
+
+    def _instance(self, vm: Json, nic: Json, view: Json | None) -> Instance:
+        configurations = part(nic, "properties", "ipConfigurations") or [{}]
+        address = part(configurations[0], "properties", "privateIPAddress")
+        return Instance(
+            id=vm["name"],
+            state=states.state_of(vm, view),
+            tags=tags_of(vm),
+            endpoint=SshEndpoint(address, self._options.ssh_port) if address else None,
+        )

@@ -1,0 +1,54 @@
+"""Sorts Azure's error codes into the contract's errors."""
+
+from drivers.contract import BadConfiguration, DriverError, NoCapacity, QuotaExceeded, RetryLater
+
+
+class NotFound(BadConfiguration):
+    """The resource, or its resource group, is not there."""
+
+
+_KINDS: dict[str, type[DriverError]] = {
+    "AnotherOperationInProgress": RetryLater,
+    "Conflict": RetryLater,
+    "ConflictingConcurrentWriteNotAllowed": RetryLater,
+    "NicInUse": RetryLater,
+    "NicReservedForAnotherVm": RetryLater,
+    "OperationPreempted": RetryLater,
+    "ReferencedResourceNotProvisioned": RetryLater,
+    "RetryableError": RetryLater,
+    "AllocationFailed": NoCapacity,
+    "OverconstrainedAllocationRequest": NoCapacity,
+    "OverconstrainedZonalAllocationRequest": NoCapacity,
+    "SkuNotAvailable": NoCapacity,
+    "SubnetIsFull": NoCapacity,
+    "ZonalAllocationFailed": NoCapacity,
+    "NetworkInterfaceCountLimitReached": QuotaExceeded,
+    "QuotaExceeded": QuotaExceeded,
+    "ResourceQuotaExceeded": QuotaExceeded,
+}
+_ADVICE = {
+    "AuthorizationFailed": "give the identity a role with that action",
+    "MissingSubscriptionRegistration": "run az provider register for that namespace",
+    "ResourcePurchaseValidationFailed": "accept the image's terms with az vm image terms accept",
+}
+
+
+def error_of(subject: str, code: str, message: str, status: int | None = None) -> DriverError:
+    """An operation that failed after it was accepted has no HTTP `status`."""
+    advice = f"; {_ADVICE[code]}" if code in _ADVICE else ""
+    return _kind(code, message.lower(), status)(f"{subject}: {code}: {message[:500]}{advice}")
+
+
+def _kind(code: str, message: str, status: int | None) -> type[DriverError]:
+    # First, since throttling shares its code with quotas, and also speaks of exceeded limits.
+    if status in (408, 429) or "too many requests" in message:
+        return RetryLater
+    if code in _KINDS:
+        return _KINDS[code]
+    if code == "OperationNotAllowed" and "quota" in message:
+        return QuotaExceeded
+    if code == "OperationNotAllowed" and "is attached to" in message:
+        return RetryLater
+    if status == 404:
+        return NotFound
+    return RetryLater if status and status >= 500 else BadConfiguration

@@ -1,0 +1,152 @@
+"""Finds a managed, gallery or marketplace image, and pins it to one version."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from drivers.azure.api import Api, Json, part
+from drivers.azure.errors import NotFound
+from drivers.azure.options import AzureOptions
+from drivers.contract import BadConfiguration, InstanceType
+
+_NAME = r"[\w.()-]+"
+_GROUP = rf"/subscriptions/({_NAME})/resourceGroups/({_NAME})/providers/Microsoft\.Compute"
+_MANAGED = re.compile(rf"{_GROUP}/images/({_NAME})", re.IGNORECASE)
+_GALLERY = re.compile(
+    rf"({_GROUP}/galleries/({_NAME})/images/({_NAME}))(?:/versions/({_NAME}))?", re.IGNORECASE
+)
+_URN = re.compile(":".join([f"({_NAME})"] * 4))
+_ARCHITECTURES = {"x64": "amd64", "arm64": "arm64"}
+_UNSTATED_GIB = 64
+"""Azure need not say how large an image is, and refuses a smaller disk. Most take 30 or 64."""
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    id: str
+    """A resource id or a URN, with its version."""
+    gib: int
+    arch: str | None = None
+    plan: Json | None = None
+    """The purchase plan, which a VM must repeat."""
+    trusted_launch: bool = False
+    """Whether it boots in no other way."""
+
+
+def source_of(listed: InstanceType, options: AzureOptions) -> str:
+    """A resource id or a URN, whose version may be open."""
+    if not (given := listed.image or options.image):
+        raise BadConfiguration(f"{listed.name} has no image; set options.image, or its own image")
+    if any(form.fullmatch(given) for form in (_MANAGED, _GALLERY, _URN)):
+        return given
+    if not re.fullmatch(_NAME, given):
+        raise BadConfiguration(
+            f"{given[:200]!r} is not an image; give the name or resource id of a managed or "
+            "gallery image, or a URN such as Canonical:ubuntu-24_04-lts:server:latest"
+        )
+    group = options.image_resource_group or options.resource_group
+    home = f"/subscriptions/{options.subscription}/resourceGroups/{group}"
+    if not options.gallery:
+        return f"{home}/providers/Microsoft.Compute/images/{given}"
+    definition = f"{home}/providers/Microsoft.Compute/galleries/{options.gallery}/images/{given}"
+    return f"{definition}/versions/{options.gallery_version or 'latest'}"
+
+
+def reference(id: str) -> Json:
+    if urn := _URN.fullmatch(id):
+        return dict(zip(("publisher", "offer", "sku", "version"), urn.groups(), strict=True))
+    return {"id": id}
+
+
+def find(api: Api, source: str, location: str) -> Image:
+    try:
+        if urn := _URN.fullmatch(source):
+            return _from_marketplace(api, location, *urn.groups())
+        if gallery := _GALLERY.fullmatch(source):
+            return _from_gallery(api, location, *gallery.groups())
+        managed = _MANAGED.fullmatch(source)
+        assert managed
+        return _managed(api, location, source, *managed.groups())
+    except NotFound as error:
+        raise BadConfiguration(f"there is no image {source}; correct it ({error})") from error
+
+
+def _managed(api: Api, location: str, id: str, subscription: str, group: str, name: str) -> Image:
+    found = api.call("compute.images", "get", group, name, subscription=subscription)
+    if _region(found["location"]) != location:
+        raise BadConfiguration(f"image {name} is in {found['location']}; copy it to {location}")
+    size = part(found, "properties", "storageProfile", "osDisk", "diskSizeGB")
+    return Image(id, size or _UNSTATED_GIB)
+
+
+def _from_gallery(
+    api: Api,
+    location: str,
+    id: str,
+    subscription: str,
+    group: str,
+    gallery: str,
+    name: str,
+    wanted: str | None,
+) -> Image:
+    path, kind = (group, gallery, name), "compute.gallery_image_versions"
+    definition = api.call("compute.gallery_images", "get", *path, subscription=subscription)
+    if wanted and wanted.lower() != "latest":
+        versions = [api.call(kind, "get", *path, wanted, subscription=subscription)]
+    else:
+        listed = api.call(kind, "list_by_gallery_image", *path, subscription=subscription)
+        versions = [each for each in listed if _may_be_latest(each)]
+    if not (version := _newest(each for each in versions if location in _regions(each))):
+        raise BadConfiguration(
+            f"image {name} of gallery {gallery} has no version {wanted or 'latest'} "
+            f"in {location}; replicate one there"
+        )
+    features = part(definition, "properties", "features") or ()
+    size = part(version, "properties", "storageProfile", "osDiskImage", "sizeInGB")
+    return Image(
+        f"{id}/versions/{version['name']}",
+        size or _UNSTATED_GIB,
+        _arch(definition),
+        part(definition, "properties", "purchasePlan"),
+        any((f.get("name"), f.get("value")) == ("SecurityType", "TrustedLaunch") for f in features),
+    )
+
+
+def _from_marketplace(api: Api, location: str, *urn: str) -> Image:
+    *path, version = urn
+    kind = "compute.virtual_machine_images"
+    if version.lower() == "latest":
+        if not (newest := _newest(api.call(kind, "list", location, *path))):
+            raise NotFound(f"{location} has no version of it")
+        version = newest["name"]
+    found = api.call(kind, "get", location, *path, version)
+    size = part(found, "properties", "osDiskImage", "sizeInGb")
+    plan = part(found, "properties", "plan")
+    return Image(":".join([*path, version]), size or _UNSTATED_GIB, _arch(found), plan)
+
+
+def _may_be_latest(version: Json) -> bool:
+    excluded = part(version, "properties", "publishingProfile", "excludeFromLatest")
+    # One that is being copied to a further region is Updating, and usable where it was.
+    state = part(version, "properties", "provisioningState")
+    return not excluded and state in ("Succeeded", "Updating")
+
+
+def _newest(versions: Iterable[Json]) -> Json | None:
+    return max(
+        versions, key=lambda each: list(map(int, re.findall(r"\d+", each["name"]))), default=None
+    )
+
+
+def _regions(version: Json) -> set[str]:
+    targets = part(version, "properties", "publishingProfile", "targetRegions") or ()
+    return {_region(version["location"]), *(_region(each["name"]) for each in targets)}
+
+
+def _region(name: str) -> str:
+    """Azure writes both `eastus` and `East US`."""
+    return name.lower().replace(" ", "")
+
+
+def _arch(image: Json) -> str | None:
+    return _ARCHITECTURES.get(str(part(image, "properties", "architecture")).lower())

@@ -1,0 +1,53 @@
+"""Names a VM and its parts, and knows a part of ours by its name and tags."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+from drivers.azure.api import Json, tags_of
+
+_OWN_PART = 15
+"""As long as Arvados's, so that under its prefix each program knows the other's leftovers."""
+_PART = re.compile(rf"((.+)[a-z0-9]{{{_OWN_PART}}})-(?:nic|os)")
+
+
+def default_prefix(cluster: str) -> str:
+    """The digest tells apart clusters whose names read alike once they are made fit for Azure."""
+    readable = re.sub(r"[^a-z0-9]+", "-", cluster.lower())[:24].strip("-") or "dispatcher"
+    return f"{readable}-{_digest(cluster)[:6]}-"
+
+
+def vm_name(prefix: str, marks: Mapping[str, str], token: str, index: int) -> str:
+    """Azure has no idempotency token, but it has only one VM of a name."""
+    return prefix + _digest(repr((sorted(marks.items()), token, index)))[:_OWN_PART]
+
+
+def nic_name(vm: str) -> str:
+    return f"{vm}-nic"
+
+
+def disk_name(vm: str) -> str:
+    return f"{vm}-os"
+
+
+def is_marked(resource: Json, marks: Mapping[str, str]) -> bool:
+    return all(value == marks[key] for key, value in _marks_on(resource, marks).items())
+
+
+def vm_of_our_part(resource: Json, prefix: str, marks: Mapping[str, str]) -> str | None:
+    """A disk is made by Azure and may have no tags, so our prefix serves where none says no."""
+    if not (named := _PART.fullmatch(resource["name"])):
+        return None
+    found = _marks_on(resource, marks)
+    unopposed = all(value in (None, marks[key]) for key, value in found.items())
+    return named[1] if found == marks or (unopposed and named[2] == prefix) else None
+
+
+def _marks_on(resource: Json, marks: Mapping[str, str]) -> dict[str, str | None]:
+    """Azure ignores the case of a tag's key, and does not always keep it."""
+    tags = {key.lower(): value for key, value in tags_of(resource).items()}
+    return {key: tags.get(key.lower()) for key in marks}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

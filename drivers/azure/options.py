@@ -1,0 +1,163 @@
+"""The `options` of an Azure pool."""
+
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
+
+from drivers.contract import DriverOptions
+
+METADATA_ENDPOINT = "http://169.254.169.254"
+CREATED_TAG = "created-at"
+"""A network interface has no time of its own. Arvados dates its own by the same tag."""
+
+
+class Cloud(NamedTuple):
+    management: str
+    authority: str
+
+
+CLOUDS = {
+    "AzurePublicCloud": Cloud("https://management.azure.com", "https://login.microsoftonline.com"),
+    "AzureUSGovernmentCloud": Cloud(
+        "https://management.usgovcloudapi.net", "https://login.microsoftonline.us"
+    ),
+    "AzureChinaCloud": Cloud(
+        "https://management.chinacloudapi.cn", "https://login.chinacloudapi.cn"
+    ),
+}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d+)?)([smhd])"
+
+
+def _like(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text[:60]!r} is not valid here; write it like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _cloud(text: str) -> str:
+    for name in CLOUDS:
+        if name.lower() == text.lower():
+            return name
+    raise ValueError(f"{text[:60]!r} is not known; use one of {', '.join(CLOUDS)}")
+
+
+def _duration(value: Any) -> Any:
+    if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
+        return value
+    text = value.lower().replace(" ", "")
+    if not re.fullmatch(f"({_DURATION_PART})+", text):
+        raise ValueError(f"{value[:60]!r} is not a duration; write one such as 90s or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
+
+
+def _url_of_address(text: str) -> str:
+    """A firewall rule needs an address, not a name."""
+    try:
+        if re.fullmatch(r"https?://[0-9.:]+/?", text) and urlsplit(text).port != 0:
+            ipaddress.IPv4Address(urlsplit(text).hostname)
+            return text.rstrip("/")
+    except ValueError:
+        pass
+    raise ValueError(f"{text[:60]!r} is not valid here; write it like http://192.0.2.1:8080")
+
+
+def _tag_key(key: str) -> str:
+    if not re.fullmatch(r"[^<>%&\\?/]{1,512}", key):
+        raise ValueError(r"a tag has up to 512 characters, and none of < > % & \ ? /")
+    if key.lower().startswith("dispatcher-") or key.lower() == CREATED_TAG:
+        raise ValueError(f"{CREATED_TAG} and the prefix dispatcher- are the driver's; rename it")
+    return key
+
+
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_Compact = AfterValidator(lambda text: text.lower().replace(" ", ""))
+
+Guid = Annotated[
+    str,
+    _Compact,
+    _like(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "01234567-89ab-cdef-0123-456789abcdef"),
+]
+Name = Annotated[str, _like(r"[\w.()-]{1,90}", "my-name, without a path")]
+Url = Annotated[
+    str, _like(r"https://[^\s/]+/?", "https://host:port"), AfterValidator(lambda u: u.rstrip("/"))
+]
+Tags = dict[Annotated[str, AfterValidator(_tag_key)], Annotated[str, Field(max_length=256)]]
+
+
+class AzureOptions(DriverOptions):
+    # An error about several options would otherwise quote them all, the secret among them.
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    subscription: Guid
+    location: Annotated[str, _Compact, _like(r"[a-z][a-z0-9]+", "eastus2")]
+    resource_group: Name
+    network: Name
+    subnet: Name
+    network_resource_group: Name | None = None
+    zones: Annotated[tuple[Annotated[str, _like(r"[1-9]", "1")], ...], _OneOrMore] = ()
+
+    tenant: Annotated[str, _like(r"[A-Za-z0-9.-]+", "example.onmicrosoft.com")] | None = None
+    client_id: Guid | None = None
+    client_secret: SecretStr | None = None
+    client_secret_file: Path | None = None
+    cloud: Annotated[str, AfterValidator(_cloud)] = "AzurePublicCloud"
+    endpoint_url: Url | None = None
+    authority_url: Url | None = None
+    metadata_endpoint: Annotated[str, AfterValidator(_url_of_address)] = METADATA_ENDPOINT
+
+    image: str | None = None
+    image_resource_group: Name | None = None
+    gallery: Name | None = None
+    gallery_version: Annotated[str, _like(r"latest|\d+\.\d+\.\d+", "1.0.2")] | None = None
+    disk_type: Literal["Standard_LRS", "StandardSSD_LRS", "Premium_LRS"] = "StandardSSD_LRS"
+
+    # Not root, whose jobs the firewall would let through to the metadata service.
+    ssh_user: Annotated[str, _like(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "azureuser")] = "azureuser"
+    ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22
+    ssh_public_key: Annotated[str, _like(r"ssh-\S+ \S+.*\n?", "ssh-rsa AAAAB3...")] | None = None
+    # A VM's name has up to 64 characters, and 15 follow the prefix.
+    name_prefix: (
+        Annotated[str, _like(r"[A-Za-z0-9][A-Za-z0-9-]{0,48}", "lab-, in up to 49 characters")]
+        | None
+    ) = None
+    dangling_after: Annotated[
+        float, BeforeValidator(_duration), Field(ge=0, allow_inf_nan=False)
+    ] = 300
+    # Azure allows 50, and the dispatcher adds its own.
+    tags: Annotated[Tags, Field(max_length=40)] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _go_together(self) -> Self:
+        has_secret = bool(self.client_secret or self.client_secret_file)
+        if self.client_secret and self.client_secret_file:
+            raise ValueError("client_secret and client_secret_file are both given; keep one")
+        if has_secret and not (self.tenant and self.client_id):
+            raise ValueError("a client secret needs tenant and client_id; add them")
+        if self.tenant and not has_secret:
+            raise ValueError(
+                "tenant needs client_secret_file; add that, "
+                "or remove tenant to use this host's managed identity"
+            )
+        if self.gallery_version and not self.gallery:
+            raise ValueError("gallery_version needs gallery; add that, or remove the version")
+        return self
+
+    @property
+    def addresses(self) -> Cloud:
+        known = CLOUDS[self.cloud]
+        return Cloud(self.endpoint_url or known.management, self.authority_url or known.authority)

@@ -1,0 +1,112 @@
+"""Sets up Microsoft's SDK. Importing it is slow, so nothing does until the first call."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import requests
+from azure.core import exceptions
+from azure.core.pipeline import policies
+from azure.core.pipeline.transport import RequestsTransport
+from azure.identity import ClientSecretCredential, ManagedIdentityCredential
+from azure.mgmt.compute import ComputeManagementClient
+from azure.mgmt.core.policies import ARMChallengeAuthenticationPolicy
+from azure.mgmt.network import NetworkManagementClient
+
+from drivers.azure.errors import error_of
+from drivers.azure.options import AzureOptions
+from drivers.contract import BadConfiguration, DriverError, RetryLater
+
+_CLIENTS = {"compute": ComputeManagementClient, "network": NetworkManagementClient}
+_CONNECTIONS = 64
+
+
+class Session:
+    """One identity, with its token and its connections."""
+
+    def __init__(self, options: AzureOptions, secret: str | None) -> None:
+        self.secret = secret
+        self._endpoint = options.addresses.management
+        connections = requests.Session()
+        connections.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
+        self._transport = RequestsTransport(
+            session=connections, session_owner=False, connection_timeout=10, read_timeout=60
+        )
+        self._credential = _credential(options, secret)
+        self._clients: dict[tuple[str, str], Any] = {}
+
+    def client(self, service: str, subscription: str) -> Any:
+        if (service, subscription) not in self._clients:
+            # The default policies retry for minutes, register providers and log each request.
+            chosen = [
+                policies.RequestIdPolicy(),
+                policies.UserAgentPolicy(user_agent="dispatcher"),
+                policies.ContentDecodePolicy(),
+                ARMChallengeAuthenticationPolicy(self._credential, f"{self._endpoint}/.default"),
+            ]
+            self._clients[service, subscription] = _CLIENTS[service](
+                self._credential,
+                subscription,
+                base_url=self._endpoint,
+                policies=chosen,
+                transport=self._transport,
+            )
+        return self._clients[service, subscription]
+
+
+def _credential(options: AzureOptions, secret: str | None) -> Any:
+    """Never the SDK's default chain, which would act as whoever happens to be logged in."""
+    limits = {"retry_total": 0, "connection_timeout": 10, "read_timeout": 60}
+    if secret is None:
+        return ManagedIdentityCredential(client_id=options.client_id, **limits)
+    return ClientSecretCredential(
+        str(options.tenant),
+        str(options.client_id),
+        secret,
+        authority=options.addresses.authority,
+        # Discovery asks the public cloud about an authority that the operator has named.
+        disable_instance_discovery=True,
+        **limits,
+    )
+
+
+@contextmanager
+def translating(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.HttpResponseError as error:
+        raise _refusal(subject, error) from error
+    except exceptions.AzureError as error:
+        raise RetryLater(f"{subject}: {str(error)[:500]}") from error
+
+
+def _refusal(subject: str, error: Any) -> DriverError:
+    status, detail = error.status_code, _detail(error)
+    if isinstance(error, exceptions.ClientAuthenticationError) and not detail:
+        return _sign_in_failure(error)
+    if status is None or status < 400:
+        return RetryLater(f"{subject}: the reply cannot be read: {str(error)[:500]}")
+    code, message = detail.get("code", f"HTTP {status}"), detail.get("message", error.reason)
+    return error_of(subject, str(code), str(message), status)
+
+
+def _detail(error: Any) -> dict[str, Any]:
+    try:
+        detail = json.loads(error.response.text())["error"]
+    except (AttributeError, LookupError, TypeError, ValueError, exceptions.AzureError):
+        return {}
+    return detail if isinstance(detail, dict) else {}
+
+
+def _sign_in_failure(error: Any) -> DriverError:
+    """The SDK has one error for a wrong secret and for a sign-in service that is out of reach."""
+    text, status = f"signing in to Azure: {str(error)[:500]}", error.status_code or 0
+    if type(error).__name__ == "CredentialUnavailableError":
+        return BadConfiguration(
+            f"{text}; give the daemon's host a managed identity, "
+            "or set options.tenant, client_id and client_secret_file"
+        )
+    if status not in (408, 429) and status < 500 and (status >= 400 or "AADSTS" in text):
+        return BadConfiguration(f"{text}; check options.tenant, client_id and the secret")
+    return RetryLater(text)

@@ -1,0 +1,45 @@
+"""Reads a VM's state, and the reason for a failure, from what Azure says of it."""
+
+from drivers.azure.api import Json, part
+from drivers.azure.errors import error_of
+from drivers.contract import DriverError, InstanceState
+
+_ON = ("starting", "running")
+_FAILED = "provisioningstate/failed"
+
+
+def has_failed(vm: Json) -> bool:
+    return _provisioning(vm) == "failed"
+
+
+def is_on(view: Json | None) -> bool:
+    return _power(view) in _ON
+
+
+def state_of(vm: Json, view: Json | None) -> InstanceState:
+    """Without an instance `view` it is taken to run, since a guess must cost no job."""
+    provisioning = _provisioning(vm)
+    if provisioning == "deleting":
+        return InstanceState.TERMINATING
+    # A new VM passes through Stopped. Failed is of its last operation, such as a change of tags.
+    if provisioning == "creating" or view is None or is_on(view):
+        return InstanceState.RUNNING
+    off = _power(view) in ("stopping", "stopped", "deallocating", "deallocated")
+    return InstanceState.STOPPED if off or has_failed(vm) else InstanceState.RUNNING
+
+
+def failure_of(vm: Json, view: Json | None) -> DriverError | None:
+    for status in part(view, "statuses") or ():
+        if (code := status.get("code", "")).lower().startswith(_FAILED):
+            cause = code[len(_FAILED) + 1 :] or "Failed"
+            return error_of(f"VM {vm['name']} failed", cause, status.get("message", ""))
+    return None
+
+
+def _provisioning(vm: Json) -> str:
+    return str(part(vm, "properties", "provisioningState")).lower()
+
+
+def _power(view: Json | None) -> str | None:
+    codes = (status.get("code", "").lower() for status in part(view, "statuses") or ())
+    return next((code.split("/")[1] for code in codes if code.startswith("powerstate/")), None)

@@ -1,0 +1,290 @@
+"""Launches, errors and leftovers, through Microsoft's SDK."""
+
+import dataclasses
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from drivers.azure import blueprints, failures
+from drivers.contract import (
+    CLUSTER_TAG,
+    POOL_TAG,
+    BadConfiguration,
+    InstanceState,
+    NoCapacity,
+    QuotaExceeded,
+    RetryLater,
+)
+from tests.support.azure_arm import DISKS, NICS, OVER_QUOTA, VMS, Refused, id_of
+from tests.support.azure_cloud import HANG_UP, driver_of, launch_of
+
+THROTTLED = "The server rejected the request because too many requests have been received."
+RANDOM = "0123456789abcde"
+
+
+def refusing(method, kind, *refusal):
+    def intercept(call):
+        if call.is_a(method, kind):
+            raise Refused(*refusal)
+
+    return intercept
+
+
+def states(driver):
+    return [instance.state for instance in driver.instances()]
+
+
+def leave(azure, kind, name, age=3600, tags=(), top=(), **properties):
+    """As Arvados leaves them: an interface with its time in a tag, and a disk with no tags."""
+    made = f"{datetime.now(UTC) - timedelta(seconds=age):%Y-%m-%dT%H:%M:%S}.123456789Z"
+    if kind == DISKS:
+        properties = {"timeCreated": made, "diskState": "Unattached", **properties}
+    tags = {**({"created-at": made} if kind == NICS else {}), **dict(tags)}
+    azure.add(id_of(kind, name), {"tags": tags, **dict(top)}, **properties)
+
+
+def test_a_vm_has_the_script_tags_and_disk_and_takes_its_parts_with_it(azure):
+    driver = driver_of(azure, tags={"grant": "r01"}, ssh_user="batch", zones="2")
+    (instance,) = driver.launch(launch_of(driver, disk=100 * 2**30))
+    vm, nic = azure.all(VMS)[instance.id], azure.all(NICS)[f"{instance.id}-nic"]
+    address = nic["properties"]["ipConfigurations"][0]["properties"]["privateIPAddress"]
+    assert (instance.endpoint.host, instance.endpoint.port) == (address, azure.ssh_port)
+    assert azure.custom_data[instance.id] == b"#!/bin/sh\ntrue\n"
+    assert (vm["tags"]["grant"], nic["tags"][CLUSTER_TAG], vm["zones"]) == ("r01", "lab", ["2"])
+    assert vm["properties"]["osProfile"]["adminUsername"] == "batch"
+    assert vm["properties"]["storageProfile"]["osDisk"]["diskSizeGB"] == 30 + 105
+    assert "priority" not in vm["properties"]
+
+    azure.prompt = False
+    driver.terminate([instance.id])
+    assert states(driver) == [InstanceState.TERMINATING]
+    azure.settle()
+    assert azure.names() == set()
+
+
+def test_the_largest_disk_on_offer_is_accepted(azure):
+    driver = driver_of(azure)
+    launch = launch_of(driver)
+    assert driver.launch(dataclasses.replace(launch, disk=launch.offer.max_disk))
+
+
+def test_spot_is_deleted_on_eviction_and_has_no_highest_price(azure):
+    driver = driver_of(azure, spot_price=0.02)
+    launch = launch_of(driver, spot=True)
+    (instance,) = driver.launch(launch)
+    asked = azure.all(VMS)[instance.id]["properties"]
+    assert (asked["priority"], asked["evictionPolicy"]) == ("Spot", "Delete")
+    assert (asked["billingProfile"], launch.offer.price) == ({"maxPrice": -1}, 0.02)
+    assert launch.offer.boot.notice_command and not launch_of(driver).offer.boot.notice_command
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusal", "expected"),
+    [
+        (VMS, (409, "SkuNotAvailable"), NoCapacity),
+        (VMS, (409, "ZonalAllocationFailed"), NoCapacity),
+        (NICS, (400, "SubnetIsFull"), NoCapacity),
+        (VMS, (409, "OperationNotAllowed", OVER_QUOTA), QuotaExceeded),
+        (VMS, (409, "OperationNotAllowed", "The disk size exceeds the limit."), BadConfiguration),
+        (VMS, (403, "AuthorizationFailed"), BadConfiguration),
+        (VMS, (401, "InvalidAuthenticationToken"), BadConfiguration),
+        (VMS, (409, "MissingSubscriptionRegistration"), BadConfiguration),
+        (VMS, (429, "OperationNotAllowed", "The quota of requests is exceeded."), RetryLater),
+        (VMS, (409, "OperationNotAllowed", THROTTLED), RetryLater),
+        (NICS, (409, "AnotherOperationInProgress"), RetryLater),
+        (VMS, (500, "InternalServerError"), RetryLater),
+    ],
+)
+def test_a_refusal_is_sorted_by_its_scope_and_not_retried(azure, kind, refusal, expected):
+    driver = driver_of(azure)
+    azure.intercept = refusing("PUT", kind, *refusal)
+    with pytest.raises(expected, match=refusal[1]):
+        driver.launch(launch_of(driver, count=3))
+    assert len(azure.made("PUT", kind)) == 1
+    assert expected is RetryLater or azure.names() == set()
+
+
+@pytest.mark.parametrize("reply", [HANG_UP, (502, "<h1>Bad Gateway</h1>"), (200, "<h1>Proxy</h1>")])
+def test_no_answer_is_never_taken_for_an_empty_list(azure, reply):
+    azure.intercept = lambda call: reply
+    with pytest.raises(RetryLater):
+        driver_of(azure).instances()
+    assert len(azure.calls) == 1
+
+
+def test_a_batch_that_meets_the_quota_returns_what_it_made(azure):
+    driver, azure.most_vms = driver_of(azure, dangling_after=0), 3
+    launch = launch_of(driver, count=30)
+    made = {instance.id for instance in driver.launch(launch)}
+    assert made == azure.all(VMS).keys() and len(made) == 3
+    assert len(azure.made("PUT", VMS)) < 15
+
+    azure.most_vms = 1000
+    assert {instance.id for instance in driver.launch(launch)} == made
+    azure.reserved.clear()
+    assert {instance.id for instance in driver.instances()} == made
+    assert azure.all(NICS).keys() == {f"{name}-nic" for name in made}
+
+
+@pytest.mark.parametrize(("kind", "nth"), [(NICS, 1), (VMS, 1), (VMS, 2)])
+def test_a_launch_whose_reply_is_lost_is_repeated_without_a_second_vm(azure, kind, nth):
+    driver = driver_of(azure)
+    launch = launch_of(driver, count=2)
+    azure.loses_reply = lambda call: call.is_a("PUT", kind) and len(azure.made("PUT", kind)) == nth
+    with pytest.raises(RetryLater):
+        driver.launch(launch)
+    made = {instance.id for instance in driver_of(azure).launch(launch)}
+    assert made == azure.all(VMS).keys()
+    assert len(made) == len(azure.made("PUT", VMS)) == len(azure.all(NICS))
+
+
+def test_a_repeat_is_not_called_a_refusal_though_the_list_lags(azure, monkeypatch):
+    driver = driver_of(azure)
+    launch = launch_of(driver)
+    (first,) = driver.launch(launch)
+    monkeypatch.setattr(blueprints, "_key_of_nobody", lambda: "ssh-rsa after-a-restart")
+    azure.intercept = lambda call: call.path.endswith(VMS) and (200, {"value": []})
+    assert [instance.id for instance in driver.launch(launch)] == [first.id]
+
+
+def test_a_repeat_that_finds_vms_never_says_that_nothing_was_launched(azure):
+    driver = driver_of(azure)
+    launch = launch_of(driver)
+    driver.launch(launch)
+    azure.intercept = refusing("GET", NICS, 403, "AuthorizationFailed")
+    with pytest.raises(RetryLater):
+        driver.launch(launch)
+
+
+def test_a_late_allocation_failure_stops_the_vm_and_refuses_that_offer_once(azure):
+    driver = driver_of(azure, spot_price=0.02, zones=["1", "2"])
+    azure.sold_out = {"Standard_D2s_v5"}
+    (failed,) = driver.launch(launch_of(driver))
+    assert states(driver) == [InstanceState.STOPPED]
+    assert "sufficient capacity" in driver.console(failed.id)
+
+    azure.sold_out = set()
+    assert driver.launch(launch_of(driver, "spot", spot=True))
+    assert driver.launch(launch_of(driver, "elsewhere", zone="2"))
+    with pytest.raises(NoCapacity, match="AllocationFailed"):
+        driver.launch(launch_of(driver, "two"))
+    assert states(driver).count(InstanceState.STOPPED) == 1
+    assert driver.launch(launch_of(driver, "three"))
+
+    driver.terminate([failed.id])
+    azure.settle()
+    assert not [name for name in azure.names() if name.startswith(failed.id)]
+
+
+def test_an_old_allocation_failure_refuses_nothing(azure, monkeypatch):
+    monkeypatch.setattr(failures, "FRESH_FOR", 0)
+    driver, azure.sold_out = driver_of(azure), {"Standard_D2s_v5"}
+    driver.launch(launch_of(driver))
+    assert states(driver) == [InstanceState.STOPPED]
+    assert driver.launch(launch_of(driver, "two"))
+
+
+def test_only_a_vm_that_is_known_to_be_off_is_stopped(azure):
+    driver, azure.prompt = driver_of(azure), False
+    (instance,) = driver.launch(launch_of(driver))
+    for provisioning, power, expected in [
+        ("Creating", "stopped", "running"),
+        ("Succeeded", "stopped", "stopped"),
+        ("Succeeded", "deallocated", "stopped"),
+        ("Succeeded", None, "running"),
+        ("Failed", "running", "running"),
+        ("Failed", "deallocated", "stopped"),
+    ]:
+        azure.set_state(instance.id, provisioning, power)
+        assert states(driver) == [expected], (provisioning, power)
+
+
+def test_a_listing_does_without_the_subscriptions_power_states(azure):
+    def within_the_group(call):
+        if "resourceGroups" not in call.path:
+            raise Refused(403, "AuthorizationFailed")
+
+    driver, azure.intercept = driver_of(azure), within_the_group
+    failed, _ = driver.launch(launch_of(driver, count=2))
+    azure.set_state(failed.id, "Failed", None, "AllocationFailed")
+    assert sorted(states(driver)) == ["running", "stopped"]
+    findings = driver.preflight(driver.types)
+    assert [finding.subject for finding in findings if not finding.ok] == ["power states"]
+
+
+def test_one_vm_that_cannot_be_deleted_does_not_spare_the_others(azure):
+    driver = driver_of(azure)
+    locked, *others = (instance.id for instance in driver.launch(launch_of(driver, count=3)))
+    azure.intercept = refusing("DELETE", f"{VMS}/{locked}", 409, "ScopeLocked")
+    with pytest.raises(BadConfiguration, match=f"{locked}: ScopeLocked"):
+        driver.terminate([locked, *others])
+    assert [instance.id for instance in driver.instances()] == [locked]
+
+
+def test_instances_are_known_by_another_programs_marks(azure):
+    native = driver_of(azure)
+    native.launch(launch_of(native))
+    shared = driver_of(azure, marks={"InstanceSetID": "set"}, name_prefix="compute-set-")
+    launch = dataclasses.replace(launch_of(shared), tags={"instancesetid": "set"})
+    (instance,) = shared.launch(launch)
+    assert [each.id for each in shared.instances()] == [instance.id]
+    assert instance.id.startswith("compute-set-") and len(instance.id) == len("compute-set-") + 15
+
+
+def test_the_sweep_takes_only_what_is_ours_loose_and_old(azure):
+    driver = driver_of(azure, name_prefix="compute-set-", dangling_after="10m")
+    (instance,) = driver.launch(launch_of(driver))
+    leave(azure, NICS, f"{instance.id}-nic")  # Its VM has yet to take it.
+    leave(azure, NICS, f"compute-set-{'1' * 15}-nic", age=500)
+    leave(azure, DISKS, f"compute-set-{'1' * 15}-os", age=500)
+    leave(azure, NICS, f"compute-set-{'2' * 15}-nic", virtualMachine={"id": "/elsewhere"})
+    leave(azure, DISKS, f"compute-set-{'2' * 15}-os", top={"managedBy": "/elsewhere"})
+    leave(azure, DISKS, f"compute-set-{'3' * 15}-os", diskState="ActiveSAS")
+    leave(azure, NICS, f"compute-set-{'4' * 15}-nic", tags={CLUSTER_TAG: "other"})
+    leave(azure, NICS, f"compute-set-{'5' * 15}-nic", tags={"created-at": "yesterday"})
+    leave(azure, NICS, f"compute-set-two-{RANDOM}-nic")
+    leave(azure, DISKS, f"compute-set-{RANDOM}-data")
+    leave(azure, DISKS, "compute-set-database-os")
+    spared = azure.names()
+    leave(azure, NICS, f"compute-set-{RANDOM}-nic")
+    leave(azure, DISKS, f"compute-set-{RANDOM}-os")
+    leave(azure, NICS, f"old-prefix-{RANDOM}-nic", tags={CLUSTER_TAG: "lab", POOL_TAG: "p"})
+
+    driver.instances()
+    assert azure.names() == spared
+    assert len([call for call in azure.calls if call.method == "DELETE"]) == 3
+
+
+def test_an_interface_that_azure_holds_for_a_refused_vm_is_swept_later(azure):
+    driver, azure.most_vms = driver_of(azure, dangling_after=0), 0
+    with pytest.raises(QuotaExceeded):
+        driver.launch(launch_of(driver))
+    azure.intercept = refusing("GET", DISKS, 403, "AuthorizationFailed")
+    assert driver.instances() == [] and len(azure.all(NICS)) == 1
+    azure.reserved.clear()
+    assert driver.instances() == [] and azure.names() == set()
+
+
+def test_resources_are_the_clusters_vms_and_loose_parts_of_any_pool_and_age(azure):
+    stranger = driver_of(azure, cluster="Lab")
+    stranger.launch(launch_of(stranger))
+    theirs = azure.names()
+    sibling, driver = driver_of(azure, pool="q"), driver_of(azure)
+    (instance,) = sibling.launch(launch_of(sibling))
+    del azure.all(VMS)[instance.id]["properties"]["storageProfile"]["osDisk"]["deleteOption"]
+
+    for expected in [("instance", instance.id), ("disk", f"{instance.id}-os")]:
+        (found,) = driver.resources()
+        assert (found.kind, found.id) == expected
+        driver.remove(found)
+    assert driver.resources() == [] and azure.names() == theirs
+
+
+def test_vms_are_found_though_disks_cannot_be_listed(azure):
+    driver = driver_of(azure)
+    driver.launch(launch_of(driver))
+    azure.intercept = refusing("GET", DISKS, 403, "AuthorizationFailed")
+    vm, unlisted = driver.resources()
+    assert vm.kind == "instance"
+    with pytest.raises(BadConfiguration, match="AuthorizationFailed"):
+        driver.remove(unlisted)

@@ -1,0 +1,110 @@
+"""Images of each kind, and the offers made of them."""
+
+import pytest
+
+from drivers.contract import BadConfiguration, InstanceType
+from tests.support.azure_arm import COMPUTE, VMS, id_of, urn_path
+from tests.support.azure_cloud import driver_of, launch_of
+
+DEFINITION = id_of(f"{COMPUTE}/galleries", "shelf/images/worker", "images")
+
+
+@pytest.fixture
+def gallery(azure):
+    features = [{"name": "SecurityType", "value": "TrustedLaunch"}]
+    azure.add(DEFINITION, architecture="x64", features=features)
+    for version, region, excluded, state in [
+        ("1.9.0", "East US 2", False, "Succeeded"),
+        ("1.10.0", "East US 2", False, "Succeeded"),
+        ("2.0.0", "East US 2", True, "Succeeded"),
+        ("3.0.0", "West US", False, "Succeeded"),
+        ("4.0.0", "East US 2", False, "Creating"),
+    ]:
+        azure.add(
+            f"{DEFINITION}/versions/{version}",
+            {"location": "westus"},
+            provisioningState=state,
+            publishingProfile={"targetRegions": [{"name": region}], "excludeFromLatest": excluded},
+            storageProfile={"osDiskImage": {"sizeInGB": 50}},
+        )
+
+
+def launched(azure, **options):
+    driver = driver_of(azure, **options)
+    (instance,) = driver.launch(launch_of(driver, disk=2**30))
+    vm = azure.all(VMS)[instance.id]
+    return vm, vm["properties"]["storageProfile"]
+
+
+def test_a_managed_image_is_found_by_name_in_its_own_group(azure):
+    id = id_of(f"{COMPUTE}/images", "big", "images")
+    azure.add(id, storageProfile={"osDisk": {"diskSizeGB": 200}})
+    _, storage = launched(azure, image="big", image_resource_group="images")
+    assert (storage["imageReference"], storage["osDisk"]["diskSizeGB"]) == ({"id": id}, 202)
+
+
+@pytest.mark.parametrize(
+    ("options", "version"),
+    [
+        ({"gallery": "shelf", "image_resource_group": "images"}, "1.10.0"),
+        ({"gallery": "shelf", "image_resource_group": "images", "gallery_version": "2.0.0"}, "2.0.0"),
+        ({"image": DEFINITION}, "1.10.0"),
+        ({"image": f"{DEFINITION}/versions/1.9.0"}, "1.9.0"),
+    ],
+)
+def test_a_gallery_image_is_pinned_to_a_usable_version(azure, gallery, options, version):
+    vm, storage = launched(azure, **options)
+    assert storage["imageReference"] == {"id": f"{DEFINITION}/versions/{version}"}
+    assert storage["osDisk"]["diskSizeGB"] == 52
+    assert vm["properties"]["securityProfile"] == {"securityType": "TrustedLaunch"}
+
+
+def test_a_marketplace_image_is_pinned_and_bought_with_its_plan(azure):
+    plan = {"publisher": "acme", "name": "gpu", "product": "linux"}
+    for version in ("24.04.9", "24.04.10"):
+        disk = {"operatingSystem": "Linux", "sizeInGb": 40}
+        azure.add(urn_path(f"acme:linux:gpu:{version}"), plan=plan, osDiskImage=disk)
+    vm, storage = launched(azure, image="acme:linux:gpu:latest")
+    assert (storage["imageReference"]["version"], vm["plan"]) == ("24.04.10", plan)
+    assert storage["osDisk"]["diskSizeGB"] == 42
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"image": None}, "Standard_D2s_v5 has no image; set options.image"),
+        ({"image": "https://blobs.example/old.vhd"}, "is not an image; give the name"),
+        ({"image": "typo"}, "there is no image .*/images/typo"),
+        ({"image": "acme:linux:none:latest"}, "there is no image acme:linux:none:latest"),
+        ({"image": f"{DEFINITION}/versions/3.0.0"}, "no version 3.0.0 in eastus2; replicate"),
+        ({"image": DEFINITION, "arch": "arm64"}, "is for amd64, and Standard_D2s_v5 is arm64"),
+        ({"location": "West US"}, "image worker is in eastus2; copy it to westus"),
+    ],
+)
+def test_an_image_that_cannot_serve_is_named(azure, gallery, options, message):
+    with pytest.raises(BadConfiguration, match=message):
+        launch_of(driver_of(azure, **options))
+
+
+def test_a_catalogs_types_share_quotas_by_family_and_misfits_are_left_out(azure, gallery):
+    def listed(name, **more):
+        return InstanceType(name=f"Standard_{name}", cpus=2, memory=2**33, price=1, **more)
+
+    offers = driver_of(azure, image=DEFINITION).offers(
+        [
+            listed("E8-4ds_v5"),
+            listed("E16ds_v5", spot_price=0.1),
+            listed("NC24ads_A100_v4", spot_price=0.2),
+            listed("D2ps_v5", arch="arm64"),
+        ]
+    )
+    groups = [offer.quota_group for offer in offers]
+    assert groups == ["eds_v5", "eds_v5", "spot", "ncads_a100_v4", "spot"]
+    assert len([call for call in azure.calls if call.path == DEFINITION]) == 1
+
+
+def test_a_preflight_changes_nothing_and_names_a_missing_subnet(azure):
+    driver = driver_of(azure, subnet="typo")
+    (finding,) = (each for each in driver.preflight(driver.types) if not each.ok)
+    assert finding.subject == "subnet" and "lab/typo" in finding.message
+    assert {call.method for call in azure.calls} == {"GET"}
