@@ -65,7 +65,11 @@ class Blueprint:
         if offer.spot:
             # At -1 it is evicted only for capacity, and never costs more than on demand.
             billing = {"maxPrice": -1}
-            properties |= {"priority": "Spot", "evictionPolicy": "Delete", "billingProfile": billing}
+            properties |= {
+                "priority": "Spot",
+                "evictionPolicy": "Delete",
+                "billingProfile": billing,
+            }
         if self._fixed["trusted_launch"]:
             properties["securityProfile"] = {"securityType": "TrustedLaunch"}
         optional = {"zones": offer.zone and [offer.zone], "plan": self._fixed["plan"]}

@@ -9,7 +9,11 @@ import requests
 from azure.core import exceptions
 from azure.core.pipeline import policies
 from azure.core.pipeline.transport import RequestsTransport
-from azure.identity import ClientSecretCredential, ManagedIdentityCredential
+from azure.identity import (
+    ClientSecretCredential,
+    CredentialUnavailableError,
+    ManagedIdentityCredential,
+)
 from azure.mgmt.compute import ComputeManagementClient
 from azure.mgmt.core.policies import ARMChallengeAuthenticationPolicy
 from azure.mgmt.network import NetworkManagementClient
@@ -77,8 +81,10 @@ def translating(subject: str) -> Iterator[None]:
         yield
     except exceptions.HttpResponseError as error:
         raise _refusal(subject, error) from error
-    except exceptions.AzureError as error:
+    except (exceptions.AzureError, requests.RequestException) as error:
         raise RetryLater(f"{subject}: {str(error)[:500]}") from error
+    except json.JSONDecodeError as error:
+        raise RetryLater(f"{subject}: the reply is not JSON") from error
 
 
 def _refusal(subject: str, error: Any) -> DriverError:
@@ -102,7 +108,7 @@ def _detail(error: Any) -> dict[str, Any]:
 def _sign_in_failure(error: Any) -> DriverError:
     """The SDK has one error for a wrong secret and for a sign-in service that is out of reach."""
     text, status = f"signing in to Azure: {str(error)[:500]}", error.status_code or 0
-    if type(error).__name__ == "CredentialUnavailableError":
+    if isinstance(error, CredentialUnavailableError):
         return BadConfiguration(
             f"{text}; give the daemon's host a managed identity, "
             "or set options.tenant, client_id and client_secret_file"

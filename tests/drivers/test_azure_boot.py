@@ -16,7 +16,9 @@ class ScheduledEvents(BaseHTTPRequestHandler):
         asked = self.path == "/metadata/scheduledevents?api-version=2020-07-01"
         self.send_response(200 if asked and self.headers["Metadata"] == "true" else 400)
         self.end_headers()
-        self.wfile.write(json.dumps({"DocumentIncarnation": 1, "Events": self.server.events}).encode())
+        self.wfile.write(
+            json.dumps({"DocumentIncarnation": 1, "Events": self.server.events}).encode()
+        )
 
     def log_message(self, *_):
         pass

@@ -47,7 +47,10 @@ def test_a_managed_image_is_found_by_name_in_its_own_group(azure):
     ("options", "version"),
     [
         ({"gallery": "shelf", "image_resource_group": "images"}, "1.10.0"),
-        ({"gallery": "shelf", "image_resource_group": "images", "gallery_version": "2.0.0"}, "2.0.0"),
+        (
+            {"gallery": "shelf", "image_resource_group": "images", "gallery_version": "2.0.0"},
+            "2.0.0",
+        ),
         ({"image": DEFINITION}, "1.10.0"),
         ({"image": f"{DEFINITION}/versions/1.9.0"}, "1.9.0"),
     ],

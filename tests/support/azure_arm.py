@@ -75,7 +75,9 @@ class Arm:
         """Network interfaces that are held for a VM that was refused."""
         self._addresses = (f"127.11.{n // 250}.{n % 250 + 4}" for n in itertools.count())
         self.add(id_of(f"{NETWORK}/virtualNetworks", "lab/subnets/batch"))
-        self.add(id_of(f"{COMPUTE}/images", "worker"), storageProfile={"osDisk": {"diskSizeGB": 30}})
+        self.add(
+            id_of(f"{COMPUTE}/images", "worker"), storageProfile={"osDisk": {"diskSizeGB": 30}}
+        )
 
     def add(self, id, top=(), **properties):
         made = {"id": id, "name": id.rpartition("/")[2], "location": LOCATION, **dict(top)}
@@ -108,7 +110,9 @@ class Arm:
     def answer(self, call, url):
         _require("api-version" in call.query, "", "MissingApiVersionParameter")
         path = call.path.lower()
-        _require(path.startswith(f"/subscriptions/{SUBSCRIPTION}/"), "", "SubscriptionNotFound", 404)
+        _require(
+            path.startswith(f"/subscriptions/{SUBSCRIPTION}/"), "", "SubscriptionNotFound", 404
+        )
         if group := re.search("/resourcegroups/([^/]+)/", path):
             known = any(group[0] in id for id in self.resources)
             _require(known, f"'{group[1]}' could not be found.", "ResourceGroupNotFound", 404)

@@ -118,7 +118,9 @@ class Azure(Arm):
             return self._sign_in(url.path, dict(parse_qsl(sent)))
         if headers["Authorization"] != f"Bearer {_TOKEN}":
             raise Refused(401, "InvalidAuthenticationToken")
-        call = Call(method, unquote(url.path), dict(parse_qsl(url.query)), json.loads(sent or "null"))
+        call = Call(
+            method, unquote(url.path), dict(parse_qsl(url.query)), json.loads(sent or "null")
+        )
         with self.lock:
             self.calls.append(call)
             if self.prompt:
@@ -154,9 +156,13 @@ class _KnowingItsTypes(AzureDriver):
         self.types, self.marks = context.instance_types, context.marks
 
 
-def driver_of(azure, *, cluster="lab", pool="p", marks=None, spot_price=None, arch="amd64", **options):
+def driver_of(
+    azure, *, cluster="lab", pool="p", marks=None, spot_price=None, arch="amd64", **options
+):
     (name,) = SMALL
-    listed = InstanceType(name=name, cpus=2, memory=2**33, price=1, spot_price=spot_price, arch=arch)
+    listed = InstanceType(
+        name=name, cpus=2, memory=2**33, price=1, spot_price=spot_price, arch=arch
+    )
     context = PoolContext(
         cluster=cluster,
         pool=pool,
@@ -168,7 +174,9 @@ def driver_of(azure, *, cluster="lab", pool="p", marks=None, spot_price=None, ar
 
 
 def launch_of(driver, token="one", *, count=1, disk=0, spot=False, zone=None):
-    offer = next(o for o in driver.offers(driver.types) if o.spot == spot and zone in (None, o.zone))
+    offer = next(
+        o for o in driver.offers(driver.types) if o.spot == spot and zone in (None, o.zone)
+    )
     script = "#!/bin/sh\ntrue\n"
     return Launch(
         token=token, offer=offer, count=count, tags=driver.marks, disk=disk, boot_script=script

@@ -24,7 +24,9 @@ def test_a_job_outlasts_a_failed_allocation_and_nothing_is_left(azure, serve, tm
         with azure.lock:
             azure.settle()
             vms = azure.all(VMS).items()
-            return [name for name, vm in vms if vm["properties"]["provisioningState"] == "Succeeded"]
+            return [
+                name for name, vm in vms if vm["properties"]["provisioningState"] == "Succeeded"
+            ]
 
     (name,) = until(allocated)
     with azure.lock:
@@ -51,5 +53,8 @@ def test_a_teardown_leaves_nothing(azure, tmp_path):
         json.dumps({"cluster": "lab", "pools": {"renamed": azure.pool()}})
     )
     config = load_config(path)
-    assert [each.resource.kind for each in teardown.find(config)] == ["instance", "network interface"]
+    assert [each.resource.kind for each in teardown.find(config)] == [
+        "instance",
+        "network interface",
+    ]
     assert teardown.remove(config, print) == [] and azure.names() == set()
