@@ -1,6 +1,5 @@
 """The daemon as a process, with Microsoft's SDK on the stand-in, and a VM that really boots."""
 
-import contextlib
 import json
 
 from dispatcher.config import load_config
@@ -33,11 +32,14 @@ def test_a_job_outlasts_a_failed_allocation_and_nothing_is_left(azure, serve, tm
         (own,) = azure.all(NICS)[f"{name}-nic"]["properties"]["ipConfigurations"]
     address = own["properties"]["privateIPAddress"], azure.ssh_port
     (home := tmp_path / name).mkdir()
-    with contextlib.ExitStack() as stack:
-        stack.callback(Machine(home, address, azure.custom_data[name], 16000, None).power_off)
+    no_engine = "rm -f /usr/bin/docker /usr/local/bin/docker"
+    machine = Machine(home, address, azure.custom_data[name], 16000, None, before_boot=no_engine)
+    try:
         job = daemon.ended(id)
         assert (job["state"], daemon.client.logs(id)) == ("succeeded", b"azureuser\n")
         until(lambda: len(azure.made("DELETE", VMS)) >= 2 and not allocated())
+    finally:
+        machine.power_off()
 
     assert job["attempts"][0]["instance_type"] == "Standard_D4s_v5"
     assert len(azure.made("PUT", VMS)) == 2 and azure.names() == set()
