@@ -31,7 +31,8 @@ def driver_for(cluster: Cluster) -> Driver:
         foreign_marks=marks_of(cluster),
     )
     kind: type[Driver] = entry_points(group="dispatcher.drivers")[vms.Driver].load()
-    given = {key: value for key, value in _ec2(vms).items() if value}
+    options = _ec2(vms) if vms.Driver == "ec2" else _azure(cluster)
+    given = {key: value for key, value in options.items() if value}
     try:
         return kind(validate(kind.Options, given), context)
     except (Invalid, BadConfiguration) as error:
@@ -54,4 +55,30 @@ def _ec2(vms: Vms) -> dict[str, Any]:
         "address": "private",
         "instance_profile": given.IAMInstanceProfile,
         "blank_volume_type": given.EBSVolumeType,
+    }
+
+
+def _azure(cluster: Cluster) -> dict[str, Any]:
+    vms, given = cluster.vms, cluster.vms.DriverParameters
+    if added := [name for name, listed in cluster.types.items() if listed.AddedScratch]:
+        raise Invalid(f"InstanceTypes.{added[0]}.AddedScratch: is not for Azure; remove it")
+    return {
+        "subscription": given.SubscriptionID,
+        "tenant": given.TenantID,
+        "client_id": given.ClientID,
+        "client_secret": given.ClientSecret,
+        "cloud": given.CloudEnvironment,
+        "location": given.Location,
+        "resource_group": given.ResourceGroup,
+        "network_resource_group": given.NetworkResourceGroup,
+        "network": given.Network,
+        "subnet": given.Subnet,
+        "image": vms.ImageID,
+        "image_resource_group": given.ImageResourceGroup,
+        "gallery": given.SharedImageGalleryName,
+        "gallery_version": given.SharedImageGalleryImageVersion,
+        "ssh_user": given.AdminUsername,
+        "ssh_port": vms.SSHPort,
+        "name_prefix": f"compute-{cluster.instance_set}-",
+        "dangling_after": given.DeleteDanglingResourcesAfter,
     }
