@@ -21,7 +21,15 @@ from .data.volumes import VolumeGone
 from .engine import remains, runners
 from .engine.apptainer import Apptainer
 from .engine.apptainer_runner import ApptainerRunner
-from .engine.engines import NO_SPACE, Engine, EngineError, OciEngine, SetupFailed, last_words
+from .engine.engines import (
+    Engine,
+    EngineError,
+    NoRoom,
+    OciEngine,
+    SetupFailed,
+    last_words,
+    setup_failure,
+)
 from .engine.runners import Runner
 from .errand import Errand
 from .folder import Folder
@@ -189,15 +197,13 @@ class Supervisor:
         return ending("succeeded", exit_code=0)
 
     def _run_making_room(self, index: int, step: Step) -> Result:
-        """A container that finds the disk full has not run, so it is safe to try it again."""
-        tries, image = 0, step["image"]
+        tries, image = 0, step["image"] or ""
         while True:
             runner = self._runner(index, step)
             try:
                 return self._run_step(runner)
-            except SetupFailed as failure:
-                tries += 1
-                if not image or tries == _TRIES_FOR_ROOM or not NO_SPACE.search(str(failure)):
+            except NoRoom:
+                if (tries := tries + 1) == _TRIES_FOR_ROOM:
                     raise
             finally:
                 runner.clean_up()
@@ -271,7 +277,7 @@ class Supervisor:
         if child.returncode and not self._stopping.reason:
             late = time.monotonic() > give_up
             why = f"it took over {_CREATE_LIMIT:g} s" if late else last_words(said["stderr"])
-            raise SetupFailed(f"{self._order['engine']} could not create the container: {why}")
+            raise setup_failure(f"{self._order['engine']} could not create the container: {why}")
         found = re.search(rb"\b[0-9a-f]{64}\b", said["stdout"])
         return found[0].decode() if found else None
 

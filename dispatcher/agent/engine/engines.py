@@ -20,7 +20,7 @@ from ..gpu.grants import Grant
 from ..protocol import Order, Step
 
 COMMAND_LIMIT = 120.0
-NO_SPACE = re.compile(r"no space left on device|disk quota exceeded|disk is full", re.IGNORECASE)
+NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
 _SMALLEST_MEMORY_LIMIT = 16 * 2**20
 _SMALLEST_CPU_LIMIT = 0.01
 _LONGEST_ENV_LINE = 2**16 - 2
@@ -32,6 +32,16 @@ class EngineError(Exception):
 
 class SetupFailed(Exception):
     """The step's program never ran."""
+
+
+class NoRoom(SetupFailed):
+    """For want of disk, and so surely before the program that it is safe to try again."""
+
+
+def setup_failure(message: str) -> SetupFailed:
+    """Podman saves a container's state after it has started it, too."""
+    no_room = NO_SPACE.search(message) and "saving container" not in message
+    return (NoRoom if no_room else SetupFailed)(message)
 
 
 class Mount(NamedTuple):

@@ -13,7 +13,7 @@ from .. import processes
 from ..data.layout import Setting
 from ..folder import Folder
 from ..protocol import Order, Step
-from .engines import EngineError, OciEngine, SetupFailed, last_words
+from .engines import EngineError, OciEngine, SetupFailed, last_words, setup_failure
 from .remains import remove_container
 
 PLAIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -154,7 +154,7 @@ class ContainerRunner:
         state = details["State"]
         if state["StartedAt"].startswith("0001"):
             reason = state["Error"] or last_words(complaint)
-            raise SetupFailed(f"{self._engine.name} could not start the container: {reason}")
+            raise setup_failure(f"{self._engine.name} could not start the container: {reason}")
         if state["Running"]:
             raise EngineError("it let go of the container's output while that still ran")
         program, said = details["Path"], complaint.decode(errors="replace")
