@@ -199,7 +199,9 @@ class Placing:
             return False
         learned = self._shape.app in self._situation.forecast.speeds
         needless = room.hardware.gpus and not shape.gpu
-        return bool(self._shape.variants or learned or needless) and not self._launch
+        if not (self._shape.variants or learned or needless) or self._launch:
+            return False
+        return not self._draft.precedence.is_wanted_before(self._group, room)
 
     def _better_than(self, shape: Shape, room: Room) -> Option | None:
         """Other hardware that is worth this worker's place."""

@@ -192,9 +192,8 @@ class Planner:
                 self._conclude(situation, group)
             if group is taker and (stepped or not rank):
                 taker = None
-        # Steps cannot outlive their draft, so those that are under way begin again.
-        self._active = dict.fromkeys([*(g for g, (_, rank) in begun.items() if rank), *takers])
-        self._active |= self.fleet.take_unbooked()
+        # Steps cannot outlive their draft. Those that are under way begin again, in their turn.
+        self._active = dict.fromkeys(takers) | self.fleet.take_unbooked()
         return budget
 
     def _schedule(self, situation: Situation, group: Group) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from dispatcher.model.records import Attempt, Rank, Worker
 from dispatcher.model.shape import Shape
@@ -58,6 +58,11 @@ class Precedence:
 
     def stuck(self) -> Iterator[Group]:
         return (group for _, group in self._stuck)
+
+    def is_wanted_before(self, group: Group, room: Room) -> bool:
+        """Whether a stuck group of a higher priority could use that worker."""
+        ahead = takewhile(lambda each: each[0][0] < group[0].rank()[0], self._stuck)
+        return any(rival.types & room.bit for _, rival in ahead)
 
     def is_empty(self, room: Room) -> bool:
         worker = room.worker

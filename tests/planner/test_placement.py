@@ -126,6 +126,25 @@ def test_in_a_full_pool_a_cpu_job_leaves_a_dear_gpu_worker_to_go(make_world):
     assert states(world, [on_gpu, on_cpu]) == ["running", "queued"]
 
 
+def test_a_cpu_job_does_not_drain_the_worker_that_higher_priorities_wait_for(make_world):
+    types = {"cpu": {"cpus": 1, "memory": "4GiB", "price": 0.1}}
+    types["gpu"] = {"cpus": 8, "memory": "64GiB", "price": 9, "gpu": {"count": 1}}
+    world = make_world({"p": cloud_pool(types, max_workers=1)})
+    for _ in range(3):
+        world.submit(gpu=1, priority=900)
+    world.submit(cpus=1, priority=1)
+    world.boot()
+    assert [worker.mode for worker in world.state.workers.values()] == ["run"]
+
+
+def test_a_long_plan_ends_though_many_groups_are_under_way_at_once(make_world, monkeypatch):
+    monkeypatch.setattr(plan, "STEPS_AT_ONCE", 5)
+    world = make_world({"p": cloud_pool({"four": {"cpus": 4, "memory": "8GiB", "price": 1}})})
+    sweep = [JobSpec(image="i", resources={"memory": f"{100 + n}MiB"}) for n in range(20)]
+    world.send(events.Submitted("admin", list(map(events.NewJob.of, sweep * 2))))
+    assert len(world.state.workers) == 10
+
+
 def test_a_full_pool_says_so_and_a_job_that_fits_goes_past_one_that_does_not(make_world):
     world = make_world({"p": cloud_pool(MENU, max_workers=1)})
     world.submit(cpus=1)

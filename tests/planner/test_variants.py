@@ -7,13 +7,17 @@ import pytest
 
 from benchmarks import variants as simulated
 from dispatcher.core.submissions import Impossible
+from dispatcher.documents.apps import read_apps
 from dispatcher.model.hardware import Host
+from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
 from dispatcher.planner import trials
 from dispatcher.planner.projections import describe, weigh
 from dispatcher.planner.speeds import Speeds
+from dispatcher.sim.cloud import Settings
+from dispatcher.sim.replay import Replay
 from drivers.contract import NoCapacity, QuotaExceeded
 from tests.support.world import cloud_pool, static_pool
 
@@ -317,6 +321,26 @@ def test_runs_of_jobs_of_like_size_are_not_taken_for_a_difference_in_speed():
         a, b = (speeds.estimate(ON_GPU, host(model, model)) for model in "AB")
         errors.append(abs(a - b))
     assert sum(errors) / len(errors) < 0.2
+
+
+def test_a_jump_in_size_is_not_blamed_on_the_cpu_that_came_with_it():
+    speeds, chance, shape = Speeds(), random.Random(0), Shape(1000, GiB, app="a")
+    for number in range(60):
+        model, size = ("c1", 4) if number < 30 else ("c2", 7)
+        speeds.learn(shape, Host(model, None, model), size + chance.gauss(0, 0.05))
+    assert not speeds.convinced
+
+
+def test_in_a_full_pool_no_cpu_job_rides_along_on_a_trials_dear_worker():
+    rules = Rules({"p": PoolRules("p", instance_types=simulated.TYPES, max_workers=40)})
+    jobs, settings = (
+        simulated.workload(2000, 0, 13, 0.25)[:200],
+        Settings(apps=read_apps(simulated.APPS)),
+    )
+    runs = Replay(jobs, rules, settings).run().runs
+    on_dearest = [run.shape for run in runs if run.machine.offer.instance_type.name == "p5.4xlarge"]
+    assert on_dearest
+    assert all(shape.gpu for shape in on_dearest)
 
 
 def test_in_a_full_pool_workers_make_way_for_better_hardware_and_a_replay_repeats():
