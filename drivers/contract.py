@@ -131,6 +131,8 @@ class Offer:
     price: float
     tenure: Tenure = Tenure.RENTED
     zone: str | None = None
+    subnet: str | None = None
+    """Only for metrics, here and on an instance."""
     spot: bool = False
     quota_group: str | None = None
     """Offers of one group and market share a quota of CPUs."""
@@ -212,6 +214,7 @@ class Instance:
     state: InstanceState
     tags: Mapping[str, str]
     endpoint: Endpoint | None = None
+    subnet: str | None = None
 
 
 class DriverError(Exception):

@@ -66,6 +66,11 @@ class Bridge:
         doubt = self._doubts.get(entry.uuid)
         return entry.busy or bool(doubt and entry.as_of <= doubt.since)
 
+    def is_offered(self, entry: Entry) -> bool:
+        """If the cloud has none of its types for now, it waits, as it would under Arvados."""
+        unknown = self._state.pools[terms.POOL].offers is None
+        return unknown or any(self._state.menu.named(terms.POOL, name) for name in entry.types)
+
     def in_order(self) -> list[Entry]:
         return sorted(
             self.queue.entries.values(),
@@ -120,7 +125,7 @@ class Bridge:
             self._change(entry, queue.reject, "cancelled", entry.problem)
         else:
             self._doubts.pop(entry.uuid, None)
-            return bool(entry.needs)
+            return bool(entry.needs) and self.is_offered(entry)
         return False
 
     def _is_stuck(self, entry: Entry) -> bool:
@@ -133,8 +138,10 @@ class Bridge:
             if container.priority != entry.priority:
                 self._tell(events.Reprioritised(container.lead, entry.priority))
             return
+        assert entry.needs
+        job = events.NewJob(terms.shape_of(entry.needs, entry.types), entry.priority)
         try:
-            submission = self._tell(events.Submitted("arvados", [_job(entry)]))
+            submission = self._tell(events.Submitted("arvados", [job]))
         except Impossible as error:
             entry.problem = str(error)
         else:
@@ -209,7 +216,10 @@ class Bridge:
         if not (entry and wanted):
             return None
         self.withdraw(entry)
-        attempt = self._tell(events.AttemptInherited(worker, _job(entry)))
+        hardware = self._state.workers[worker].hardware
+        whole = Shape(hardware.millicpus, hardware.usable_memory)  # If its size is not known yet.
+        shape = terms.shape_of(entry.needs, entry.types) if entry.needs else whole
+        attempt = self._tell(events.AttemptInherited(worker, events.NewJob(shape, entry.priority)))
         assert isinstance(attempt, Attempt)
         self._bind(entry, self._state.containers[attempt.container].lead)
         return attempt
@@ -220,9 +230,3 @@ class Bridge:
             del self.processes[uuid]
             if uuid in self.queue.entries:
                 self._doubts[uuid] = Doubt(time.monotonic(), exited=True)
-
-
-def _job(entry: Entry) -> events.NewJob:
-    """One that runs already may be of a size that is not known."""
-    shape = terms.shape_of(entry.needs, entry.types) if entry.needs else Shape(0, 1)
-    return events.NewJob(shape, entry.priority)

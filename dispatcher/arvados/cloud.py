@@ -14,9 +14,10 @@ from dispatcher.arvados.drivers import marks_of
 from dispatcher.model.records import PendingLaunch
 from dispatcher.model.states import WorkerMode
 from dispatcher.model.units import GiB
-from drivers.contract import Driver, Instance, InstanceType, Launch, Offer
+from drivers.contract import Driver, Instance, InstanceState, InstanceType, Launch, Offer
 
 SECRET_FILE = "/var/run/arvados-instance-secret"
+_ARCHITECTURES = "amd64", "arm64"
 
 
 class Cloud:
@@ -27,8 +28,9 @@ class Cloud:
         self._seed = secrets.token_bytes(32)
 
     def provider_types(self) -> list[InstanceType]:
-        """To ask the driver about. Several of the cluster's types may be one of the cloud's."""
-        return list({each.name: each for each in map(self._provided, self._cluster.types)}.values())
+        """To ask the driver about. The config does not say which architecture its image has."""
+        provided = {each.name: each for each in map(self._provided, self._cluster.types)}
+        return [replace(each, arch=arch) for each in provided.values() for arch in _ARCHITECTURES]
 
     def _provided(self, name: str) -> InstanceType:
         listed = self._cluster.types[name]
@@ -42,13 +44,18 @@ class Cloud:
         )
 
     def offers(self, provided: Sequence[Offer]) -> list[Offer]:
-        slots = self._vms.MaxRunningContainersPerInstance
+        arch = min((offer.instance_type.arch for offer in provided), default=None)
         return [
-            replace(offer, instance_type=terms.listing(name, listed, slots), price=listed.Price)
+            replace(offer, instance_type=self._listing(name), price=listed.Price)
             for name, listed in self._cluster.types.items()
             for offer in provided
+            if offer.instance_type.arch == arch
             if (offer.instance_type.name, offer.spot) == (listed.ProviderType, listed.Preemptible)
         ]
+
+    def _listing(self, name: str) -> InstanceType:
+        slots = self._vms.MaxRunningContainersPerInstance
+        return terms.listing(name, self._cluster.types[name], slots)
 
     def launch(self, pending: PendingLaunch, store_id: str) -> Launch:
         name = pending.offer.instance_type.name
@@ -93,8 +100,23 @@ class Cloud:
     def tags_for(self, mode: WorkerMode) -> dict[str, str]:
         return {f"{self._vms.TagKeyPrefix}IdleBehavior": mode.value}
 
+    def sparing_held(self, instance: Instance) -> Instance:
+        """One that has stopped would be terminated."""
+        held = instance.state is InstanceState.STOPPED and self.mode_of(instance) is WorkerMode.HOLD
+        return replace(instance, state=InstanceState.RUNNING) if held else instance
+
     def offer_of(self, instance: Instance, offers: Sequence[Offer]) -> Offer:
         """One whose type has left the config is of no known size, and will only drain."""
         name = self.tag(instance, "InstanceType")
-        unknown = Offer(instance_type=InstanceType(name=name, cpus=1, memory=GiB, price=0), price=0)
-        return next((offer for offer in offers if offer.instance_type.name == name), unknown)
+        if offer := next((each for each in offers if each.instance_type.name == name), None):
+            return offer
+        if not (listed := self._cluster.types.get(name)):
+            return Offer(
+                instance_type=InstanceType(name=name, cpus=1, memory=GiB, price=0), price=0
+            )
+        return Offer(
+            instance_type=self._listing(name),
+            image=self._vms.ImageID,
+            price=listed.Price,
+            spot=listed.Preemptible,
+        )

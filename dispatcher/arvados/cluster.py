@@ -53,13 +53,16 @@ class Cluster:
 
 def load_cluster(path: Path) -> Cluster:
     with naming(path):
-        document = read_document(path)
+        document = read_document(path, last_wins=True)
         clusters = document.get("Clusters") if isinstance(document, dict) else None
         if not isinstance(clusters, dict) or len(clusters) != 1:
             raise Invalid("Clusters: must have exactly one cluster, under its id")
         ((id, given),), warnings = clusters.items(), list[str]()
         keys = validate(ClusterKeys, given, root=document, at=["Clusters", id], context=warnings)
-    types = _types(keys)
+    types, given = (
+        _types(keys),
+        {**(given or {}), "AutoReloadConfig": document.get("AutoReloadConfig")},
+    )
     warnings += [
         f"{key} is not honoured: {why}" for key, why in _NOT_HONOURED.items() if _has(given, key)
     ]

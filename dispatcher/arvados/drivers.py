@@ -52,7 +52,7 @@ def _ec2(vms: Vms) -> dict[str, Any]:
         "ssh_port": vms.SSHPort,
         "subnets": given.SubnetID,
         "security_groups": given.SecurityGroupIDs,
-        "address": "private",
+        "address": "private-only",
         "instance_profile": given.IAMInstanceProfile,
         "blank_volume_type": given.EBSVolumeType,
     }

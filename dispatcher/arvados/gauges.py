@@ -15,6 +15,7 @@ from dispatcher.arvados.queue import State
 from dispatcher.arvados.shell import Shell
 from dispatcher.model.records import Worker
 from dispatcher.model.states import WorkerMode
+from drivers.contract import InstanceState
 
 _CATEGORIES = "inuse", "hold", "booting", "unknown", "idle"
 
@@ -81,6 +82,9 @@ class Gauges(Collector):
         yield _gauge("instances_price", "Their price an hour.", "category", dict(price.items()))
         yield _gauge("vcpus_total", "Their CPUs.", "category", dict(cpus.items()))
         yield _gauge("memory_bytes_total", "Their memory.", "category", dict(memory.items()))
+        present = (each for each in shell.instances.values() if each.state is InstanceState.RUNNING)
+        subnets = Counter[tuple[str, ...]]((each.subnet,) for each in present if each.subnet)
+        yield _gauge("ec2_instances", "Instances by subnet.", "subnet_id", subnets)
         ages = [time.time() - link.probed_at for link in shell.links.values()] or [0]
         yield _single("probe_age_seconds_max", "Since processes were listed.", max(ages))
         yield _single("probe_age_seconds_median", "The same.", statistics.median(ages))

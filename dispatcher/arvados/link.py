@@ -28,7 +28,7 @@ from dispatcher.fleet.pacing import Bucket
 from dispatcher.fleet.streams import LinkError
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Worker
-from dispatcher.model.states import Outcome, Reason
+from dispatcher.model.states import Outcome, Reason, WorkerMode
 from drivers.contract import SshEndpoint
 
 log = structlog.get_logger()
@@ -88,7 +88,6 @@ class Link:
 
     async def keep(self, endpoint: SshEndpoint) -> NoReturn:
         login = ssh.Login(endpoint, self._vms.DriverParameters.AdminUsername, self._shared.site.key)
-        await self._shared.bridge.queue.polled.wait()  # Or a process would seem to be nobody's.
         while True:
             await self._shared.probes.take()
             try:
@@ -148,10 +147,16 @@ class Link:
             self._note_the_rest(listed)
 
     async def _hardware(self, connection: _Connection, busy: bool) -> Hardware:
-        listed = self._worker.offer.instance_type
+        worker, listed = self._worker, self._worker.offer.instance_type
         if not self._measures:
             return Hardware.listed(listed)
-        return terms.with_gpus_of(await gpus.measure(connection, busy), listed)
+        try:
+            return terms.with_gpus_of(await gpus.measure(connection, busy), listed)
+        except (LinkError, TimeoutError) as error:
+            if worker.ready_at is None and not worker.adopted:
+                raise
+            self._drain("gpu_fault", str(error) or "its GPUs were not measured in time")
+            return worker.hardware  # What runs there must be seen to its end.
 
     async def _serve(self, connection: _Connection, host: str) -> NoReturn:
         probe_at = time.monotonic() + self._vms.ProbeInterval
@@ -175,7 +180,8 @@ class Link:
             measured = await self._hardware(connection, busy=bool(self.processes))
             self._tell(events.Measured(worker.id, measured))
         entry = bridge.entry_of(order.container)
-        if entry and not {gpu.uuid for gpu in worker.hardware.healthy_gpus} >= set(order.gpus):
+        healthy = {gpu.uuid for gpu in worker.hardware.healthy_gpus}.issuperset(order.gpus)
+        if entry and not (healthy and worker.mode is WorkerMode.RUN):
             bridge.withdraw(entry)
         elif entry and await bridge.claim(entry, worker.id):
             # From here on it may have started, whatever goes wrong.

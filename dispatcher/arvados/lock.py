@@ -24,13 +24,20 @@ class LockLost(Exception):
     pass
 
 
+def _conninfo(cluster: Cluster) -> str:
+    """Go's client passes other keys on as settings of the session. The lock needs none."""
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+    given = cluster.keys.PostgreSQL.Connection.items()
+    options = {
+        k.lower(): text for k, v in given if k.lower() in known if (text := v.get_secret_value())
+    }
+    return psycopg.conninfo.make_conninfo(**{"connect_timeout": "10", **options})
+
+
 @contextlib.asynccontextmanager
 async def holding(cluster: Cluster) -> AsyncIterator[_Connection]:
     """Waits for as long as it takes. The lock lasts as long as the connection."""
-    given = {k: v.get_secret_value() for k, v in cluster.keys.PostgreSQL.Connection.items()}
-    options = {key.lower(): value for key, value in given.items() if value}
-    where = psycopg.conninfo.make_conninfo(**{"connect_timeout": "10", **options})
-    told = None
+    where, told = _conninfo(cluster), None
     while True:
         async with contextlib.AsyncExitStack() as stack:
             try:

@@ -5,7 +5,6 @@ import contextlib
 import hmac
 import math
 import re
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,12 +14,12 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from dispatcher.arvados import views
 from dispatcher.arvados.shell import Shell
+from dispatcher.arvados.terms import POOL
 from dispatcher.core import events
 from dispatcher.core.jobs import Refused
 
 log = structlog.get_logger()
 
-_STUCK_AFTER = 30.0
 _ACTIONS: dict[str, events.WorkerAction] = {
     "hold": "hold",
     "drain": "drain",
@@ -89,8 +88,8 @@ class _Routes:
             raise _Mistake(403, "that is not the cluster's ManagementToken")
 
     async def _ping(self, _: web.Request) -> web.Response:
-        if time.monotonic() > self._shell.ticked_at + _STUCK_AFTER:
-            return web.json_response({"health": "ERROR", "error": "the dispatcher is stuck"})
+        if (closed := self._shell.core.state.closed(POOL)) and closed.code == "pool_error":
+            return web.json_response({"health": "ERROR", "error": closed.message})
         return web.json_response({"health": "OK"})
 
     async def _metrics(self, _: web.Request) -> web.Response:

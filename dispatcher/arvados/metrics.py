@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_client import Metric
@@ -13,6 +13,7 @@ from dispatcher.core.effects import Notice
 from dispatcher.model.records import Worker
 from dispatcher.model.states import WorkerState
 from dispatcher.telemetry import Telemetry
+from drivers.contract import DriverError, Instance, Offer
 
 PREFIX = "arvados_dispatchcloud_"
 _OPERATIONS = {"launch": "Create", "instances": "List", "terminate": "Destroy", "tag": "SetTags"}
@@ -93,6 +94,7 @@ class Metrics:
         self._gone = Tally("instances_disappeared", "Instances that are gone, by their last state.")
         calls = ({"operation": name, "error": e} for name in _OPERATIONS.values() for e in "01")
         self._calls = Tally("driver_operations", "Calls to the cloud.", *calls)
+        self._starts = Tally("ec2_instance_starts_total", "Instances launched, and refusals.")
         for each in vars(self).values():
             if isinstance(each, Summary | Tally):
                 self.registry.register(each)
@@ -102,6 +104,13 @@ class Metrics:
         self._telemetry.count_call(pool, operation, result)
         if operation in _OPERATIONS:
             self._calls.add(operation=_OPERATIONS[operation], error=str(int(result != "ok")))
+
+    def launched(self, offer: Offer, result: Sequence[Instance] | DriverError) -> None:
+        if isinstance(result, DriverError):
+            self._starts.add(subnet_id=offer.subnet or "", success="0")
+        else:
+            for _ in result:
+                self._starts.add(subnet_id=offer.subnet or "", success="1")
 
     def observe(self, notice: Notice) -> None:
         self._telemetry.observe(notice)

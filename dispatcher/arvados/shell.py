@@ -9,7 +9,6 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -51,9 +50,10 @@ class Shell:
             Queue(cluster, api), self.core, Admission(vms), self.tell, tasks.create_task
         )
         self.links: dict[str, Link] = {}
-        self.ticked_at = 0.0
+        self._ticked_at = 0.0
+        self._probe_timeout = vms.TimeoutProbe
         self._keeping: dict[str, asyncio.Task[NoReturn]] = {}
-        self._instances: dict[str, Instance] = {}
+        self.instances: dict[str, Instance] = {}
         self._tagging: set[str] = set()
         self._news = asyncio.Event()
         self._listed_at: float | None = None
@@ -78,12 +78,12 @@ class Shell:
     async def run(self) -> NoReturn:
         self._tasks.create_task(self._poll())
         while True:
-            if time.monotonic() >= self.ticked_at + TICK:
-                self.ticked_at = time.monotonic()
+            if time.monotonic() >= self._ticked_at + TICK:
+                self._ticked_at = time.monotonic()
                 systemd.notify("WATCHDOG=1")
                 self.tell(events.Tick())
             self._turn()
-            wait = min(self.ticked_at + TICK - time.monotonic(), self.core.wake_at - time.time())
+            wait = min(self._ticked_at + TICK - time.monotonic(), self.core.wake_at - time.time())
             await asyncio.sleep(0)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
@@ -120,8 +120,13 @@ class Shell:
     @property
     def _all_probed(self) -> bool:
         """Until then, any container might be running somewhere."""
-        workers = self.core.state.workers.values()
-        return bool(self._listed_at) and not any(w.adopted and w.ready_at is None for w in workers)
+        return bool(self._listed_at) and not any(
+            # One that is held is never given up, and must not keep us waiting for ever.
+            w.adopted
+            and w.ready_at is None
+            and (w.state.leaving or w.waited <= self._probe_timeout)
+            for w in self.core.state.workers.values()
+        )
 
     @property
     def may_start(self) -> bool:
@@ -157,6 +162,8 @@ class Shell:
             await self._calls.perform(call)
 
     def _from_driver(self, event: events.Event) -> None:
+        if isinstance(event, events.Launched) and event.token in self.core.state.launches:
+            self._metrics.launched(self.core.state.launches[event.token].launch.offer, event.result)
         match event:
             case events.OffersListed(result=provided) if not isinstance(provided, DriverError):
                 offers = self.site.cloud.offers(provided)
@@ -166,37 +173,41 @@ class Shell:
                     log.warning("the cloud does not offer these types", types=sorted(lacking))
                 self.tell(replace(event, result=offers))
             case events.Launched(result=launched) if not isinstance(launched, DriverError):
-                self._instances |= {instance.id: instance for instance in launched}
+                self.instances |= {instance.id: instance for instance in launched}
                 self.tell(event)
             case events.InstancesListed(result=instances) if not isinstance(instances, DriverError):
-                self._tasks.create_task(self._take_listing(event, instances))
+                self._tasks.create_task(self._take_listing(event))
             case _:
                 self.tell(event)
 
-    async def _take_listing(self, event: events.Event, instances: Sequence[Instance]) -> None:
+    async def _take_listing(self, event: events.InstancesListed) -> None:
+        assert not isinstance(event.result, DriverError)
         state, cloud = self.core.state, self.site.cloud
-        while (offers := state.pools[POOL].offers) is None:
+        # A process would seem to be nobody's before the queue is known, so no link is made yet.
+        await self.bridge.queue.polled.wait()
+        while (pool := state.pools[POOL]).offers_poll.replied_at is None:
             await asyncio.sleep(TICK / 10)
+        instances = list(map(cloud.sparing_held, event.result))
         known = {worker.instance for worker in state.workers.values()}
-        self._instances = {id: each for id, each in self._instances.items() if id in known}
-        self._instances |= {instance.id: instance for instance in instances}
+        self.instances = {id: each for id, each in self.instances.items() if id in known}
+        self.instances |= {instance.id: instance for instance in instances}
         for each in instances:
             staying = each.state in (InstanceState.RUNNING, InstanceState.STOPPED)
             if staying and each.id not in known and each.tags.get(LAUNCH_TAG) not in state.launches:
-                how = cloud.offer_of(each, offers), cloud.mode_of(each)
+                how = cloud.offer_of(each, pool.offers or ()), cloud.mode_of(each)
                 self.tell(events.InstanceInherited(POOL, each, *how))
-        self.tell(event)
+        self.tell(replace(event, result=instances))
         self._listed_at = self._listed_at or time.time()
         for worker in state.workers.values():
             self._retag(worker)
 
     def _secret_of(self, worker: Worker) -> str:
-        instance = self._instances.get(worker.instance or "")
+        instance = self.instances.get(worker.instance or "")
         return self.site.cloud.tag(instance, "InstanceSecret") if instance else ""
 
     def _retag(self, worker: Worker) -> None:
         """So that a hold or a drain outlasts us. If that fails, the next listing shows it."""
-        instance = self._instances.get(worker.instance or "")
+        instance = self.instances.get(worker.instance or "")
         if not instance or worker.state.leaving or instance.id in self._tagging:
             return
         if self.site.cloud.mode_of(instance) is not worker.mode:
@@ -210,5 +221,5 @@ class Shell:
         if isinstance(error, DriverError):
             log.error("instance not tagged", instance=instance.id, error=str(error))
         else:
-            self._instances[instance.id] = replace(instance, tags={**instance.tags, **tags})
+            self.instances[instance.id] = replace(instance, tags={**instance.tags, **tags})
             self._retag(worker)

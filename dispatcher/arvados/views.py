@@ -49,6 +49,8 @@ def _status(shell: Shell, entry: Entry, explainer: Explainer) -> str:
         return "The instances that were there before the dispatcher started are being asked first."
     if not entry.needs or bridge.is_in_doubt(entry):
         return "Arvados is being asked about it."
+    if not bridge.is_offered(entry):
+        return f"The cloud does not offer {' or '.join(entry.types)} here at present."
     if entry.supervisor and admission.supervisors < admission.limit:
         return (
             f"At most {admission.supervisors:,.0f} workflows may run at once (SupervisorFraction)."

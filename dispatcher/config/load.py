@@ -73,8 +73,8 @@ def _bytes(path: Path) -> bytes:
     return content
 
 
-def read_document(path: Path) -> Any:
-    documents = parse(_bytes(path))
+def read_document(path: Path, last_wins: bool = False) -> Any:
+    documents = parse(_bytes(path), last_wins=last_wins)
     if len(documents) > 1:
         raise Invalid("the file holds several documents; remove the --- between them")
     return documents[0] if documents else {}

@@ -5,7 +5,6 @@ from dispatcher.core.events import AttemptInherited, AttemptStarted, InstanceInh
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Need, Worker
 from dispatcher.model.states import Reason, WorkerMode
-from dispatcher.planner.room import Room
 
 
 def take_instance(state: State, event: InstanceInherited) -> Worker:
@@ -18,13 +17,10 @@ def take_instance(state: State, event: InstanceInherited) -> Worker:
 
 
 def take_attempt(state: State, event: AttemptInherited) -> Attempt:
-    """It is there whether it fits or not. It is taken to have the first GPUs that are free."""
+    """It is there whether it fits or not. If it uses GPUs, it may be using any of them."""
     worker, shape = state.workers[event.worker], event.job.shape
-    devices = Room(state.rules.pools[worker.pool], worker.offer, worker.hardware, worker).devices
-    free = tuple(device.gpu.uuid for device in devices if device.share)
+    gpus = tuple(gpu.uuid for gpu in worker.hardware.gpus) if shape.gpu else ()
     id = jobs.bind(state, state.new_id("j"), Need(shape, event.job.priority, event.job.retries))
-    attempt = attempts.record(
-        state, state.new_id("a"), state.containers[id], worker, shape, free[: shape.gpu_count]
-    )
+    attempt = attempts.record(state, state.new_id("a"), state.containers[id], worker, shape, gpus)
     attempts.started(state, AttemptStarted(worker.id, attempt.id))
     return attempt

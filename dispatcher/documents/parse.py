@@ -53,8 +53,8 @@ class YamlMapping(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
 
-def parse(data: bytes, *, json_only: bool = False) -> list[Any]:
-    """Every document in the input."""
+def parse(data: bytes, *, json_only: bool = False, last_wins: bool = False) -> list[Any]:
+    """Every document in the input. With `last_wins`, YAML may give a key twice."""
     if len(data) > MAX_BYTES:
         raise TooLarge(f"the input is over the limit of {format_size(MAX_BYTES)}; split it")
     try:
@@ -64,7 +64,7 @@ def parse(data: bytes, *, json_only: bool = False) -> list[Any]:
         raise Unreadable("this is not UTF-8 text; save the file as UTF-8", line) from None
     if json_only or re.match(r'[\s\[]*\{\s*"', text):
         return _parse_json(text)
-    return _parse_yaml(text)
+    return _parse_yaml(text, last_wins)
 
 
 def _parse_json(text: str) -> list[Any]:
@@ -118,9 +118,9 @@ def _too_deep(line: int | None = None) -> NoReturn:
     raise TooLarge(f"values are nested more than {MAX_DEPTH} deep", line)
 
 
-def _parse_yaml(text: str) -> list[Any]:
+def _parse_yaml(text: str, last_wins: bool) -> list[Any]:
     events: Iterator[Any] = yaml.parse(text, Loader=yaml.CSafeLoader)
-    builder = _YamlBuilder(events)
+    builder = _YamlBuilder(events, last_wins)
     try:
         documents = [
             builder.build(next(events), depth=0)
@@ -158,8 +158,8 @@ class _Anchored:
 class _YamlBuilder:
     """Builds values from parser events, charging each alias for all that it stands for."""
 
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
+    def __init__(self, events: Iterator[Any], last_wins: bool) -> None:
+        self._events, self._last_wins = events, last_wins
         self._anchors: dict[str, _Anchored] = {}
         self._values = 0
         self._characters = 0
@@ -219,7 +219,7 @@ class _YamlBuilder:
             key = self.build(event, depth)
             if not isinstance(key, str):
                 raise Unreadable("a key must be text; put quotes around text with braces", line)
-            if key in mapping:
+            if key in mapping and not self._last_wins:
                 first = mapping.lines[key]
                 raise Unreadable(f"{quote(key)} is already given on line {first}; keep one", line)
             mapping[str(key)] = self.build(next(self._events), depth)

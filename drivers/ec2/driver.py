@@ -152,4 +152,5 @@ class Ec2Driver:
             state=_STATES.get(described["State"]["Name"], InstanceState.STOPPED),
             tags=tags_of(described),
             endpoint=SshEndpoint(address, self._options.ssh_port) if address else None,
+            subnet=described.get("SubnetId"),
         )

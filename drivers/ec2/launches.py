@@ -23,7 +23,7 @@ def pool_details(options: Ec2Options, context: PoolContext, groups: Sequence[str
     return (
         ("groups", " ".join(groups)),
         ("groups_by", "operator" if options.security_groups else "driver"),
-        ("address", "public" if options.public else "private"),
+        ("address", options.address or ("public" if options.public else "private")),
         ("instance_profile", options.instance_profile or ""),
         ("blank_volume_type", options.blank_volume_type),
         *((_TAG + key, value) for key, value in sorted(tags.items())),
@@ -73,13 +73,14 @@ def _spot(launch: Launch) -> dict[str, Any]:
 
 
 def _interface(details: dict[str, str]) -> dict[str, Any]:
+    public = {"public": True, "private-only": False}.get(details.get("address", ""))
     return {
         "DeviceIndex": 0,
         "SubnetId": details["subnet"],
         "Groups": details["groups"].split(),
         "DeleteOnTermination": True,
         # Otherwise the subnet decides: its workers may need a public address to pull images.
-        **({"AssociatePublicIpAddress": True} if details.get("address") == "public" else {}),
+        **({} if public is None else {"AssociatePublicIpAddress": public}),
     }
 
 

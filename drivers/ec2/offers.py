@@ -65,6 +65,7 @@ class Survey:
                         instance_type=listed,
                         price=price,
                         zone=subnet.zone,
+                        subnet=subnet.id,
                         spot=spot,
                         quota_group=group,
                         image=image.id,

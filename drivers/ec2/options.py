@@ -67,7 +67,7 @@ class Ec2Options(DriverOptions):
     ssh_from: Annotated[tuple[Annotated[str, AfterValidator(_network)], ...], _OneOrMore] = ()
     subnets: Annotated[tuple[Subnet, ...], _OneOrMore] = ()
     security_groups: Annotated[tuple[Group, ...], _OneOrMore] = ()
-    address: Annotated[Literal["private", "public"], _Lowercase] | None = None
+    address: Annotated[Literal["private", "private-only", "public"], _Lowercase] | None = None
     instance_profile: str | None = None
     blank_volume_type: Annotated[str, _like(r"[a-z0-9]+", "gp3")] = "gp3"
     # EC2 allows 50, and the dispatcher adds its own.

@@ -20,7 +20,7 @@ CONFIG = """
 Clusters:
   zzzzz:
     SystemRootToken: secretroot
-    Login: {Google: {Enable: true}}
+    Login: {Google: {Enable: true, Enable: false}}
     SystemLogs: {LogLevel: debug}
     PostgreSQL: {Connection: {host: localhost, port: 5432, password: }}
     Services:
@@ -42,6 +42,7 @@ Clusters:
             CUDA: {DriverVersion: 11.10, HardwareCapability: "7.5", DeviceCount: 1}}
       odd: {VCPUs: 4, RAM: 16GiB, Price: 0.9,
             GPU: {Stack: cuda, DriverVersion: latest, HardwareTarget: "7.5", DeviceCount: 1}}
+AutoReloadConfig: true
 """
 
 
@@ -93,6 +94,7 @@ def test_check_config_says_what_is_ignored_unparsable_or_not_honoured(config):
     assert (done.returncode, done.stdout.rpartition(": ")[2]) == (0, "1 pool, 6 instance types\n")
     assert [line.split()[1] for line in done.stderr.splitlines()] == [
         "timeoutIdle",
+        "AutoReloadConfig",
         "SystemLogs.LogLevel",
         "InstanceTypes.odd.GPU.DriverVersion:",
     ]

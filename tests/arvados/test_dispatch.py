@@ -108,6 +108,7 @@ def test_an_instance_is_as_arvados_would_make_it_and_crunch_run_gets_what_it_nee
         for key in ("DeviceName", "Ebs.VolumeSize", "Ebs.VolumeType")
     )
     assert tuple(volume) == ("/dev/xvdt", "2", "gp2")
+    assert launch["NetworkInterface.1.AssociatePublicIpAddress"] == "false"
     assert "poweroff" not in machine.sh("cat /run/user-data")
 
     given = given_to(machine, uuid)
@@ -174,6 +175,52 @@ def test_a1_a2_a3_arvadoss_instances_are_adopted_with_their_containers_running(s
     assert [each["instance"] for each in daemon.instances()] == [id]
     assert site.aws.states() == ["running"] * 2
     assert not (site.cloud.machines[stranger].root / "tmp/arvados-crunch-run").exists()
+
+
+def test_a_switch_harms_nothing_while_the_api_or_the_clouds_offers_fail(site):
+    server, (_, machine), (held, _) = (
+        site.server,
+        site.launch_as_arvados(),
+        site.launch_as_arvados(behaviour="hold"),
+    )
+    site.aws.ec2.stop_instances(InstanceIds=[held])
+    site.start_as_arvados(machine, running := server.add(WAIT, vcpus=2))
+    site.aws.front.denied.add("ec2:DescribeImages")
+    server.intercept = lambda *_: 502
+    before, daemon = (
+        len(server.calls),
+        site.serve(TimeoutProbe="2s", containers={"StaleLockTimeout": "0s"}),
+    )
+    until(lambda: len(server.calls) > before + 20)
+    assert "DescribeImages" in daemon.http("GET", "/_health/ping").json["error"]
+
+    server.intercept = lambda method, path: method == "GET" and path.endswith(running) and 502
+    daemon.stop()
+    daemon.configure(site.config(containers={"StaleLockTimeout": "0s"}))
+    daemon.start()
+    until(lambda: any(i["running_container_uuids"] == [running] for i in daemon.instances()))
+    waiting = server.add()
+    until(
+        lambda: "DescribeImages" in daemon.status(waiting)
+    )  # Its size is unknown, so none joins it.
+    machine.sh("touch /run/go")
+    site.reaches(waiting, "Complete")
+    assert server.history[running] == RAN_ONCE
+    assert site.aws.states() == ["running", "stopped"]
+
+
+def test_an_arm_image_is_launched_and_a_type_that_is_not_offered_is_waited_for(site):
+    image = site.aws.parameter(
+        "/aws/service/ecs/optimized-ami/amazon-linux-2023/arm64/recommended/image_id"
+    )
+    types = {"small": SMALL | {"ProviderType": "m6g.large"}}
+    site.aws.front.alter = lambda call, body: (
+        body.replace(b"x86_64", b"arm64") if call["Action"] == "DescribeImages" else body
+    )
+    spot, plain = site.server.add(scheduling={"preemptible": True}), site.server.add()
+    daemon = site.serve(types, containers={"PreemptiblePriceFactor": 0.5}, ImageID=image)
+    site.reaches(plain, "Complete")
+    assert "does not offer small.preemptible" in daemon.status(spot)
 
 
 def test_a4_instances_of_a_type_that_is_gone_drain_unless_they_are_held(site):
@@ -266,7 +313,8 @@ def test_a11_a12_supervisors_and_a_503_hold_work_back_and_cost_no_instance(site)
     site.aws.front.intercept = lambda call: (
         call["Action"] == "RunInstances" and throttled and throttled.pop()
     )
-    daemon = site.serve({"big": SMALL | {"VCPUs": 8}}, MaxInstances=4)
+    idle, _ = site.launch_as_arvados("dear")
+    daemon = site.serve({"big": SMALL | {"VCPUs": 8}, "dear": SMALL | {"Price": 9}}, MaxInstances=4)
     running = [server.add(WAIT, scheduling=workflow) for _ in range(2)]
     for uuid in running:
         site.reaches(uuid, "Running")
@@ -281,6 +329,7 @@ def test_a11_a12_supervisors_and_a_503_hold_work_back_and_cost_no_instance(site)
     server.intercept = lambda *_: None
     until(lambda: "At most 1 container" in daemon.status(plain))
     assert site.aws.states() == instances == ["running"] * len(instances)
+    assert {i["instance"]: i["worker_state"] for i in daemon.instances()}[idle] == "idle"
     for machine in site.cloud.machines.values():
         machine.sh("touch /run/go")
     for uuid in (urgent, plain):
@@ -293,12 +342,16 @@ def test_a13_a14_a15_a_refusal_rules_out_no_more_than_it_must(site):
     front.quotas[("g", "on-demand")], front.spot_prices["m5.large"] = 0, 0.03
 
     def refuse(call):
-        if "InstanceMarketOptions.MarketType" in call:
-            return error("InsufficientInstanceCapacity")
-        if call.get("NetworkInterface.1.SubnetId") == full and call["InstanceType"] == "m5.large":
+        spot, subnet = (
+            "InstanceMarketOptions.MarketType" in call,
+            call.get("NetworkInterface.1.SubnetId"),
+        )
+        if spot and subnet == full:
+            return error("InsufficientInstanceCapacity", status=500)
+        if spot or (subnet == full and call["InstanceType"] == "m5.large"):
             return error(
                 "InvalidParameterValue",
-                f"The subnet {full} does not have sufficient free Ipv4 addresses",
+                f"The subnet {subnet} does not have sufficient free Ipv4 addresses",
             )
         return None
 
@@ -371,6 +424,15 @@ def test_containers_that_share_an_instance_have_gpus_of_their_own(site, python):
     assert site.aws.states() == ["terminated"] * python + ["running"]
     assert bool(daemon.log("GPUs not verified: the image has no Python 3.9")) is not python
     until(lambda: "max_workers is 1" in daemon.status(uuids[2]))
+
+    daemon.stop()  # Which GPUs they have is now forgotten, and a measurement fails.
+    daemon.configure(site.config(types, MaxInstances=1))
+    machine.sh("sed -i '2i echo Welcome' /usr/local/bin/python3 || true")
+    daemon.start()
+    until(lambda: "max_workers is 1" in daemon.status(uuids[2]))
+    (instance,) = daemon.instances()
+    assert instance["running_container_uuids"] == uuids[:2]
+    assert instance["idle_behavior"] == ("drain" if python else "run")
 
 
 def test_the_databases_lock_keeps_two_dispatchers_apart(site):

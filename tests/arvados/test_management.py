@@ -10,7 +10,8 @@ METRICS = """
     containers_running containers_allocated_not_started containers_not_allocated_over_quota
     containers_longest_wait_time_seconds last_503_time max_concurrent_containers at_quota
     probe_age_seconds_max probe_age_seconds_median queue_entries instances_total instances_price
-    vcpus_total memory_bytes_total boot_outcomes instances_disappeared driver_operations
+    ec2_instances ec2_instance_starts_total vcpus_total
+    memory_bytes_total boot_outcomes instances_disappeared driver_operations
     instances_time_to_ssh_seconds instances_time_to_ready_for_container_seconds
     instances_time_from_shutdown_request_to_disappearance_seconds
     containers_time_from_queue_to_crunch_run_seconds instances_run_probe_duration_seconds
@@ -54,6 +55,10 @@ def test_containers_and_instances_are_shown_commanded_and_counted(site):
     )
     assert shown.items() <= instance.items()
     assert daemon.metric("instances_total", category="inuse", instance_type="small") == 1
+    assert daemon.metric("ec2_instances", subnet_id=site.aws.subnets[0]) == 1
+    assert (
+        daemon.metric("ec2_instance_starts_total", subnet_id=site.aws.subnets[0], success="1") == 1
+    )
     assert daemon.metric("boot_outcomes", outcome="success") == 1
     assert daemon.metric("driver_operations", operation="Create", error="0") == 1
     assert daemon.metric("instances_time_to_ssh_seconds", quantile="0.5") > 0

@@ -148,7 +148,11 @@ class Server:
         if "runtime_status" in changes:
             demand(record["locked_by_uuid"] == ROOT_UUID, 422, "it is not locked by this token")
             record["runtime_status"] = changes["runtime_status"]
-        if changes.get("state", record["state"]) != record["state"]:
+        # Real Arvados would let a second start pass unseen.
+        if (
+            changes.get("state", record["state"]) != record["state"]
+            or changes.get("state") == "Running"
+        ):
             demand(changes["state"] not in ("Locked", "Queued"), 422, "use lock or unlock")
             self._enter(record, changes["state"])
         return record

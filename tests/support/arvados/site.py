@@ -136,7 +136,7 @@ class Site:
             "ManagementToken": MANAGEMENT_TOKEN,
             "Services": {"Controller": {"ExternalURL": f"https://{self.server.host}"}},
             "TLS": {"Insecure": True},
-            "PostgreSQL": {"Connection": self.database},
+            "PostgreSQL": {"Connection": self.database | {"statement_timeout": "5s"}},
             "Containers": running,
             "InstanceTypes": types or {"small": SMALL},
         }
@@ -211,4 +211,4 @@ def site(arvados, aws, postgresql, nvidia_library, tmp_path, monkeypatch):
             stack.callback(daemon.clean_up)
         for machine in list(cloud.machines.values()):
             assert not (machine.root / "run/crunch/refused").exists()
-        assert not [refusal for refusal in arvados.refused if refusal[2] != 422]
+        assert not arvados.refused
