@@ -188,6 +188,10 @@ class Speeds:
             self._weigh_evidence(shape.variant)
 
     @property
+    def is_steady(self) -> bool:
+        return self.echo < _CHANCE_ECHO
+
+    @property
     def _drift(self) -> float:
         """More for an app whose jobs come in runs of like size."""
         return DRIFT + 3 * max(0, self.echo - _CHANCE_ECHO) ** 2

@@ -25,6 +25,8 @@ ALLOWANCE = 20, 0.05
 """The most that an app's trials may cost, in jobs' worth: to begin with, and for each job."""
 CPU_ALLOWANCE = 1, 0.005
 """The same where only the model of CPU is in question, since far less is to be gained."""
+STEADY_CPU_ALLOWANCE = 1, 0.04
+"""And there, for an app whose sizes do not wander, so that small differences can be told."""
 
 AT_ONCE = 5
 """For each app."""
@@ -63,7 +65,8 @@ class Trials:
         only_cpus = not (shape.gpu or shape.variants)
         if only_cpus and speeds.count < MEMORY:
             return None  # Most apps that have run so few will never run many.
-        first, each = CPU_ALLOWANCE if only_cpus else ALLOWANCE
+        cpus = STEADY_CPU_ALLOWANCE if speeds.is_steady else CPU_ALLOWANCE
+        first, each = cpus if only_cpus else ALLOWANCE
         left = first + each * speeds.count - speeds.explored
         key, horizon = (
             (app, (shape.traits, shape.size)),
