@@ -172,9 +172,13 @@ class Loop:
         with self.telemetry.plan_times.time():
             changes, effects = self.core.settle(now)
         starting = [effect.container for effect in effects if isinstance(effect, StartAttempt)]
-        work = (
-            await asyncio.to_thread(self._commit, changes, starting) if changes or starting else {}
-        )
+        work: dict[str, Work] = {}
+        if changes or starting:
+            # Shielded, so that a stop does not drop what the core has already shown to readers.
+            running = asyncio.get_running_loop()
+            work = await asyncio.shield(
+                running.run_in_executor(None, self._commit, changes, starting)
+            )
         for letter in letters:
             letter.deliver(letter.answer)
         for count, effect in enumerate(effects, 1):

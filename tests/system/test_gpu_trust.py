@@ -129,7 +129,8 @@ def test_f4_an_ecc_error_outlasts_a_restart_and_a_jobs_own_xid_is_no_fault(stati
     assert daemon.metric("gpu_memory_used_bytes") == 2**30
     nvidia.raise_xid(0, 31)
     nvidia.set(1, ecc=1)
-    until(lambda: healthy(daemon) == [True, False])
+    until(lambda: uuids[1] in [entry["gpu"] for entry in daemon.log("gpu quarantined")])
+    assert healthy(daemon) == [True, False]
 
     daemon.stop()
     nvidia.set(1, ecc=0)  # As a reboot would.
