@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from drivers.contract import DriverOptions
+from drivers.spelling import OneOrMore, like
 
 METADATA_ENDPOINT = "http://169.254.169.254"
 CREATED_TAG = "created-at"
@@ -38,15 +39,6 @@ CLOUDS = {
 }
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)([smhd])"
-
-
-def _like(pattern: str, example: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text[:60]!r} is not valid here; write it like {example}")
-        return text
-
-    return AfterValidator(check)
 
 
 def _cloud(text: str) -> str:
@@ -84,17 +76,16 @@ def _tag_key(key: str) -> str:
     return key
 
 
-_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Compact = AfterValidator(lambda text: text.lower().replace(" ", ""))
 
 Guid = Annotated[
     str,
     _Compact,
-    _like(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "01234567-89ab-cdef-0123-456789abcdef"),
+    like(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "01234567-89ab-cdef-0123-456789abcdef"),
 ]
-Name = Annotated[str, _like(r"[\w.()-]{1,90}", "my-name, without a path")]
+Name = Annotated[str, like(r"[\w.()-]{1,90}", "my-name, without a path")]
 Url = Annotated[
-    str, _like(r"https://[^\s/]+/?", "https://host:port"), AfterValidator(lambda u: u.rstrip("/"))
+    str, like(r"https://[^\s/]+/?", "https://host:port"), AfterValidator(lambda u: u.rstrip("/"))
 ]
 Tags = dict[Annotated[str, AfterValidator(_tag_key)], Annotated[str, Field(max_length=256)]]
 
@@ -104,14 +95,14 @@ class AzureOptions(DriverOptions):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     subscription: Guid
-    location: Annotated[str, _Compact, _like(r"[a-z][a-z0-9]+", "eastus2")]
+    location: Annotated[str, _Compact, like(r"[a-z][a-z0-9]+", "eastus2")]
     resource_group: Name
     network: Name
     subnet: Name
     network_resource_group: Name | None = None
-    zones: Annotated[tuple[Annotated[str, _like(r"[1-9]", "1")], ...], _OneOrMore] = ()
+    zones: Annotated[tuple[Annotated[str, like(r"[1-9]", "1")], ...], OneOrMore] = ()
 
-    tenant: Annotated[str, _like(r"[A-Za-z0-9.-]+", "example.onmicrosoft.com")] | None = None
+    tenant: Annotated[str, like(r"[A-Za-z0-9.-]+", "example.onmicrosoft.com")] | None = None
     client_id: Guid | None = None
     client_secret: SecretStr | None = None
     client_secret_file: Path | None = None
@@ -123,16 +114,16 @@ class AzureOptions(DriverOptions):
     image: str | None = None
     image_resource_group: Name | None = None
     gallery: Name | None = None
-    gallery_version: Annotated[str, _like(r"latest|\d+\.\d+\.\d+", "1.0.2")] | None = None
+    gallery_version: Annotated[str, like(r"latest|\d+\.\d+\.\d+", "1.0.2")] | None = None
     disk_type: Literal["Standard_LRS", "StandardSSD_LRS", "Premium_LRS"] = "StandardSSD_LRS"
 
     # Not root, whose jobs the firewall would let through to the metadata service.
-    ssh_user: Annotated[str, _like(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "azureuser")] = "azureuser"
+    ssh_user: Annotated[str, like(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "azureuser")] = "azureuser"
     ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22
-    ssh_public_key: Annotated[str, _like(r"ssh-\S+ \S+.*\n?", "ssh-rsa AAAAB3...")] | None = None
+    ssh_public_key: Annotated[str, like(r"ssh-\S+ \S+.*\n?", "ssh-rsa AAAAB3...")] | None = None
     # A VM's name has up to 64 characters, and 15 follow the prefix.
     name_prefix: (
-        Annotated[str, _like(r"[A-Za-z0-9][A-Za-z0-9-]{0,48}", "lab-, in up to 49 characters")]
+        Annotated[str, like(r"[A-Za-z0-9][A-Za-z0-9-]{0,48}", "lab-, in up to 49 characters")]
         | None
     ) = None
     dangling_after: Annotated[
