@@ -1,5 +1,7 @@
 """The shipped units under a real systemd, which runs as process 1 of a container."""
 
+import asyncio
+import hashlib
 import json
 import os
 import re
@@ -8,8 +10,10 @@ import subprocess
 import sys
 import sysconfig
 
+import asyncssh
 import pytest
 
+from tests.support.arvados.site import CRUNCH_RUN, INSTANCE_SET
 from tests.support.system import ROOT, need, sh, until
 
 UNITS = ROOT / "systemd"
@@ -23,14 +27,6 @@ exec /opt/python/bin/python3 -m dispatcher "$@"
 def test_the_daemons_unit_has_an_exposure_of_two_or_less():
     report = sh(need("systemd-analyze"), "security", "--offline=true", UNITS / "dispatcher.service")
     assert float(re.search(r"Overall exposure level for \S+: ([\d.]+)", report)[1]) <= 2.0
-
-
-def test_the_unit_for_arvados_is_sound(tmp_path):
-    unit = (UNITS / "dispatcher-arvados.service").read_text()
-    (copy := tmp_path / "a.service").write_text(
-        unit.replace("/opt/dispatcher/bin/dispatcher", "/bin/true")
-    )
-    sh(need("systemd-analyze"), "verify", "--recursive-errors=no", "--man=no", copy)
 
 
 def make_root(root):
@@ -62,7 +58,12 @@ def make_root(root):
 
 
 @pytest.fixture
-def host(podman, tmp_path):
+def network():
+    return "none"
+
+
+@pytest.fixture
+def host(podman, network, tmp_path):
     """Runs a command on the pretend host."""
     need("systemctl", "systemd-sysusers", "systemd-analyze")
     make_root(root := tmp_path / "root")
@@ -74,7 +75,8 @@ def host(podman, tmp_path):
         ROOT / "drivers": "/opt/source/drivers",
     }
     id = podman(
-        *("run", "--detach", "--tty", "--network=none", "--systemd=always", "--cap-add=SYS_ADMIN"),
+        *("run", "--detach", "--tty", f"--network={network}"),
+        *("--systemd=always", "--cap-add=SYS_ADMIN"),
         *(f"--volume={source}:{target}:ro" for source, target in shared.items()),
         *("--env=SYSTEMD_UNIT_PATH=/units", "--rootfs", root),
         *("/lib/systemd/systemd", "--unit=lab.target"),
@@ -136,3 +138,53 @@ def test_systemd_starts_reloads_and_restarts_the_daemon_while_a_job_keeps_runnin
     assert logs.stdout == "dispatcher-agent\ndone\n"
     assert "token: Permission denied" in logs.stderr
     assert len(json.loads(host(program, "show", id, "--json"))["attempts"]) == 1
+
+
+@pytest.mark.parametrize("network", ["host"])  # For the site, which is on loopback.
+def test_an_arvados_site_switches_over_and_back_while_a_container_runs(site, host, tmp_path):
+    theirs, ours, root = "arvados-dispatch-cloud", "dispatcher-arvados", tmp_path / "root"
+    (root / f"units/{theirs}.service").write_text("[Service]\nExecStart=/bin/sleep infinity\n")
+    (etc := root / "etc/arvados").mkdir()
+    shutil.copy(CRUNCH_RUN, etc)
+    daemon = site.daemon(DeployRunnerBinary="/etc/arvados/crunch-run")
+    shutil.copy(daemon.config_file, etc / "config.yml")
+    (etc / "config.yml").chmod(0o600)
+    aws = (f"{name}={value}\n" for name, value in os.environ.items() if name.startswith("AWS_"))
+    (etc / "environment").write_text("".join(aws))
+    host("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", f"{ours}.service")
+
+    def switch_to(unit):
+        host("systemctl", "start", unit)
+        return host("systemctl", "is-active", theirs, ours, check=False).stdout.split()
+
+    assert switch_to(theirs) == ["active", "inactive"]
+    assert switch_to(ours) == ["inactive", "active"]
+    site.reaches(uuid := site.server.add("until [ -e /run/go ]; do sleep 0.1; done"), "Running")
+    assert switch_to(theirs) == ["active", "inactive"]
+
+    # What Arvados's dispatcher does to adopt an instance.
+    by_set = [{"Name": "tag:ArvadosInstanceSetID", "Values": [INSTANCE_SET]}]
+    ((instance,),) = (
+        each["Instances"]
+        for each in site.aws.ec2.describe_instances(Filters=by_set)["Reservations"]
+    )
+    digest = hashlib.md5(CRUNCH_RUN.read_bytes()).hexdigest()
+    runner = f"/tmp/arvados-crunch-run/crunch-run~{digest}"
+
+    async def ask(*commands):
+        login = {"username": "crunch", "client_keys": [site.key], "known_hosts": None}
+        async with asyncssh.connect(
+            instance["PrivateIpAddress"], site.aws.ssh_port, **login
+        ) as ssh:
+            return [(await ssh.run(each, stdin=asyncssh.DEVNULL)).stdout for each in commands]
+
+    tags = site.tags(instance["InstanceId"])
+    assert (tags["ArvadosInstanceType"], tags["ArvadosIdleBehavior"]) == ("small", "run")
+    assert asyncio.run(
+        ask(
+            "sudo cat /var/run/arvados-instance-secret", f"md5sum {runner}", f"sudo {runner} --list"
+        )
+    ) == [tags["ArvadosInstanceSecret"], f"{digest}  {runner}\n", f"{uuid}\n"]
+    site.cloud.machines[instance["InstanceId"]].sh("touch /run/go")
+    site.reaches(uuid, "Complete")
+    assert site.server.history[uuid] == ["Locked", "Running", "Complete"]
