@@ -50,6 +50,7 @@ class Bridge:
         self._uuids: dict[str, str] = {}
         """By job."""
         self._doubts: dict[str, Doubt] = {}
+        self._all_probed = False
 
     def container_of(self, entry: Entry) -> Container | None:
         return self._state.container_of.get(self._jobs.get(entry.uuid, ""))
@@ -83,12 +84,18 @@ class Bridge:
         )
 
     def review(self, all_probed: bool, may_start: bool) -> None:
+        if all_probed and not self._all_probed:
+            # One that no probe has found may have finished since Arvados was last asked.
+            for entry in self.queue.entries.values():
+                if entry.state is not State.QUEUED:
+                    self._doubt(entry)
+        self._all_probed = all_probed
         started, waiting = [], []
         for entry in self.in_order():
             if self.has_started(entry):
                 started.append(entry)
                 self._oversee(entry)
-            elif self._may_run(entry, all_probed, may_start):
+            elif self._may_run(entry, may_start):
                 waiting.append(entry)
             else:
                 self.withdraw(entry)
@@ -101,7 +108,7 @@ class Bridge:
         if requeued or entry.state.final or not entry.priority:
             self.withdraw(entry)
 
-    def _may_run(self, entry: Entry, all_probed: bool, may_start: bool) -> bool:
+    def _may_run(self, entry: Entry, may_start: bool) -> bool:
         """Of one with no process. Otherwise this sees to what is to become of it."""
         queue, doubt = self.queue, self._doubts.get(entry.uuid)
         if entry.state.final and not entry.busy:
@@ -110,7 +117,7 @@ class Bridge:
         elif self.is_in_doubt(entry):
             pass
         elif entry.state is State.RUNNING:
-            if all_probed or (doubt and doubt.exited):
+            if self._all_probed or (doubt and doubt.exited):
                 self._change(entry, queue.cancel, "cancelled", "it has no crunch-run")
         elif not may_start:
             pass
@@ -186,9 +193,12 @@ class Bridge:
         finally:
             entry.busy = False
             if not done:
-                earlier = self._doubts.get(entry.uuid)
-                self._doubts[entry.uuid] = Doubt(time.monotonic(), bool(earlier and earlier.exited))
+                self._doubt(entry)
         return done
+
+    def _doubt(self, entry: Entry) -> None:
+        earlier = self._doubts.get(entry.uuid)
+        self._doubts[entry.uuid] = Doubt(time.monotonic(), bool(earlier and earlier.exited))
 
     async def claim(self, entry: Entry, worker: str) -> bool:
         """Whether its crunch-run may now be started. If so, it counts as having been."""

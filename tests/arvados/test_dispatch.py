@@ -68,7 +68,8 @@ def test_200_containers_run_once_while_instances_break_launches_fail_and_the_dae
         any_machine().cut_connections()
         assert daemon.stop(how) in (0, -signal.SIGKILL)
         daemon.start()
-    assert "Cancelled" not in map(server.state, uuids)
+    cancelled = [server.history[uuid] for uuid in uuids if server.state(uuid) == "Cancelled"]
+    assert not cancelled, daemon.log("container cancelled")
     done(165)
     lost = until(lambda: [i for i in daemon.instances() if i["worker_state"] == "running"])[0]
     site.aws.ec2.terminate_instances(InstanceIds=[lost["instance"]])
@@ -79,6 +80,21 @@ def test_200_containers_run_once_while_instances_break_launches_fail_and_the_dae
     until(lambda: set(site.aws.states()) == {"terminated"})
     assert list(map(server.state, uuids)).count("Cancelled") <= 8  # All that one instance holds.
     assert any("broken" in entry["reason"] for entry in daemon.log("worker mode changed"))
+
+
+def test_a_container_that_completes_during_a_takeover_is_not_cancelled(site):
+    server = site.server
+    server.lock_container(uuid := server.add())
+    server.containers[uuid]["state"] = "Running"
+
+    def complete_once_listed(_method, path):
+        if path.endswith(uuid) and server.state(uuid) == "Running":
+            server.containers[uuid].update(state="Complete", locked_by_uuid=None)
+
+    server.intercept = complete_once_listed
+    site.serve(PollInterval="2s")
+    polls(server)
+    assert server.state(uuid) == "Complete"
 
 
 def test_an_instance_is_as_arvados_would_make_it_and_crunch_run_gets_what_it_needs(site):
