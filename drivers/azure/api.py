@@ -2,15 +2,16 @@
 
 import importlib.util
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeVar
 
-from drivers.azure.errors import NotFound
+from drivers.azure.errors import NotFound, Throttled
 from drivers.azure.options import AzureOptions
-from drivers.contract import BadConfiguration, DriverError
+from drivers.contract import BadConfiguration, DriverError, RetryLater
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,6 +20,9 @@ Json = Mapping[str, Any]
 VMS, NICS, DISKS = "compute.virtual_machines", "network.network_interfaces", "compute.disks"
 _PACKAGES = ("azure.identity", "azure.mgmt.compute", "azure.mgmt.network")
 _CALLS_AT_ONCE = 8
+
+LONGEST_PAUSE = 60.0
+"""After throttling. Some limits are for one VM, and must not hold up the others for long."""
 
 
 def tags_of(resource: Json) -> dict[str, str]:
@@ -52,6 +56,7 @@ class Api:
         self._directory = config_directory
         self._session: Any = None
         self._lock = threading.Lock()
+        self._pauses: dict[tuple[str, str], tuple[float, str]] = {}
         self._secret()
 
     def call(
@@ -62,7 +67,8 @@ class Api:
 
         service, _, operations = kind.partition(".")
         named = "/".join(each for each in arguments if isinstance(each, str))
-        with sdk.translating(f"{method.removeprefix('begin_')} {operations} {named}".strip()):
+        subject = f"{method.removeprefix('begin_')} {operations} {named}".strip()
+        with self._heeding_throttling(kind, method), sdk.translating(subject):
             with self._lock:
                 secret = self._secret()
                 if self._session is None or self._session.secret != secret:
@@ -86,6 +92,17 @@ class Api:
     def delete(self, kind: str, name: str) -> None:
         with suppress(NotFound):
             self.in_group(kind, "begin_delete", name)
+
+    @contextmanager
+    def _heeding_throttling(self, kind: str, method: str) -> Iterator[None]:
+        until, why = self._pauses.get((kind, method), (0.0, ""))
+        if (left := until - monotonic()) > 0:
+            raise RetryLater(f"waiting {left:.0f} s more, as Azure asked at {why}")
+        try:
+            yield
+        except Throttled as error:
+            self._pauses[kind, method] = monotonic() + min(error.seconds, LONGEST_PAUSE), str(error)
+            raise
 
     def _secret(self) -> str | None:
         """The file is read for each call, so that a secret can be replaced without a reload."""

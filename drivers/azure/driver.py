@@ -44,6 +44,8 @@ class AzureDriver:
 
     def __init__(self, options: AzureOptions, context: PoolContext) -> None:
         self._api = Api(options, context.config_directory)
+        if options.image:
+            images.named(options.image, options)
         for listed in context.instance_types:
             images.source_of(listed, options)
         self._options = options
@@ -53,6 +55,8 @@ class AzureDriver:
         self._sweeper = Sweeper(self._api, owner, options.dangling_after)
         self._failures = Failures()
         self._blind = False
+        self._launching: set[str] = set()
+        """VMs whose network interfaces may exist before they do."""
         self._turns: weakref.WeakValueDictionary[str, threading.Semaphore]
         self._turns, self._lock = weakref.WeakValueDictionary(), threading.Lock()
 
@@ -75,7 +79,11 @@ class AzureDriver:
             if earlier := [vm for vm in self._api.every(VMS) if vm["name"] in wanted]:
                 return self._launched_before(earlier)
             self._failures.tell(launch.offer)
-            made = Batch(self._api, launch).make(wanted)
+            self._launching.update(wanted)
+            try:
+                made = Batch(self._api, launch).make(wanted)
+            finally:
+                self._launching.difference_update(wanted)
         return [self._instance(vm, nic, None) for vm, nic in made]
 
     def _launched_before(self, vms: Sequence[Json]) -> list[Instance]:
@@ -86,7 +94,7 @@ class AzureDriver:
 
     def instances(self) -> Sequence[Instance]:
         vms, nics = self._api.every(VMS), self._api.every(NICS)
-        self._sweeper.sweep(vms, nics)
+        self._sweeper.sweep({vm["name"] for vm in vms} | self._launching, nics)
         return self._described([vm for vm in vms if names.is_marked(vm, self._context.marks)], nics)
 
     def tag(self, instance: str, tags: Mapping[str, str]) -> None:

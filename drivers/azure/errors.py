@@ -7,6 +7,14 @@ class NotFound(BadConfiguration):
     """The resource, or its resource group, is not there."""
 
 
+class Throttled(RetryLater):
+    """Azure has said for how many `seconds` it will refuse such calls."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
 _KINDS: dict[str, type[DriverError]] = {
     "AnotherOperationInProgress": RetryLater,
     "Conflict": RetryLater,

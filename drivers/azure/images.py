@@ -34,9 +34,13 @@ class Image:
 
 
 def source_of(listed: InstanceType, options: AzureOptions) -> str:
-    """A resource id or a URN, whose version may be open."""
     if not (given := listed.image or options.image):
         raise BadConfiguration(f"{listed.name} has no image; set options.image, or its own image")
+    return named(given, options)
+
+
+def named(given: str, options: AzureOptions) -> str:
+    """A resource id or a URN, whose version may be open."""
     if any(form.fullmatch(given) for form in (_MANAGED, _GALLERY, _URN)):
         return given
     if not re.fullmatch(_NAME, given):
@@ -95,7 +99,7 @@ def _from_gallery(
         versions = [api.call(kind, "get", *path, wanted, subscription=subscription)]
     else:
         listed = api.call(kind, "list_by_gallery_image", *path, subscription=subscription)
-        versions = [each for each in listed if _may_be_latest(each)]
+        versions = [each for each in listed if _may_be_latest(each, location)]
     if not (version := _newest(each for each in versions if location in _regions(each))):
         raise BadConfiguration(
             f"image {name} of gallery {gallery} has no version {wanted or 'latest'} "
@@ -125,8 +129,10 @@ def _from_marketplace(api: Api, location: str, *urn: str) -> Image:
     return Image(":".join([*path, version]), size or _UNSTATED_GIB, _arch(found), plan)
 
 
-def _may_be_latest(version: Json) -> bool:
-    excluded = part(version, "properties", "publishingProfile", "excludeFromLatest")
+def _may_be_latest(version: Json, location: str) -> bool:
+    profile = part(version, "properties", "publishingProfile") or {}
+    here = (t for t in profile.get("targetRegions") or () if _region(t["name"]) == location)
+    excluded = any(each.get("excludeFromLatest") for each in (profile, *here))
     # One that is being copied to a further region is Updating, and usable where it was.
     state = part(version, "properties", "provisioningState")
     return not excluded and state in ("Succeeded", "Updating")

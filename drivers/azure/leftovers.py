@@ -1,7 +1,7 @@
 """Finds network interfaces and disks of ours that have no VM, and sweeps the old ones away."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -23,9 +23,9 @@ class Owner:
     prefix: str
     marks: Mapping[str, str]
 
-    def loose(self, parts: Sequence[Json], vms: Sequence[Json]) -> Iterator[Json]:
+    def loose(self, parts: Sequence[Json], vms: Collection[str]) -> Iterator[Json]:
         """A part is not attached until some time after its VM is listed."""
-        alive = {vm["name"].lower() for vm in vms}
+        alive = {name.lower() for name in vms}
         for each in parts:
             vm = names.vm_of_our_part(each, self.prefix, self.marks)
             if vm and vm.lower() not in alive and not _attached(each):
@@ -39,8 +39,11 @@ class Sweeper:
         self._age = age
         self._due_at = 0.0
 
-    def sweep(self, vms: Sequence[Json], nics: Sequence[Json]) -> None:
-        """Raises nothing: it rides on a listing, without which no VM would be terminated."""
+    def sweep(self, vms: Collection[str], nics: Sequence[Json]) -> None:
+        """Spares the parts of the named `vms`.
+
+        Raises nothing: it rides on a listing, without which no VM would be terminated.
+        """
         if time.monotonic() < self._due_at:
             return
         self._due_at = time.monotonic() + min(self._age, _LONGEST_INTERVAL)
@@ -50,7 +53,7 @@ class Sweeper:
         except DriverError as error:
             log.warning("leftover disks not listed", error=str(error))
 
-    def _remove(self, kind: str, parts: Sequence[Json], vms: Sequence[Json]) -> None:
+    def _remove(self, kind: str, parts: Sequence[Json], vms: Collection[str]) -> None:
         old = [each["name"] for each in self._owner.loose(parts, vms) if self._is_old(each)]
         del old[_MOST_AT_ONCE:]
         outcomes = for_each(lambda name: self._api.delete(kind, name), old)

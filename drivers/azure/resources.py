@@ -17,9 +17,10 @@ def find(api: Api, owner: Owner) -> list[Resource]:
     except NotFound:
         return []
     found = [_resource(_INSTANCE, vm) for vm in vms if names.is_marked(vm, owner.marks)]
+    alive = [vm["name"] for vm in vms]
     for word, kind in _PARTS.items():
         try:
-            found += [_resource(word, each) for each in owner.loose(api.every(kind), vms)]
+            found += [_resource(word, each) for each in owner.loose(api.every(kind), alive)]
         except BadConfiguration as error:
             # VMs are what costs money, so nothing may keep them from being found.
             found.append(Resource(_UNLISTED, f"{word}s", str(error)))

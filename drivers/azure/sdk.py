@@ -18,7 +18,7 @@ from azure.mgmt.compute import ComputeManagementClient
 from azure.mgmt.core.policies import ARMChallengeAuthenticationPolicy
 from azure.mgmt.network import NetworkManagementClient
 
-from drivers.azure.errors import error_of
+from drivers.azure.errors import Throttled, error_of
 from drivers.azure.options import AzureOptions
 from drivers.contract import BadConfiguration, DriverError, RetryLater
 
@@ -94,7 +94,10 @@ def _refusal(subject: str, error: Any) -> DriverError:
     if status is None or status < 400:
         return RetryLater(f"{subject}: the reply cannot be read: {str(error)[:500]}")
     code, message = detail.get("code", f"HTTP {status}"), detail.get("message", error.reason)
-    return error_of(subject, str(code), str(message), status)
+    refusal = error_of(subject, str(code), str(message), status)
+    if status == 429 and (seconds := error.response.headers.get("Retry-After", "")).isdecimal():
+        return Throttled(str(refusal), float(seconds))
+    return refusal
 
 
 def _detail(error: Any) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Launches, errors and leftovers, through Microsoft's SDK."""
 
 import dataclasses
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from drivers.azure import blueprints, failures
+from drivers.azure import api, blueprints, failures
 from drivers.contract import (
     CLUSTER_TAG,
     POOL_TAG,
@@ -110,6 +111,21 @@ def test_no_answer_is_never_taken_for_an_empty_list(azure, reply):
     with pytest.raises(RetryLater):
         driver_of(azure).instances()
     assert len(azure.calls) == 1
+
+
+def test_a_throttled_call_waits_as_long_as_azure_asks_and_others_go_on(azure, monkeypatch):
+    driver = driver_of(azure)
+    (instance,) = driver.launch(launch_of(driver))
+    azure.intercept = refusing("PUT", VMS, 429, "TooManyRequests")
+    for _ in range(3):
+        with pytest.raises(RetryLater, match="TooManyRequests"):
+            driver.launch(launch_of(driver, "two"))
+    assert len(azure.made("PUT", VMS)) == 2
+    driver.terminate([instance.id])
+
+    azure.intercept, later = lambda call: None, time.monotonic() + api.LONGEST_PAUSE
+    monkeypatch.setattr(api, "monotonic", lambda: later)
+    assert driver.launch(launch_of(driver, "two"))
 
 
 def test_a_batch_that_meets_the_quota_returns_what_it_made(azure):
@@ -263,6 +279,18 @@ def test_an_interface_that_azure_holds_for_a_refused_vm_is_swept_later(azure):
     assert driver.instances() == [] and len(azure.all(NICS)) == 1
     azure.reserved.clear()
     assert driver.instances() == [] and azure.names() == set()
+
+
+def test_the_sweep_spares_the_interface_of_a_launch_that_is_under_way(azure, monkeypatch):
+    driver, describe = driver_of(azure, dangling_after=0), blueprints.Blueprint.vm
+
+    def after_a_listing(*arguments):
+        assert driver.instances() == []
+        return describe(*arguments)
+
+    monkeypatch.setattr(blueprints.Blueprint, "vm", after_a_listing)
+    assert driver.launch(launch_of(driver))
+    assert not azure.made("DELETE", NICS)
 
 
 def test_resources_are_the_clusters_vms_and_loose_parts_of_any_pool_and_age(azure):

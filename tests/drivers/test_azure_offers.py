@@ -62,6 +62,16 @@ def test_a_gallery_image_is_pinned_to_a_usable_version(azure, gallery, options, 
     assert vm["properties"]["securityProfile"] == {"securityType": "TrustedLaunch"}
 
 
+@pytest.mark.parametrize(("region", "version"), [("East US 2", "1.9.0"), ("West US", "1.10.0")])
+def test_a_version_may_be_kept_from_latest_in_one_region(azure, gallery, region, version):
+    newest = azure.resources[f"{DEFINITION}/versions/1.10.0".lower()]
+    newest["properties"]["publishingProfile"]["targetRegions"] = [
+        {"name": name, "excludeFromLatest": name == region} for name in ("West US", "East US 2")
+    ]
+    _, storage = launched(azure, image=DEFINITION)
+    assert storage["imageReference"] == {"id": f"{DEFINITION}/versions/{version}"}
+
+
 def test_a_marketplace_image_is_pinned_and_bought_with_its_plan(azure):
     plan = {"publisher": "acme", "name": "gpu", "product": "linux"}
     for version in ("24.04.9", "24.04.10"):
