@@ -1,7 +1,9 @@
 """Builds one of our drivers from a cluster's `DriverParameters`."""
 
+import json
 import os
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from dispatcher.arvados.cluster import Cluster
@@ -11,6 +13,8 @@ from dispatcher.documents.validate import Invalid, validate
 from drivers.contract import BadConfiguration, Driver, PoolContext
 
 _VMS = "Containers.CloudVMs"
+_CLOUD_FILE = "AZURE_ENVIRONMENT_FILEPATH"
+_CLOUD_ALIASES = {"azurecloud": "AzurePublicCloud", "azureusgovernment": "AzureUSGovernmentCloud"}
 
 
 def marks_of(cluster: Cluster) -> dict[str, str]:
@@ -67,7 +71,7 @@ def _azure(cluster: Cluster) -> dict[str, Any]:
         "tenant": given.TenantID,
         "client_id": given.ClientID,
         "client_secret": given.ClientSecret,
-        "cloud": given.CloudEnvironment,
+        **_azure_cloud(given.CloudEnvironment),
         "location": given.Location,
         "resource_group": given.ResourceGroup,
         "network_resource_group": given.NetworkResourceGroup,
@@ -82,3 +86,21 @@ def _azure(cluster: Cluster) -> dict[str, Any]:
         "name_prefix": f"compute-{cluster.instance_set}-",
         "dangling_after": given.DeleteDanglingResourcesAfter,
     }
+
+
+def _azure_cloud(name: str) -> dict[str, str]:
+    """Under the names that Go's SDK takes, of which one stands for a file of addresses."""
+    if name.lower() != "azurestackcloud":
+        return {"cloud": _CLOUD_ALIASES.get(name.lower(), name)}
+    keys = {"endpoint_url": "resourceManagerEndpoint", "authority_url": "activeDirectoryEndpoint"}
+    try:
+        described = json.loads(Path(os.environ[_CLOUD_FILE]).read_bytes())
+        addresses = {option: described[key] for option, key in keys.items()}
+    except (OSError, ValueError, LookupError, TypeError):
+        addresses = {}
+    if not (addresses and all(addresses.values())):  # A blank would mean the public cloud's.
+        raise Invalid(
+            f"{_VMS}.DriverParameters.CloudEnvironment: {name} needs its addresses; set "
+            f"{_CLOUD_FILE} to a readable JSON file with {' and '.join(keys.values())}"
+        )
+    return addresses

@@ -85,6 +85,12 @@ class Arm:
         self.resources[id.lower()] = made
         return made
 
+    def put(self, kind, name, tags, **properties):
+        """As another program would make it."""
+        body = {"location": LOCATION, "tags": tags, "properties": properties}
+        make = {NICS: self._put_nic, VMS: self._put_vm}[kind]
+        return make(Call("PUT", id_of(kind, name), {}, body), None)[1]
+
     def all(self, kind):
         return {each["name"]: each for each in self._under(id_of(kind, ""))}
 
