@@ -215,6 +215,8 @@ class Instance:
     tags: Mapping[str, str]
     endpoint: Endpoint | None = None
     subnet: str | None = None
+    refusal: DriverError | None = None
+    """On one that is stopped: the cloud accepted its launch, and only then found no room for it."""
 
 
 class DriverError(Exception):

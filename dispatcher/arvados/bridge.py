@@ -123,6 +123,9 @@ class Bridge:
             pass
         elif entry.state is State.LOCKED and doubt and doubt.exited:
             self._change(entry, queue.unlock, "unlocked", "its crunch-run has exited")
+        elif entry.state is State.LOCKED and not self._all_probed:
+            # A crunch-run that we have not found could still start it under that lock.
+            self._change(entry, queue.unlock, "unlocked", "its lock is stale")
         elif entry.state is State.LOCKED and not entry.priority:
             self._change(entry, queue.unlock, "unlocked", "its priority is 0")
         elif not entry.priority:
@@ -210,17 +213,20 @@ class Bridge:
             and await self._try(entry, self.queue.lock)
             and self.container_of(entry) is container
             and entry.uuid not in self.processes
+            and entry.state is State.LOCKED
+            and entry.priority
         ):
             self.processes[entry.uuid] = {worker}
             return True
-        self.withdraw(entry)
+        if self.container_of(entry) is container:  # Or else it has been found running meanwhile.
+            self.withdraw(entry)
         return False
 
     def found(self, uuid: str, worker: str) -> Attempt | None:
         """Of a crunch-run that we did not start. Without an attempt it is to be stopped."""
         entry = self.queue.entries.get(uuid)
         wanted = (
-            entry and entry.state in (State.LOCKED, State.RUNNING) and not self.has_started(entry)
+            entry and entry.state in (State.LOCKED, State.RUNNING) and uuid not in self.processes
         )
         self.processes.setdefault(uuid, set()).add(worker)
         if not (entry and wanted):

@@ -143,8 +143,7 @@ class Link:
         self._starts.clear()  # The core sends again those that it still wants.
         present = {p.attempt: None for p in self.processes.values() if p.attempt}
         self._tell(events.LinkUp(worker.id, hardware, present))
-        if not worker.state.leaving:
-            self._note_the_rest(listed)
+        self._note_the_rest(listed)
 
     async def _hardware(self, connection: _Connection, busy: bool) -> Hardware:
         worker, listed = self._worker, self._worker.offer.instance_type
@@ -240,6 +239,8 @@ class Link:
             self._exited(uuid)
 
     def _note_the_rest(self, listed: Listed) -> None:
+        if self._worker.state.leaving:
+            return
         now = time.monotonic()
         for uuid in sorted(listed.running - self.processes.keys()):
             attempt = self._shared.bridge.found(uuid, self._worker.id)

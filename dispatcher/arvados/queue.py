@@ -86,7 +86,7 @@ class Queue:
 
     async def poll(self) -> None:
         """Raises `ApiError`."""
-        began = time.monotonic()
+        began, known = time.monotonic(), set(self.entries)
         if not self._token_uuid:
             token = await self._api.call("GET", "api_client_authorizations/current")
             self._token_uuid = token.get("uuid")
@@ -99,7 +99,7 @@ class Queue:
             found |= {record["uuid"]: record async for record in some}
         deleted = {"state": State.CANCELLED, "priority": 0}
         for uuid, record in (dict.fromkeys(missing, deleted) | found).items():
-            if uuid in found and uuid not in missing and uuid not in self.entries:
+            if uuid not in known:  # One that we have dropped since must not come back.
                 self.entries[uuid] = Entry(uuid, record, time.time())
             if (entry := self.entries.get(uuid)) and not entry.busy and entry.as_of < began:
                 entry.take(record, began)

@@ -64,7 +64,10 @@ def answered(state: State, event: Launched) -> None:
     if isinstance(event.result, RetryLater):
         _retry_later(state, launching, event.result)
     elif isinstance(event.result, DriverError):
-        _close(state, launching, _block(state, launching.launch, event.result))
+        launch = launching.launch
+        _close(
+            state, launching, block(state, launch.pool, launch.offer, launch.count, event.result)
+        )
     else:
         bound = {worker.instance for worker in state.workers.values()}
         for instance in event.result:
@@ -135,9 +138,9 @@ def _retry_later(state: State, launching: Launching, error: RetryLater) -> None:
         worker.reason = reason
 
 
-def _block(state: State, launch: PendingLaunch, error: DriverError) -> Reason:
+def block(state: State, pool: str, offer: Offer, count: int, error: DriverError) -> Reason:
     """Rules out as little as the error allows, so that the next best is tried at once."""
-    pool, offer, blocks = launch.pool, launch.offer, state.refusals.blocks
+    blocks = state.refusals.blocks
     name = f"{offer.instance_type.name}{' on spot' if offer.spot else ''}"
     soon = state.now + REFUSAL_PAUSE
     match error:
@@ -148,8 +151,8 @@ def _block(state: State, launch: PendingLaunch, error: DriverError) -> Reason:
         case QuotaExceeded():
             reason = Reason("quota", f"{name} is at the account's quota: {error}")
             scope = limits.quota_scope(pool, offer)
-            if launch.count > 1:  # Fewer may fit. Halving finds how many in few calls.
-                state.refusals.batch_limits[scope] = launch.count // 2, soon
+            if count > 1:  # Fewer may fit. Halving finds how many in few calls.
+                state.refusals.batch_limits[scope] = count // 2, soon
             else:
                 used = Load(w for w in state.workers.values() if w.instance).cpus(scope)
                 blocks[scope] = Block(reason, soon, cpus=used + offer.instance_type.cpus)

@@ -34,7 +34,10 @@ def _follow(state: State, worker: Worker, instance: Instance | None, asked_at: f
             state.changes.workers[worker.id] = worker
             workers.connect(state, worker)
         return
-    if not worker.state.leaving:
+    if instance and instance.refusal and worker.state is WorkerState.BOOTING:
+        refused = launches.block(state, worker.pool, worker.offer, 1, instance.refusal)
+        workers.leave(state, worker, refused)
+    elif not worker.state.leaving:
         reason = Reason("disappeared", "its instance was stopped or terminated from outside")
         if worker.state is WorkerState.BOOTING and not worker.adopted:
             breaker.boot_failed(state, worker, reason)

@@ -9,7 +9,6 @@ import structlog
 
 from drivers.azure import images, names, offers, preflight, resources, states
 from drivers.azure.api import NICS, VMS, Api, Json, for_each, part, tags_of
-from drivers.azure.failures import Failures
 from drivers.azure.launches import LARGEST_BATCH, Batch
 from drivers.azure.leftovers import Owner, Sweeper
 from drivers.azure.options import AzureOptions
@@ -21,14 +20,18 @@ from drivers.contract import (
     Instance,
     InstanceType,
     Launch,
+    NoCapacity,
     Offer,
     PoolContext,
+    QuotaExceeded,
     Resource,
     RetryLater,
     SshEndpoint,
 )
 
 log = structlog.get_logger()
+
+_FAILURES_KEPT = 1000
 
 
 class AzureDriver:
@@ -53,7 +56,8 @@ class AzureDriver:
         self._prefix = options.name_prefix or names.default_prefix(context.cluster)
         owner = Owner(self._prefix, context.marks)
         self._sweeper = Sweeper(self._api, owner, options.dangling_after)
-        self._failures = Failures()
+        self._failures: dict[str, DriverError] = {}
+        """By name, why Azure failed to make a VM that it had accepted."""
         self._blind = False
         self._launching: set[str] = set()
         """VMs whose network interfaces may exist before they do."""
@@ -78,7 +82,6 @@ class AzureDriver:
             # A gap is never filled, since its VM may have come and gone.
             if earlier := [vm for vm in self._api.every(VMS) if vm["name"] in wanted]:
                 return self._launched_before(earlier)
-            self._failures.tell(launch.offer)
             self._launching.update(wanted)
             try:
                 made = Batch(self._api, launch).make(wanted)
@@ -111,7 +114,7 @@ class AzureDriver:
 
     def console(self, instance: str) -> str:
         """Only why Azure failed to make it, if so. The serial log is not read."""
-        return self._failures.of(instance) or ""
+        return str(self._failures.get(instance, ""))
 
     def preflight(self, instance_types: Sequence[InstanceType]) -> Sequence[Finding]:
         return preflight.run(self._api, self._options, lambda: self.offers(instance_types))
@@ -161,15 +164,20 @@ class AzureDriver:
             log.warning("failed instance not read", instance=vm["name"], error=str(error))
             return None
         if not states.is_on(view) and (failure := states.failure_of(vm, view)):
-            self._failures.note(vm, failure)
+            with self._lock:
+                self._failures[vm["name"]] = failure
+                if len(self._failures) > _FAILURES_KEPT:
+                    del self._failures[next(iter(self._failures))]
         return view
 
     def _instance(self, vm: Json, nic: Json, view: Json | None) -> Instance:
         configurations = part(nic, "properties", "ipConfigurations") or [{}]
         address = part(configurations[0], "properties", "privateIPAddress")
+        failure = self._failures.get(vm["name"])
         return Instance(
             id=vm["name"],
             state=states.state_of(vm, view),
             tags=tags_of(vm),
             endpoint=SshEndpoint(address, self._options.ssh_port) if address else None,
+            refusal=failure if isinstance(failure, NoCapacity | QuotaExceeded) else None,
         )

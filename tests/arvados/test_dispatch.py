@@ -97,6 +97,15 @@ def test_a_container_that_completes_during_a_takeover_is_not_cancelled(site):
     assert server.state(uuid) == "Complete"
 
 
+def test_a_lock_that_may_be_a_silent_instances_is_given_back_before_a_second_start(site):
+    _, silent = site.launch_as_arvados(behaviour="drain")
+    (silent.root / "run/arvados-instance-secret").unlink()
+    site.server.lock_container(uuid := site.server.add())
+    site.serve(containers={"StaleLockTimeout": "0s"})
+    site.reaches(uuid, "Complete")
+    assert site.server.history[uuid] == ["Locked", "Queued", *RAN_ONCE]
+
+
 def test_an_instance_is_as_arvados_would_make_it_and_crunch_run_gets_what_it_needs(site):
     types = {"small": SMALL | {"AddedScratch": "1.5GiB"}}
     running = {

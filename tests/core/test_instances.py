@@ -3,7 +3,14 @@ import pytest
 from dispatcher.core import effects, events
 from dispatcher.core.jobs import Refused
 from dispatcher.model.states import WorkerState
-from drivers.contract import STORE_TAG, BadConfiguration, NoCapacity, QuotaExceeded, RetryLater
+from drivers.contract import (
+    STORE_TAG,
+    BadConfiguration,
+    InstanceState,
+    NoCapacity,
+    QuotaExceeded,
+    RetryLater,
+)
 from tests.support.world import cloud_pool
 
 TYPES = {
@@ -174,3 +181,15 @@ def test_workers_of_a_removed_type_finish_their_work_and_take_no_more(world):
     world.end(first)
     world.advance(10)
     assert [worker.type_name for worker in world.workers()] == ["b1"]
+
+
+def test_late_refusals_rule_out_their_offer_and_are_no_failed_boots(make_world):
+    types = {name: {"cpus": 1, "memory": "2G", "price": 1 + n / 10} for n, name in enumerate("ab")}
+    world = make_world({"p": cloud_pool(types)})
+    world.submit(4)
+    for id in world.running_instances():
+        world.set_instance(id, state=InstanceState.STOPPED, refusal=NoCapacity("sold out"))
+    world.advance(30)
+    assert world.launched() == [*"aaaa", *"bbbb"]
+    assert not world.state.refusals.failed_boots
+    assert len(world.running_instances()) == 4

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from drivers.azure import api, blueprints, failures
+from drivers.azure import api, blueprints
 from drivers.contract import (
     CLUSTER_TAG,
     POOL_TAG,
@@ -172,32 +172,16 @@ def test_a_repeat_that_finds_vms_never_says_that_nothing_was_launched(azure):
         driver.launch(launch)
 
 
-def test_a_late_allocation_failure_stops_the_vm_and_refuses_that_offer_once(azure):
-    driver = driver_of(azure, spot_price=0.02, zones=["1", "2"])
-    azure.sold_out = {"Standard_D2s_v5"}
+def test_a_late_allocation_failure_stops_the_vm_and_is_its_refusal(azure):
+    driver, azure.sold_out = driver_of(azure), {"Standard_D2s_v5"}
     (failed,) = driver.launch(launch_of(driver))
-    assert states(driver) == [InstanceState.STOPPED]
+    (listed,) = driver.instances()
+    assert (listed.state, type(listed.refusal)) == (InstanceState.STOPPED, NoCapacity)
     assert "sufficient capacity" in driver.console(failed.id)
-
-    azure.sold_out = set()
-    assert driver.launch(launch_of(driver, "spot", spot=True))
-    assert driver.launch(launch_of(driver, "elsewhere", zone="2"))
-    with pytest.raises(NoCapacity, match="AllocationFailed"):
-        driver.launch(launch_of(driver, "two"))
-    assert states(driver).count(InstanceState.STOPPED) == 1
-    assert driver.launch(launch_of(driver, "three"))
 
     driver.terminate([failed.id])
     azure.settle()
     assert not [name for name in azure.names() if name.startswith(failed.id)]
-
-
-def test_an_old_allocation_failure_refuses_nothing(azure, monkeypatch):
-    monkeypatch.setattr(failures, "FRESH_FOR", 0)
-    driver, azure.sold_out = driver_of(azure), {"Standard_D2s_v5"}
-    driver.launch(launch_of(driver))
-    assert states(driver) == [InstanceState.STOPPED]
-    assert driver.launch(launch_of(driver, "two"))
 
 
 def test_only_a_vm_that_is_known_to_be_off_is_stopped(azure):
