@@ -14,11 +14,14 @@ import contextlib
 import http.client
 import json
 import os
+import ssl
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -65,6 +68,7 @@ class Selection(TypedDict, total=False):
     ids: Sequence[str]
     submission: str
     app: str
+    user: str
     labels: Mapping[str, str]
     states: Sequence[str]
 
@@ -77,14 +81,18 @@ class Client:
         *,
         timeout: float = 120,
         outage: float = 120,
+        ca_file: str | None = None,
     ) -> None:
         """Without arguments: DISPATCHER_URL and DISPATCHER_TOKEN, else the state directory.
 
         Calls that wait or follow ride out a restart of the daemon of up to `outage` seconds.
+        `ca_file`, or DISPATCHER_CA_FILE, is for a certificate that the system does not trust.
         """
         url = url or os.environ.get("DISPATCHER_URL")
         token = token or os.environ.get("DISPATCHER_TOKEN")
-        self.url, self._token = _locate(url, token)
+        self.url, self._token, own = _locate(url, token)
+        ca_file = ca_file or os.environ.get("DISPATCHER_CA_FILE")
+        self._tls = _trusting(own, ca_file) if self.url.startswith("https:") else None
         self._timeout = timeout
         self._outage = outage
 
@@ -223,8 +231,8 @@ class Client:
                         query["offset"] += len(data)
                         yield data
                 return
-            except NoDaemon:
-                if not follow:
+            except (NoDaemon, ApiError) as error:
+                if not (follow and _passing(error)):
                     raise
                 time.sleep(0.1)
                 self._patiently(lambda: self.job(id))
@@ -259,7 +267,9 @@ class Client:
         while True:
             try:
                 return call()
-            except NoDaemon:
+            except (NoDaemon, ApiError) as error:
+                if not _passing(error):
+                    raise
                 deadline = deadline or time.monotonic() + self._outage
                 if time.monotonic() >= deadline:
                     raise
@@ -286,7 +296,9 @@ class Client:
         endless: bool = False,
     ) -> Iterator[http.client.HTTPResponse]:
         url = urlsplit(self.url)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        kind: Callable[..., http.client.HTTPConnection] = http.client.HTTPConnection
+        if self._tls:
+            kind = partial(http.client.HTTPSConnection, context=self._tls)
         given = {key: value for key, value in query.items() if value is not None}
         target = f"{url.path}/api/v1/{path}?{urlencode(given, doseq=True, errors='replace')}"
         sent = {"Authorization": f"Bearer {self._token}", **(headers or {})}
@@ -301,19 +313,42 @@ class Client:
                 if response.status >= 300:
                     raise _refusal(response)
                 yield response
+        except ssl.SSLCertVerificationError as error:
+            raise ClientError(
+                f"the certificate at {self.url} is not trusted: {error.verify_message}; "
+                "if it is your lab's own, name its authority in DISPATCHER_CA_FILE"
+            ) from None
         except (OSError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error
             raise NoDaemon(f"no answer from the dispatcher at {self.url}: {why}") from error
 
 
-def _locate(url: str | None, token: str | None) -> tuple[str, str]:
-    """A state directory's token goes only to the daemon that wrote it."""
+def _passing(error: ClientError) -> bool:
+    return not isinstance(error, ApiError) or error.status == http.client.SERVICE_UNAVAILABLE
+
+
+def _trusting(own: Path | None, ca_file: str | None) -> ssl.SSLContext:
+    """The daemon of a state directory is known by its very certificate, whatever name that has."""
+    try:
+        context = ssl.create_default_context(cafile=own or ca_file)
+    except OSError as error:
+        why = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ClientError(f"{own or ca_file}: {why}") from None
+    context.check_hostname = not own
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+def _locate(url: str | None, token: str | None) -> tuple[str, str, Path | None]:
+    """A state directory's token goes only to the daemon that wrote it, whose certificate it has."""
+    certificate = None
     url = url and (url if "://" in url else f"http://{url}").rstrip("/")
     for directory in (statedir.default_state_dir(), statedir.SERVICE_STATE_DIR):
         try:
             found = (directory / statedir.URL_FILE).read_text().strip()
             if url in (None, found, found.replace("127.0.0.1", "localhost")):
                 url, token = found, token or (directory / statedir.TOKEN_FILE).read_text()
+                certificate = directory / statedir.CERTIFICATE_FILE
                 break
         except OSError as error:
             if isinstance(error, PermissionError) and not url:
@@ -328,7 +363,7 @@ def _locate(url: str | None, token: str | None) -> tuple[str, str]:
         )
     if not token or not token.strip().isascii() or not token.strip().isprintable():
         raise ClientError(f"set DISPATCHER_TOKEN to the token of the dispatcher at {url}")
-    return url, token.strip()
+    return url, token.strip(), certificate
 
 
 def _refusal(response: http.client.HTTPResponse) -> ApiError:
@@ -348,11 +383,12 @@ def _queries(selection: Selection) -> list[dict[str, Any]]:
     if unknown := selection.keys() - Selection.__annotations__.keys():
         raise TypeError(f"jobs cannot be selected by {min(unknown)!r}")
     # The API reads an empty value as no condition, which would select far more than was meant.
-    if "" in (selection.get("app"), selection.get("submission")):
+    if "" in (selection.get("app"), selection.get("submission"), selection.get("user")):
         return []
     query = {
         "submission": selection.get("submission"),
         "app": selection.get("app"),
+        "user": selection.get("user"),
         "state": _listed(selection.get("states", ())),
         "label": [f"{key}={value}" for key, value in selection.get("labels", {}).items()],
     }

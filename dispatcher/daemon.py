@@ -2,41 +2,32 @@
 
 import asyncio
 import contextlib
-import os
-import secrets
 import shutil
 import signal
 import sys
-import time
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import structlog
-from aiohttp import web
 
 from dispatcher import __version__, systemd
 from dispatcher.config import Address, Config, ConfigError, load_config
 from dispatcher.core.events import WindDown
 from dispatcher.core.jobs import Refused
-from dispatcher.loop import Loop
-from dispatcher.statedir import TOKEN_FILE, URL_FILE, write_file
-from dispatcher.store.database import StoreError, open_database
-from dispatcher.store.history import History
-from dispatcher.store.logs import LogFiles
-from dispatcher.store.retention import sweep
-from dispatcher.store.store import Store
-from dispatcher.telemetry import Telemetry, configure_logging
-from dispatcher.web.app import make_app
+from dispatcher.listener import Listener
+from dispatcher.loop import TICK
+from dispatcher.model.records import Worker
+from dispatcher.model.users import ADMIN
+from dispatcher.node import Node
+from dispatcher.store.database import open_database
+from dispatcher.store.errors import StoreError
+from dispatcher.telemetry import configure_logging
 from drivers.contract import Tenure
 
 log = structlog.get_logger()
 
-REQUEST_GRACE = 0.5
-"""At shutdown. Clients that follow logs or wait for jobs resume by themselves."""
-
 WIND_DOWN_LIMIT = 900.0
-SWEEP_INTERVAL = 60.0
 
 
 class StartError(Exception):
@@ -54,7 +45,8 @@ def serve_privately(path: Path | None, state_dir: Path, trial: str | None) -> No
     config = load_config(path, state_dir=state_dir)
     if trial:
         config = _for_trial(config, *trial.split("/", 1))
-    _run(replace(config, listen=Address("127.0.0.1", 0)), path, private=True)
+    alone = replace(config, listen=Address("127.0.0.1", 0), tls=None, database=None, tokens={})
+    _run(alone, path, private=True)
     shutil.rmtree(state_dir, ignore_errors=True)
 
 
@@ -67,7 +59,7 @@ def _for_trial(config: Config, name: str, instance_type: str) -> Config:
         include=(instance_type,),
         min_workers=0,
         max_workers=1,
-        allow_processes=True,
+        allow_processes=frozenset([ADMIN]),
     )
     rules = replace(config.rules, pools={name: pool}, max_failed_boots=1, max_fault_retries=0)
     return replace(config, rules=rules, drivers={name: config.drivers[name]})
@@ -75,19 +67,20 @@ def _for_trial(config: Config, name: str, instance_type: str) -> Config:
 
 def _run(config: Config, path: Path | None, private: bool) -> None:
     configure_logging()
+    for name, pool in config.rules.pools.items():
+        if config.database and pool.driver == "local":
+            advice = "if other hosts' daemons share the database, use the static driver"
+            log.warning("a local pool is within reach of this host only", pool=name, advice=advice)
     try:
-        with open_database(config.state_dir) as engine:
-            store = Store(engine)
-            logs = LogFiles(config.state_dir / "logs")
-            loop = Loop(config, store, History(engine), logs, Telemetry())
-            asyncio.run(_main(loop, path, private))
+        with open_database(config.state_dir, config.database) as engine:
+            asyncio.run(_main(Node(config, engine), path, private))
     except Refused as refusal:
         raise ConfigError(f"{path or 'without a config'}: {refusal}") from None
     except (StoreError, OSError) as error:
         raise StartError(str(error)) from None
 
 
-async def _main(loop: Loop, path: Path | None, private: bool) -> None:
+async def _main(node: Node, path: Path | None, private: bool) -> None:
     stop, hangup = asyncio.Event(), asyncio.Event()
     running = asyncio.get_running_loop()
     running.add_signal_handler(signal.SIGTERM, stop.set)
@@ -95,100 +88,92 @@ async def _main(loop: Loop, path: Path | None, private: bool) -> None:
     running.add_signal_handler(signal.SIGHUP, stop.set if private else hangup.set)
     if private:
         running.add_reader(sys.stdin, stop.set)
-    wound_down = True
-    async with _listening(loop) as url, asyncio.TaskGroup() as group:
-        duties = loop.run(), _reloads(loop, path, hangup), _sweeps(loop)
-        tasks = [group.create_task(duty) for duty in duties]
-        log.info("serving", url=url, state_dir=str(loop.config.state_dir), version=__version__)
-        systemd.notify("READY=1", f"STATUS=Serving at {url}")
-        await stop.wait()
-        log.info("stopping")
-        systemd.notify("STOPPING=1")
-        if private:
-            running.remove_reader(sys.stdin)
-            wound_down = await _wind_down(loop)
-        for task in tasks:
-            task.cancel()
-    if not wound_down:
-        workers = loop.core.state.workers.values()
-        left = ", ".join(worker.instance or f"launch {worker.launch}" for worker in workers)
-        raise StartError(f"these instances may still exist; terminate them yourself: {left}")
+    listener, left = Listener(node), []
+    with _ungrouped():
+        async with listener.listening(), asyncio.TaskGroup() as group:
+            duties = node.run(), _reloads(node, listener, path, hangup)
+            tasks = [group.create_task(duty) for duty in duties]
+            await node.settled.wait()
+            listener.publish()
+            state_dir = str(node.config.state_dir)
+            log.info("serving", url=listener.url, state_dir=state_dir, version=__version__)
+            systemd.notify("READY=1", f"STATUS=Serving at {listener.url}")
+            tasks.append(group.create_task(_feed_watchdog(node)))
+            await stop.wait()
+            log.info("stopping")
+            systemd.notify("STOPPING=1")
+            if private:
+                running.remove_reader(sys.stdin)
+                left = await _wind_down(node)
+            for task in tasks:
+                task.cancel()
+    if left:
+        names = ", ".join(worker.instance or f"launch {worker.launch}" for worker in left)
+        raise StartError(f"these instances may still exist; terminate them yourself: {names}")
 
 
-@contextlib.asynccontextmanager
-async def _listening(loop: Loop) -> AsyncIterator[str]:
-    state_dir, (host, port) = loop.config.state_dir, loop.config.listen
-    runner = web.AppRunner(
-        make_app(loop, _admin_token(state_dir)),
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=REQUEST_GRACE,
-    )
-    await runner.setup()
+@contextlib.contextmanager
+def _ungrouped() -> Iterator[None]:
     try:
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise StartError(f"cannot listen on {host}:{port}: {why}; change listen") from None
-        host, port = runner.addresses[0][:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        write_file(state_dir / URL_FILE, f"{url}\n".encode())
-        yield url
-    finally:
-        (state_dir / URL_FILE).unlink(missing_ok=True)
-        await runner.cleanup()
+        yield
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
 
 
-def _admin_token(state_dir: Path) -> str:
-    path = state_dir / TOKEN_FILE
-    if not path.exists() or not path.read_text().strip():
-        write_file(path, f"{secrets.token_hex(24)}\n".encode())
-    return path.read_text().strip()
+async def _feed_watchdog(node: Node) -> None:
+    """Only while the node turns, so that a stuck commit or core gets the daemon restarted."""
+    fed_for = None
+    while True:
+        if node.ticked_at != fed_for:
+            fed_for = node.ticked_at
+            systemd.notify("WATCHDOG=1")
+        await asyncio.sleep(TICK)
 
 
-async def _reloads(loop: Loop, path: Path | None, hangup: asyncio.Event) -> None:
+async def _reloads(
+    node: Node, listener: Listener, path: Path | None, hangup: asyncio.Event
+) -> None:
     while await hangup.wait():
         hangup.clear()
         try:
             config = await asyncio.to_thread(load_config, path)
-            for key in ("listen", "state_dir"):
-                if getattr(config, key) != getattr(loop.config, key):
-                    raise ConfigError(f"{path}: {key}: changing this takes a restart")
-            await loop.reconfigure(config)
+            for key in _fixed_keys_changed(node.config, config):
+                raise ConfigError(f"{path}: {key}: changing this takes a restart")
+            await node.reconfigure(config)
+            listener.refresh()
         except Exception as error:  # Even a fault in a driver must not cost us the running config.
-            loop.telemetry.reloads.labels("refused").inc()
+            node.telemetry.reloads.labels("refused").inc()
             log.error("config refused; the old one stays", error=str(error))
             systemd.notify(
                 f"STATUS=Serving with the old config: {str(error).partition(chr(10))[0]}"
             )
         else:
-            loop.telemetry.reloads.labels("accepted").inc()
+            node.telemetry.reloads.labels("accepted").inc()
             log.info("config reloaded", pools=list(config.drivers))
             systemd.notify("STATUS=Serving with a reloaded config")
 
 
-async def _sweeps(loop: Loop) -> None:
-    while True:
-        retention = loop.config.rules.retention
-        try:
-            while await asyncio.to_thread(sweep, loop.store, loop.logs, retention, time.time()):
-                pass
-        except (StoreError, OSError) as error:
-            log.error("old jobs and logs could not be deleted", error=str(error))
-        await asyncio.sleep(max(1, min(SWEEP_INTERVAL, retention.jobs, retention.logs)))
+def _fixed_keys_changed(old: Config, new: Config) -> list[str]:
+    keys = "listen", "advertise", "state_dir", "database"
+    changed = [key for key in keys if getattr(old, key) != getattr(new, key)]
+    return changed + ["tls"] * (bool(old.tls) != bool(new.tls))
 
 
-async def _wind_down(loop: Loop) -> bool:
-    """Whether every instance was confirmed gone in time."""
-    with contextlib.suppress(TimeoutError, StoreError):
+async def _wind_down(node: Node) -> list[Worker]:
+    """Returns the workers that were not confirmed gone in time."""
+    left: list[Worker] = []
+    with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(WIND_DOWN_LIMIT):
-            await loop.ask(WindDown())
-            # A worker on this machine needs no confirming: its directory goes with ours.
-            workers = loop.core.state.workers
-            while any(w.attempts or w.offer.tenure is Tenure.RENTED for w in workers.values()):
+            while True:
+                if loop := node.loop:
+                    state = loop.core.state
+                    with contextlib.suppress(StoreError):
+                        if not state.winding_down:
+                            await loop.ask(WindDown())
+                        # One on this machine needs no confirming: its directory goes with ours.
+                        workers = state.workers.values()
+                        left = [w for w in workers if w.attempts or w.offer.tenure is Tenure.RENTED]
+                        if not left:
+                            break
                 await asyncio.sleep(0.05)
-                workers = loop.core.state.workers
-            return True
-    return False
+    return left

@@ -35,9 +35,9 @@ def explain_job(spec: JobSpec, config: Config) -> dict[str, Any]:
         for name, driver in config.drivers.items()
     }
     menu = Menu(config.rules, offers, _this_machine(config, offers))
-    forecast = Forecast(stored_speeds(config.state_dir, spec.app))
+    forecast = Forecast(stored_speeds(config.state_dir, config.database, spec.app))
     situation = Situation(
-        now, config.rules, menu, Queue(), forecast, Tally(), {}, Refusals(), {}, {}, None
+        now, config.rules, menu, Queue(), forecast, Tally(), {}, {}, Refusals(), {}, {}, None
     )
     options, late = weigh(situation, shape)
     first = options[0].shape if options else shape.forms[0]

@@ -16,6 +16,10 @@ class Collector:
         self._frozen_at = 0
         gc.set_threshold(10_000, 10, 10)
 
+    def release(self) -> None:
+        """The queue is no longer ours."""
+        self.note(0)
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         gc.disable()

@@ -6,18 +6,16 @@ Events that arrive during a commit are taken together, so commits group themselv
 import asyncio
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NoReturn
 
-import structlog
-
-from dispatcher import systemd
 from dispatcher.config import Config
 from dispatcher.core import events
 from dispatcher.core.attempts import wanted_by
 from dispatcher.core.changes import Changes
 from dispatcher.core.core import Core
-from dispatcher.core.effects import Notice, StartAttempt
+from dispatcher.core.effects import LaunchInstances, Notice, StartAttempt, TerminateInstances
 from dispatcher.core.jobs import Refused
 from dispatcher.data.depot import Depot
 from dispatcher.fleet.fleet import Fleet
@@ -25,19 +23,18 @@ from dispatcher.fleet.intake import LogIntake
 from dispatcher.fleet.services import Services
 from dispatcher.garbage import Collector
 from dispatcher.model.records import Attempt
-from dispatcher.store.database import StoreError
+from dispatcher.store.errors import StoreError, Unsure
 from dispatcher.store.history import History, Work
 from dispatcher.store.logs import LogStorage
 from dispatcher.store.store import Store
 from dispatcher.telemetry import Telemetry
 from dispatcher.watchers import Watchers
 
-log = structlog.get_logger()
-
 TICK = 0.5
 EFFECTS_AT_ONCE = 200
-RECOVERY_WAIT = 2.0
 FIRST_MEASUREMENT_WAIT = 20.0
+
+_ALTERING = (LaunchInstances, TerminateInstances)
 
 
 @dataclass(slots=True)
@@ -56,21 +53,28 @@ class _Letter:
 
 
 class Loop:
+    """It lasts for one epoch."""
+
     def __init__(
-        self, config: Config, store: Store, history: History, logs: LogStorage, telemetry: Telemetry
+        self,
+        config: Config,
+        store: Store,
+        history: History,
+        logs: LogStorage,
+        telemetry: Telemetry,
+        watchers: Watchers,
     ) -> None:
-        self.history = history
-        self.logs = logs
-        self.telemetry = telemetry
-        self.watchers = Watchers()
-        self._store_error: str | None = None
+        """Blocks while it loads the queue."""
+        self.store, self._history = store, history
+        self._telemetry, self._watchers = telemetry, watchers
+        self._ended: str | None = None
         self.ticked_at = 0.0
         """On the monotonic clock."""
-        self.store = store
         self._inbox: list[_Letter] = []
         self._mail = asyncio.Event()
         self._acquainted = asyncio.Event()
-        self._intake = LogIntake(logs, lambda id: self.watchers.wake([id]))
+        self._writer = ThreadPoolExecutor(1, "commits")  # Slow reads must not hold up a commit.
+        self._intake = LogIntake(logs, lambda id: watchers.wake([id]))
         data = self._intake, Depot(config, store, history), self._wanted, self._awaits_copies
         self._fleet = Fleet(
             Services(store.identity, *data, self.tell, self.ask, telemetry.count_call)
@@ -84,7 +88,7 @@ class Loop:
     @property
     def storage_error(self) -> str | None:
         """Why new work is refused."""
-        return self._store_error or self._intake.error
+        return self._ended or self._intake.error
 
     def tell(self, event: events.Event) -> None:
         self._post(_Letter(event))
@@ -101,8 +105,8 @@ class Loop:
         await self._acquainted.wait()
 
     async def _await_reply(self, letter: _Letter) -> object:
-        if self._store_error:
-            raise StoreError(self._store_error)
+        if self._ended:
+            raise StoreError(self._ended)
         letter.reply = asyncio.get_running_loop().create_future()
         self._post(letter)
         return await letter.reply
@@ -119,38 +123,46 @@ class Loop:
         self._mail.set()
 
     def _adopt(self, config: Config) -> None:
-        self.config = config
         self._fleet.configure(config)
-        self.telemetry.expect(config.drivers)
+        self._telemetry.expect(config.drivers)
         self._acquainted.clear()
         self._acquainted_by = time.monotonic() + FIRST_MEASUREMENT_WAIT
 
     async def run(self) -> NoReturn:
+        """Raises `StoreError` if a commit fails. The core is then ahead of the store, and void."""
+        letters: list[_Letter] = []
         try:
             while True:
                 if time.monotonic() >= self.ticked_at + TICK:
                     self._tick()
                 letters, self._inbox = self._inbox, []
                 self._mail.clear()
-                try:
-                    await self._turn(letters)
-                except StoreError as error:
-                    await self._recover(error, letters)
+                await self._turn(letters)
+                due = min(self.ticked_at + TICK - time.monotonic(), self.core.wake_at - time.time())
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        min(
-                            self.ticked_at + TICK - time.monotonic(),
-                            self.core.wake_at - time.time(),
-                        )
-                    ):
+                    async with asyncio.timeout(due):
                         await self._mail.wait()
+        except StoreError as error:
+            self._ended = str(error)
+            for letter in letters:
+                letter.deliver(type(error)(self._ended))
+            raise
         finally:
-            await self._fleet.abandon()
+            await self._end(letters)
+
+    async def _end(self, in_hand: list[_Letter]) -> None:
+        self._ended = self._ended or "this dispatcher no longer leads"
+        for letter in in_hand:
+            letter.deliver(Unsure(self._ended))
+        for letter in self._inbox:
+            letter.deliver(StoreError(self._ended))
+        self._acquainted.set()
+        await self._fleet.abandon()
+        await asyncio.to_thread(self._writer.shutdown)
+        self._collector.release()
 
     def _tick(self) -> None:
-        """The watchdog is fed from here, so a stuck commit or core gets the daemon restarted."""
         self.ticked_at = time.monotonic()
-        systemd.notify("WATCHDOG=1")
         self.tell(events.Tick())
 
     def _note_size(self) -> None:
@@ -169,57 +181,44 @@ class Loop:
                 self._note_size()
                 await asyncio.sleep(0)
         self._note_size()
-        with self.telemetry.plan_times.time():
+        with self._telemetry.plan_times.time():
             changes, effects = self.core.settle(now)
         starting = [effect.container for effect in effects if isinstance(effect, StartAttempt)]
-        work: dict[str, Work] = {}
-        if changes or starting:
+        # A cloud cannot tell who leads, so we make sure of that ourselves before we change it.
+        alters = self.store.shared and any(isinstance(each, _ALTERING) for each in effects)
+        work: dict[str, Work] | StoreError = {}
+        if changes or starting or alters:
             # Shielded, so that a stop does not drop what the core has already shown to readers.
             running = asyncio.get_running_loop()
             work = await asyncio.shield(
-                running.run_in_executor(None, self._commit, changes, starting)
+                running.run_in_executor(self._writer, self._commit, changes, starting)
             )
         for letter in letters:
             letter.deliver(letter.answer)
+        if isinstance(work, StoreError):
+            raise work
         for count, effect in enumerate(effects, 1):
             if isinstance(effect, Notice):
-                self.telemetry.observe(effect)
+                self._telemetry.observe(effect)
             else:
                 starts = isinstance(effect, StartAttempt) and work[effect.container]
                 self._fleet.perform(effect, starts or None)
             if not count % EFFECTS_AT_ONCE:
                 await asyncio.sleep(0)
-        self.watchers.wake(changes.jobs)
-        self.watchers.wake(changes.attempts)
+        self._watchers.wake(changes.jobs)
+        self._watchers.wake(changes.attempts)
         if not self._acquainted.is_set() and (
             self.core.knows_its_machines() or time.monotonic() > self._acquainted_by
         ):
             self._acquainted.set()
 
-    def _commit(self, changes: Changes, starting: list[str]) -> dict[str, Work]:
+    def _commit(self, changes: Changes, starting: list[str]) -> dict[str, Work] | StoreError:
+        """An error after the commit is returned, since those who asked must hear that it held."""
         if changes:
             self.store.commit(changes, self.core.state.last_id)
-        return self.history.work(starting) if starting else {}
-
-    async def _recover(self, error: StoreError, letters: list[_Letter]) -> None:
-        """The core is ahead of the store, so it is dropped and loaded again, as after a crash."""
-        self._store_error = str(error)
-        log.error("commit failed; refusing work until the store recovers", error=str(error))
-        for letter in letters + self._inbox:
-            letter.deliver(StoreError(self._store_error))
-        self._acquainted.set()
-        await self._fleet.abandon()
-        while True:
-            await asyncio.sleep(RECOVERY_WAIT)
-            self._tick()
-            self._inbox.clear()
-            with contextlib.suppress(StoreError):
-                stored = await asyncio.to_thread(self.store.load)
-                await asyncio.to_thread(self.store.commit, Changes(), stored.last_id + 1)
-                break
-        winding_down = self.core.state.winding_down
-        self.core = Core(stored, self.config.rules, time.time())
-        if winding_down:
-            self.tell(events.WindDown())
-        self._store_error = None
-        log.info("store recovered")
+        else:
+            self.store.check()
+        try:
+            return self._history.work(starting) if starting else {}
+        except StoreError as error:
+            return error

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 STORE_FILE = "store.db"
+CERTIFICATE_FILE = "certificate.pem"
+LOGS_FOLDER = "logs"
 TOKEN_FILE = "token"
 URL_FILE = "url"
 

@@ -25,3 +25,7 @@ class Watchers:
         for id in ids if self._by_id else ():
             for news in self._by_id.get(id, ()):
                 news.set()
+
+    def wake_all(self) -> None:
+        """For a daemon that does not lead, and so hears no news."""
+        self.wake(self._by_id)

@@ -33,7 +33,9 @@ def test_ec2_needs_only_a_region_and_its_types(load):
 
 def test_with_no_file_this_machine_runs_plain_processes(tmp_path):
     config = load_config(None)
-    assert [(p.driver, p.allow_processes) for p in config.rules.pools.values()] == [("local", True)]
+    assert [(p.driver, p.allow_processes) for p in config.rules.pools.values()] == [
+        ("local", {"admin"})
+    ]
     assert config.state_dir == tmp_path / "xdg" / "dispatcher"
     assert config.listen == ("127.0.0.1", 9006)
 

@@ -19,7 +19,8 @@ from dispatcher.arvados.metrics import Metrics
 from dispatcher.arvados.shell import Shell
 from dispatcher.arvados.site import Site, prepare
 from dispatcher.config import ConfigError
-from dispatcher.daemon import REQUEST_GRACE, StartError
+from dispatcher.daemon import StartError
+from dispatcher.listener import REQUEST_GRACE
 from dispatcher.telemetry import configure_logging
 
 log = structlog.get_logger()

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dispatcher.cli.output import AsJson, dollars, plain, print_json, print_table
+from dispatcher.cli.output import AsJson, plain, print_json, print_table
 from dispatcher.client import Client
+from dispatcher.model.money import dollars
 from dispatcher.model.units import count, format_duration, format_size
 
 _BASES = {"variant": "of this variant", "model": "on this model", "instance_type": "on this type"}

@@ -1,4 +1,4 @@
-"""`backup` and `restore`. They work on the state directory, not through the daemon."""
+"""`backup`, `restore` and `move-store`. They work on the store, not through the daemon."""
 
 import os
 import time
@@ -9,24 +9,25 @@ import typer
 
 from dispatcher import statedir
 from dispatcher.cli.output import AsJson, fail, print_json
-from dispatcher.model.units import format_size
+from dispatcher.model.units import count, format_size
 
 DaemonConfig = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="Needed if it sets state_dir.")
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="Needed if it sets state_dir or database."),
 ]
 
 
-def find_state_dir(config: Path | None) -> Path:
-    """The config's, else this user's, else the service's."""
-    from dispatcher.config import ConfigError, state_dir_in
+def find_store(config: Path | None) -> tuple[Path, str | None]:
+    """The config's state directory, else this user's, else the service's; and its database."""
+    from dispatcher.config import ConfigError, store_in
 
     try:
-        if named := config and state_dir_in(config):
-            return named
+        named, database = store_in(config) if config else (None, None)
     except ConfigError as error:
         fail(error)
     own, service = statedir.default_state_dir(), statedir.SERVICE_STATE_DIR
-    return service if os.path.exists(service) and not (own / statedir.STORE_FILE).exists() else own
+    ours = (own / statedir.STORE_FILE).exists() or not os.path.exists(service)
+    return named or (own if ours else service), database
 
 
 def backup(
@@ -36,18 +37,19 @@ def backup(
 ) -> None:
     """Copy the store, while the daemon runs or not. The copy holds the workers' SSH key."""
     from dispatcher.store.backup import back_up
-    from dispatcher.store.database import StoreError
+    from dispatcher.store.errors import StoreError
 
-    state_dir = find_state_dir(config)
+    state_dir, database = find_store(config)
+    where = "the database" if database else state_dir
     try:
-        back_up(state_dir, file)
+        back_up(state_dir, file, database)
     except StoreError as error:
         fail(error)
     size = file.stat().st_size
     if as_json:
         print_json({"state_dir": str(state_dir), "file": str(file), "size": size})
     else:
-        print(f"copied the store of {state_dir} to {file} ({format_size(size)})")
+        print(f"copied the store of {where} to {file} ({format_size(size)})")
 
 
 def restore(
@@ -55,13 +57,13 @@ def restore(
     config: DaemonConfig = None,
     as_json: AsJson = False,
 ) -> None:
-    """Put a backup in place of the store. The daemon must be stopped."""
+    """Put a backup in place of the store. Every daemon must be stopped."""
     from dispatcher.store import backup
-    from dispatcher.store.database import InUse, StoreError
+    from dispatcher.store.errors import InUse, StoreError
 
-    state_dir = find_state_dir(config)
+    state_dir, database = find_store(config)
     try:
-        kept = backup.restore(file, state_dir, time.time())
+        kept = backup.restore(file, state_dir, time.time(), database)
     except InUse as error:
         fail(f"a {error.by}; stop it first")
     except StoreError as error:
@@ -69,6 +71,32 @@ def restore(
     if as_json:
         print_json({"state_dir": str(state_dir), "replaced": kept and str(kept)})
         return
-    print(f"restored {file} into {state_dir}; start the daemon to adopt its workers")
+    where = "the database" if database else state_dir
+    print(f"restored {file} into {where}; start the daemon to adopt its workers")
     if kept:
         print(f"the store that was there is now {kept}")
+
+
+def move_store(
+    config: Annotated[Path, typer.Option(metavar="FILE", help="With the new `database`.")],
+    as_json: AsJson = False,
+) -> None:
+    """Move a SQLite store and its logs into PostgreSQL. Stop the daemon first; jobs go on."""
+    from dispatcher.store import moving
+    from dispatcher.store.errors import InUse, StoreError
+
+    state_dir, database = find_store(config)
+    if not database:
+        fail(f"{config} has no database; add database: postgresql://HOST/NAME")
+    try:
+        moved = moving.move_store(state_dir, database)
+    except InUse as error:
+        fail(f"a {error.by}; stop it first")
+    except StoreError as error:
+        fail(error)
+    if as_json:
+        print_json({"jobs": moved.jobs, "log_bytes": moved.log_bytes, "kept": str(moved.kept)})
+        return
+    logs = format_size(moved.log_bytes)
+    print(f"moved {count(moved.jobs, 'job')} and {logs} of logs; start the daemon")
+    print(f"once all is well, delete {moved.kept} and {state_dir / statedir.LOGS_FOLDER}")

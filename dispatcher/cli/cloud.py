@@ -112,16 +112,26 @@ def _print(found: list["Leftover"]) -> None:
 
 
 def _refuse_beside_a_daemon(config: Path) -> None:
-    from dispatcher.cli.backup import find_state_dir
-    from dispatcher.store.database import InUse, locked
+    from dispatcher.cli.backup import find_store
+    from dispatcher.store import postgresql
+    from dispatcher.store.database import locked
+    from dispatcher.store.errors import InUse, StoreError, translating_errors
 
+    state_dir, database = find_store(config)
     try:
-        if ((state_dir := find_state_dir(config)) / "lock").exists():
+        if database:
+            with (
+                translating_errors(),
+                postgresql.connect(database) as engine,
+                postgresql.own_connection(engine) as db,
+            ):
+                postgresql.take_alone(db)
+        elif (state_dir / "lock").exists():
             with locked(state_dir):
                 pass
     except InUse as error:
         fail(f"a {error.by}, and would launch more; stop it first")
-    except OSError:
+    except (OSError, StoreError):
         pass  # Another user's daemon is beyond our sight, like one on another host.
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dispatcher.cli.output import NO, AsJson, fail, print_json, progress_bar, say
-from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
+from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, ByUser, Ids, select
 from dispatcher.client import ApiError, Client, Selection, Submission
 from dispatcher.model.units import count, parse_duration
 
@@ -61,12 +61,13 @@ def rerun(
     label: ByLabel = None,
     app: ByApp = None,
     state: ByState = None,
+    user: ByUser = None,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit finished jobs again, such as a sweep's failed ones, and print the new ids."""
     client = Client()
-    selection = select(client, ids, submission, label, app, state, required=True)
+    selection = select(client, ids, submission, label, app, state, user, required=True)
     _report(client, client.rerun(**selection), wait, as_json)
 
 
@@ -87,12 +88,13 @@ def wait(
     label: ByLabel = None,
     app: ByApp = None,
     state: ByState = None,
+    user: ByUser = None,
     timeout: Annotated[str | None, typer.Option(metavar="D", help="Give up after this.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Wait until jobs have ended. Exits with 1 unless all succeeded."""
     client = Client()
-    selection = select(client, ids, submission, label, app, state, required=True)
+    selection = select(client, ids, submission, label, app, state, user, required=True)
     if state:  # Jobs would leave this selection as they end.
         selection = {"ids": [job["id"] for job in client.jobs(**selection)]}
     elif not client.counts(**selection).total():
@@ -138,11 +140,14 @@ def cancel(
     label: ByLabel = None,
     app: ByApp = None,
     state: ByState = None,
+    user: ByUser = None,
     as_json: AsJson = False,
 ) -> None:
     """Cancel jobs. Running ones get TERM, and KILL after their stop_grace."""
     client = Client()
-    cancelled = client.cancel(**select(client, ids, submission, label, app, state, required=True))
+    cancelled = client.cancel(
+        **select(client, ids, submission, label, app, state, user, required=True)
+    )
     if as_json:
         print_json({"cancelled": cancelled})
     else:

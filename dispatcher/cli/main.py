@@ -58,6 +58,7 @@ app.command()(trial.cloud_test)
 app.command()(cloud.destroy)
 app.command()(backup.backup)
 app.command()(backup.restore)
+app.command()(backup.move_store)
 app.command()(services.agent)
 
 

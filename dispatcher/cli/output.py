@@ -73,14 +73,6 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         )
 
 
-def dollars(amount: float) -> str:
-    return (
-        f"${amount:,.2f}"
-        if amount >= 1 or not amount
-        else f"${amount:.{4 if amount >= 0.01 else 6}f}"
-    )
-
-
 def elapsed(start: str | None, end: str | None = None) -> str | None:
     if not start:
         return None

@@ -17,6 +17,7 @@ ByLabel = Annotated[
     list[str] | None, typer.Option("--label", metavar="K=V", help="With this label. Repeatable.")
 ]
 ByApp = Annotated[str | None, typer.Option("--app", metavar="NAME", help="Of this app.")]
+ByUser = Annotated[str | None, typer.Option("--user", metavar="NAME", help="Of this user.")]
 ByState = Annotated[
     list[str] | None,
     typer.Option("--state", metavar="A,B", help="queued, running, succeeded, failed or cancelled."),
@@ -30,6 +31,7 @@ def select(
     labels: Sequence[str] | None,
     app: str | None,
     states: Sequence[str] | None,
+    user: str | None,
     *,
     required: bool,
 ) -> Selection:
@@ -48,12 +50,14 @@ def select(
         selection["labels"] = pairs("--label", labels)
     if app is not None:
         selection["app"] = app
+    if user is not None:
+        selection["user"] = user
     if states:
         if not all(states):
             fail("--state is empty; name a state such as queued")
         selection["states"] = states
     if required and not selection:
-        fail("select jobs: give ids, or --submission, --label, --app or --state")
+        fail("select jobs: give ids, or --submission, --label, --app, --user or --state")
     return selection
 
 

@@ -11,7 +11,8 @@ import typer
 from dispatcher.cli import output
 from dispatcher.cli.jobs import duration
 from dispatcher.cli.offline import read_config
-from dispatcher.cli.output import AsJson, dollars, fail, print_json, say
+from dispatcher.cli.output import AsJson, fail, print_json, say
+from dispatcher.model.money import dollars
 from dispatcher.model.units import count, format_duration
 
 if TYPE_CHECKING:

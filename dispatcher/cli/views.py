@@ -7,9 +7,10 @@ import typer
 
 from dispatcher.cli import output
 from dispatcher.cli.apps import is_telling, print_projections
-from dispatcher.cli.output import AsJson, dollars, elapsed, plain, print_json, print_table
-from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, Ids, select
+from dispatcher.cli.output import AsJson, elapsed, plain, print_json, print_table
+from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, ByUser, Ids, select
 from dispatcher.client import Client
+from dispatcher.model.money import dollars
 from dispatcher.model.units import format_size
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
@@ -25,6 +26,7 @@ def jobs(
     label: ByLabel = None,
     app: ByApp = None,
     state: ByState = None,
+    user: ByUser = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="Only the newest so many. [default: 100; all as JSON]")
     ] = None,
@@ -35,7 +37,7 @@ def jobs(
 ) -> None:
     """List jobs, oldest first."""
     client = Client()
-    selection = select(client, ids, submission, label, app, state, required=False)
+    selection = select(client, ids, submission, label, app, state, user, required=False)
     if as_csv and (as_json or limit):
         output.fail("--csv goes with neither --json nor --limit")
     if as_csv:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from dispatcher.cli import output
-from dispatcher.cli.output import AsJson, dollars, plain, print_json, print_table
+from dispatcher.cli.output import AsJson, plain, print_json, print_table
 from dispatcher.client import Client, WorkerAction
+from dispatcher.model.money import dollars
 from dispatcher.model.units import format_size
 
 WorkerId = Annotated[str, typer.Argument(metavar="ID", help="A worker's id.")]

@@ -14,6 +14,7 @@ from dispatcher.model.fields import Section, ShortText
 from dispatcher.model.places import ImageName, Place, registry_name
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.units import quote
+from dispatcher.model.users import Role
 
 LONGEST_SECRET = 64 * 1024
 
@@ -25,12 +26,19 @@ def _expanded(text: str) -> Path:
         raise ValueError(f"{quote(text)} names a user who has no home; write it in full") from None
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "", path).absolute()
 
 
 HostPath = Annotated[Path, fields.scalar(_expanded)]
-_OurPath = Annotated[HostPath, AfterValidator(_beside_config)]
+OurPath = Annotated[HostPath, AfterValidator(_beside_config)]
 _HOST = r"[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?"
 _Registry = Annotated[
     ShortText,
@@ -43,6 +51,8 @@ _Mirror = Annotated[
     fields.matching(rf"{_HOST}(/[a-z0-9._/-]+)?", "a mirror; write HOST, or HOST/PATH"),
 ]
 _Patterns = Annotated[tuple[ShortText, ...], fields.OneOrMore]
+_Users = Annotated[tuple[fields.Name, ...], fields.OneOrMore]
+"""Those who may use it, besides the admins."""
 
 
 class AwsAccess(Section):
@@ -54,7 +64,7 @@ class AwsAccess(Section):
 
 
 class StorageSection(Section):
-    file_roots: Annotated[tuple[_OurPath, ...], fields.OneOrMore] = ()
+    file_roots: Annotated[tuple[OurPath, ...], fields.OneOrMore] = ()
     buckets: _Patterns = ("*",)
     hosts: _Patterns = ("*",)
     s3: AwsAccess = AwsAccess()
@@ -90,7 +100,7 @@ def _covers(allowed: str, place: Place) -> bool:
 class RegistrySection(AwsAccess):
     auth: Annotated[Literal["ecr"], fields.Lowercase] | None = None
     username: ShortText | None = None
-    password_file: _OurPath | None = None
+    password_file: OurPath | None = None
     mirrors: Annotated[tuple[_Mirror, ...], fields.OneOrMore] = ()
     insecure: bool = False
 
@@ -104,19 +114,27 @@ class RegistrySection(AwsAccess):
 
 
 class SecretSection(Section):
-    file: _OurPath
+    file: OurPath
+    users: _Users = ()
 
 
 class RoleSection(AwsAccess):
     arn: Annotated[
         fields.Text, fields.matching(r"arn:[\w-]+:iam::\d{12}:role/\S+", "the ARN of an IAM role")
     ]
+    users: _Users = ()
     duration: Annotated[fields.Duration, Field(ge=3600, le=43_200)] = 3600
     """At least an hour, since SDKs take credentials with under 15 minutes left for spent."""
 
 
 class ReuseSection(Section):
     across_users: bool = False
+
+
+def _granted(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    yield from (("secrets", each.name) for each in spec.secrets)
+    if spec.aws_role:
+        yield "aws_roles", spec.aws_role
 
 
 class DataSettings(Section):
@@ -128,17 +146,20 @@ class DataSettings(Section):
     aws_roles: dict[fields.Name, RoleSection] = Field(default_factory=dict)
     reuse: ReuseSection = ReuseSection()
 
-    def refusals(self, spec: JobSpec) -> Iterator[str]:
+    def refusals(self, spec: JobSpec, user: str, role: Role) -> Iterator[str]:
         """Why a job cannot be taken."""
         yield from filter(None, map(self.storage.refusal, spec.places()))
-        for key, names in (
-            ("secrets", [each.name for each in spec.secrets]),
-            ("aws_roles", [spec.aws_role] if spec.aws_role else []),
-        ):
-            known = sorted(getattr(self, key))
-            for name in (name for name in names if name not in known):
+        for key, name in _granted(spec):
+            if name not in (known := sorted(getattr(self, key))):
                 advice = suggest(name, known) if known else "ask the operator to add it"
                 yield f"the config's {key} has no {quote(name)}; {advice}"
+        yield from self.denials(spec, user, role)
+
+    def denials(self, spec: JobSpec, user: str, role: Role) -> Iterator[str]:
+        """The secrets and roles that it names and its user may not have."""
+        for key, name in _granted(spec) if role is not Role.ADMIN else ():
+            if (grant := getattr(self, key).get(name)) and user not in grant.users:
+                yield f"{key}.{name}.users does not name {user}; ask the operator to add it"
 
     def sources(self, image: ImageName) -> list[ImageName]:
         registry = self.registries.get(image.registry)
@@ -150,11 +171,7 @@ class DataSettings(Section):
 
     def insecure(self, host: str) -> bool:
         """As for Docker, one on loopback always may be."""
-        name = host.partition(":")[0]
-        try:
-            loopback = name == "localhost" or ipaddress.ip_address(name).is_loopback
-        except ValueError:
-            loopback = False
+        loopback = is_loopback(host.partition(":")[0])
         return loopback or (host in self.registries and self.registries[host].insecure)
 
     def private_files(self) -> Iterator[tuple[list[str], Path]]:

@@ -1,10 +1,14 @@
 """The config's keys, each with its type and default."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
-from dispatcher.config.data import DataSettings, HostPath
+from dispatcher.config.access import LimitsSection, TlsSection, UserSection
+from dispatcher.config.data import DataSettings, HostPath, is_loopback
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.rules import OrphanTimeout, PoolRules, Retention, Rules
@@ -15,12 +19,17 @@ from drivers.contract import GpuListing, InstanceType
 MAX_BOOT_SCRIPT = 8192
 """EC2 takes 16 KB of user data, and the dispatcher's own part needs the rest."""
 
+_SWITCH = TypeAdapter(bool)
 _RULES, _POOL = Rules({}), PoolRules("")
 
 
 class Address(NamedTuple):
     host: str
     port: int
+
+    @property
+    def loopback(self) -> bool:
+        return is_loopback(self.host)
 
 
 def _address(value: object) -> Address:
@@ -32,6 +41,20 @@ def _address(value: object) -> Address:
 
 def _idle_timeout(value: object) -> object:
     return None if str(value).strip().lower() == "auto" else value
+
+
+def _allowed(value: object) -> object:
+    with contextlib.suppress(ValidationError):
+        return () if _SWITCH.validate_python(value) else None
+    return [value] if isinstance(value, str) else value
+
+
+def _database(value: object) -> str:
+    """The message never quotes it, since it may hold a password."""
+    scheme, found, rest = str(value).strip().partition("://")
+    if not found or scheme.lower().partition("+")[0] not in ("postgresql", "postgres"):
+        raise ValueError("is not a URL such as postgresql://HOST/NAME; leave it out for SQLite")
+    return f"postgresql://{rest}"
 
 
 def _fits_user_data(script: str) -> str:
@@ -100,12 +123,6 @@ class BuildSection(Section):
     command: Command = ()
 
 
-class LimitsSection(Section):
-    containers: Annotated[fields.Whole, Field(ge=0)] | None = None
-    cpus: Annotated[fields.Number, Field(ge=0)] | None = None
-    gpus: Annotated[fields.Number, Field(ge=0)] | None = None
-
-
 class AppSection(Section):
     limits: LimitsSection = LimitsSection()
 
@@ -116,7 +133,8 @@ class PoolSection(Section):
     min_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.min_workers
     max_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.max_workers
     engine: Annotated[Literal["auto", "docker", "podman", "apptainer"], fields.Lowercase] = "auto"
-    allow_processes: bool = False
+    allow_processes: Annotated[tuple[fields.Name, ...] | None, BeforeValidator(_allowed)] = None
+    """None is nobody. Otherwise the admins, and these."""
     boot_script: Annotated[str, fields.scalar(_fits_user_data)] | None = None
     boot_timeout: _Period = _POOL.boot_timeout
     orphan_timeout: OrphanTimeoutSection = OrphanTimeoutSection()
@@ -142,19 +160,41 @@ class SchedulingSection(Section):
     max_fault_retries: Annotated[fields.Whole, Field(ge=0, le=1000)] = _RULES.max_fault_retries
     max_memory_growth: Annotated[fields.Number, Field(ge=1, le=1000)] = _RULES.max_memory_growth
     max_failed_boots: Annotated[fields.Whole, Field(ge=1, le=1000)] = _RULES.max_failed_boots
+    fair_share_half_life: _Period = _RULES.fair_share_half_life
 
 
 class RetentionSection(Section):
     jobs: _Period = Retention().jobs
     logs: _Period = Retention().logs
+    costs: _Period = Retention().costs
     log_size: Annotated[fields.Size, Field(ge=1024)] = Retention().log_size
 
 
 class ConfigFile(DataSettings):
     cluster: fields.Name | None = None
     listen: Annotated[Address, PlainValidator(_address)] = Address("127.0.0.1", 9006)
+    advertise: Annotated[Address, PlainValidator(_address)] | None = None
+    tls: TlsSection | None = None
+    allow_plaintext: bool = False
     state_dir: HostPath | None = None
+    database: Annotated[str, PlainValidator(_database)] | None = Field(None, repr=False)
+    users: dict[fields.Name, UserSection] = Field(default_factory=dict)
     scheduling: SchedulingSection = SchedulingSection()
     retention: RetentionSection = RetentionSection()
     apps: dict[fields.ShortText, AppSection] = Field(default_factory=dict)
     pools: dict[fields.Name, PoolSection] = Field(default_factory=dict)
+
+    def private_files(self) -> Iterator[tuple[list[str], Path]]:
+        yield from super().private_files()
+        for name, user in self.users.items():
+            if user.token_file:
+                yield ["users", name, "token_file"], user.token_file
+        if self.tls:
+            yield ["tls", "key_file"], self.tls.key_file
+
+    def named_users(self) -> Iterator[tuple[list[str], tuple[str, ...]]]:
+        """The keys that grant something to users."""
+        for name, pool in self.pools.items():
+            yield ["pools", name, "allow_processes"], pool.allow_processes or ()
+        for key, grants in (("secrets", self.secrets), ("aws_roles", self.aws_roles)):
+            yield from (([key, name, "users"], each.users) for name, each in grants.items())

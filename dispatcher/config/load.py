@@ -2,24 +2,35 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from dispatcher.config.access import Tls, UserSection, read_tokens, with_admins
 from dispatcher.config.data import LONGEST_SECRET, DataSettings
 from dispatcher.config.keys import Address, ConfigFile, PoolSection
 from dispatcher.documents.catalog import included, read_catalog
 from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable, parse
 from dispatcher.documents.validate import Invalid, mistake, suggest, validate
 from dispatcher.model import fields
-from dispatcher.model.rules import Accept, Build, Limits, PoolRules, Retention, Rules, Volume
+from dispatcher.model.rules import Accept, Build, PoolRules, Retention, Rules, Volume
 from dispatcher.model.units import format_size, quote
+from dispatcher.model.users import ADMIN, Limits, Role
 from dispatcher.statedir import default_state_dir
 from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext, Tenure
 
-_THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=True)}
-_RESOLVED = ("options", "instance_types", "catalog", "orphan_timeout", "volumes", "accept", "apps")
+_THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=())}
+_RESOLVED = (
+    "options",
+    "instance_types",
+    "catalog",
+    "orphan_timeout",
+    "volumes",
+    "accept",
+    "apps",
+    "allow_processes",
+)
 
 
 class ConfigError(Exception):
@@ -34,6 +45,11 @@ class Config:
     rules: Rules
     drivers: Mapping[str, Driver]
     data: DataSettings
+    tokens: Mapping[bytes, str] = field(default_factory=dict, repr=False)
+    """Users, by their tokens' digests."""
+    tls: Tls | None = None
+    advertise: Address | None = None
+    database: str | None = field(default=None, repr=False)
 
 
 def load_config(
@@ -47,11 +63,11 @@ def load_config(
         return _Loader(path, state_dir, catalogs).config()
 
 
-def state_dir_in(path: Path) -> Path | None:
-    """If the file names one. Its pools need not work here."""
+def store_in(path: Path) -> tuple[Path | None, str | None]:
+    """The state directory and the database, if the file names them. Its pools need not work."""
     with naming(path):
-        named = validate(ConfigFile, read_document(path)).state_dir
-    return named and (path.parent / named).absolute()
+        file = validate(ConfigFile, read_document(path))
+    return file.state_dir and (path.parent / file.state_dir).absolute(), file.database
 
 
 @contextmanager
@@ -89,6 +105,8 @@ class _Loader:
         named = file.state_dir and self._base / file.state_dir
         self._state_dir = (state_dir or named or default_state_dir()).absolute()
         self._cluster = file.cluster or "local"
+        sections = {ADMIN: UserSection()} | file.users
+        self._users = {name: section.user(name) for name, section in sections.items()}
 
     def config(self) -> Config:
         file, pools, drivers = self._file, {}, {}
@@ -103,13 +121,39 @@ class _Loader:
                 mistakes += error.mistakes
         mistakes += [mistake(self._document, *each) for each in _shared_machines(pools, drivers)]
         mistakes += [mistake(self._document, *each) for each in _exposed(file, self._state_dir)]
+        mistakes += [mistake(self._document, *each) for each in _misgrants(file)]
+        tokens, tls = self._tokens(mistakes), self._tls(mistakes)
         if mistakes:
             raise Invalid(*dict.fromkeys(mistakes))
-        limits = {name: Limits(**dict(app.limits)) for name, app in file.apps.items()}
         rules = Rules(
-            pools, Retention(**dict(file.retention)), **dict(file.scheduling), app_limits=limits
+            pools,
+            Retention(**dict(file.retention)),
+            **dict(file.scheduling),
+            app_limits={name: Limits(**dict(app.limits)) for name, app in file.apps.items()},
+            users=self._users,
         )
-        return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file)
+        access = tokens, tls, file.advertise, file.database
+        return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file, *access)
+
+    def _tokens(self, mistakes: list[str]) -> dict[bytes, str]:
+        tokens: dict[bytes, str] = {}
+        for name, user in self._file.users.items():
+            try:
+                for digest in read_tokens(user.token_file) if user.token_file else ():
+                    if (owner := tokens.setdefault(digest, name)) != name:
+                        raise Invalid(f"holds a token of {owner}; give each user their own")
+            except OSError:
+                pass  # It is among the private files that are not there.
+            except Invalid as error:
+                mistakes += self._mistake(["users", name, "token_file"], str(error)).mistakes
+        return tokens
+
+    def _tls(self, mistakes: list[str]) -> Tls | None:
+        try:
+            return Tls.read(self._file.tls) if self._file.tls else None
+        except Invalid as error:
+            mistakes += self._mistake(["tls"], str(error)).mistakes
+            return None
 
     def _mistake(self, path: list[str], message: str) -> Invalid:
         return Invalid(mistake(self._document, path, message))
@@ -134,6 +178,7 @@ class _Loader:
             raise self._mistake(at, str(error)) from None
         if misuses := list(_misuses(self._file, at, pool, driver)):
             raise Invalid(*(mistake(self._document, *each) for each in misuses))
+        named_users = pool.allow_processes
         rules = PoolRules(
             name=name,
             instance_types=types,
@@ -141,6 +186,9 @@ class _Loader:
             cloud=driver.cloud,
             listing_delay=driver.listing_delay,
             orphan_timeout=pool.orphan_timeout.after(pool.boot_timeout),
+            allow_processes=frozenset()
+            if named_users is None
+            else with_admins(named_users, self._users),
             accept=Accept(**dict(pool.accept)),
             apps={app: Build(**dict(build)) for app, build in pool.apps.items()},
             volumes={name: Volume(**dict(volume)) for name, volume in pool.volumes.items()},
@@ -190,6 +238,22 @@ def _exposed(file: ConfigFile, state_dir: Path) -> Iterator[tuple[list[str], str
                     yield at, f"{path} is over the limit of {LONGEST_SECRET:,} bytes"
         except OSError as error:
             yield at, f"{path}: {error.strerror}"
+
+
+def _misgrants(file: ConfigFile) -> Iterator[tuple[list[str], str]]:
+    """Mistakes in who may do what."""
+    if not (file.listen.loopback or file.tls or file.allow_plaintext):
+        fix = "add tls, or allow_plaintext: true if the network is trusted"
+        yield ["listen"], f"is beyond loopback, where tokens would travel in the clear; {fix}"
+    for name, user in file.users.items():
+        if name == ADMIN and user.role not in (None, Role.ADMIN):
+            yield ["users", name, "role"], "must be admin for this user; choose another name"
+        if name != ADMIN and not user.token_file:
+            yield ["users", name, "token_file"], "is required; name a file that holds a token"
+    known = sorted({ADMIN, *file.users})
+    for at, names in file.named_users():
+        for name in (name for name in names if name not in known):
+            yield at, f"there is no user {quote(name)}; {suggest(name, known)}"
 
 
 def _shared_machines(

@@ -1,6 +1,6 @@
 """The lives of attempts."""
 
-from dispatcher.core import devices, jobs, replicas, retries, trust
+from dispatcher.core import accounts, devices, jobs, replicas, retries, trust
 from dispatcher.core.effects import DiscardUploads, ForgetAttempt, StartAttempt
 from dispatcher.core.events import AttemptEnded, AttemptStarted, AttemptUploading
 from dispatcher.core.state import State
@@ -40,13 +40,14 @@ def record(
         model=host.model(shape),
         projected=state.forecast.projection(shape, state.now, host) if foreseeable else None,
         gpus=gpus,
-        price=worker.offer.price * worker.hardware.share_of(shape),
+        job=container.lead,
+        share=worker.hardware.share_of(shape),
         assigned_at=state.now,
     )
     state.attempts[id] = worker.attempts[id] = state.changes.attempts[id] = attempt
     worker.launched_for = None
     state.forecast.began(attempt, host)
-    state.usage.add(shape)
+    accounts.begin(state, attempt, worker)
     jobs.mark_running(state, container)
     state.notice(
         "attempt placed",
@@ -54,7 +55,7 @@ def record(
         job=container.lead,
         worker=worker.id,
         gpus=list(gpus),
-        waited=state.now - container.queued_at,
+        waited=max(0, state.now - container.queued_at),
     )
     if container.shape.replicas:
         replicas.began(state, container, worker, attempt)
@@ -75,7 +76,7 @@ def send(state: State, worker: Worker, attempt: Attempt) -> None:
             disk=attempt.shape.disk,
             gpus=attempt.gpus,
             engine=worker.hardware.engine(state.rules.pools[worker.pool].engine),
-            default_max_runtime=state.rules.default_max_runtime,
+            max_runtime=state.rules.max_runtime(attempt.shape),
             log_size=state.rules.retention.log_size,
         )
     )
@@ -128,12 +129,11 @@ def end(
     state.forecast.ended(
         attempt, worker.host, attempt.ended_at - attempt.assigned_at if whole else None
     )
-    state.usage.add(attempt.shape, -1)
+    accounts.settle(state, attempt, worker)
     if not (ending and ending.transfer_failed):
         state.forecast.duds.note(attempt, state.forecast.speeds, state.now)
     if attempt.shape.app and outcome is Outcome.SUCCEEDED:
         state.unsaved_speeds[attempt.shape.app] = None
-    worker.work_cost += attempt.cost(state.now)
     worker.idle_since = state.now
     state.changes.attempts[attempt.id] = attempt
     state.changes.workers[worker.id] = worker

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from dispatcher.core.events import Submitted
 from dispatcher.model.data import OutputFile
 from dispatcher.model.hardware import Measurement
+from dispatcher.model.money import Charge
 from dispatcher.model.records import Attempt, Container, Delivery, Gate, Need, PendingLaunch, Worker
 from dispatcher.model.sameness import Pin
 from dispatcher.model.states import JobState, Reason
+from dispatcher.model.users import Account
 from dispatcher.planner.speeds import Speeds
 
 
@@ -57,6 +59,8 @@ class Changes:
     quarantine: dict[str, str | None] = field(default_factory=dict)
     """By GPU, its fault. None lets it out."""
     consoles: dict[str, str] = field(default_factory=dict)
+    charges: list[Charge] = field(default_factory=list)
+    accounts: dict[str, Account] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != _NONE
@@ -84,5 +88,6 @@ class Stored:
     paused: frozenset[str] = frozenset()
     speeds: Mapping[str, Speeds] = field(default_factory=dict)
     quarantine: Mapping[str, str] = field(default_factory=dict)
+    accounts: Mapping[str, Account] = field(default_factory=dict)
     missed: range = range(0)
     """The numbers of the ids that were given out between the last backup and its restore."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from dispatcher.core import (
+    accounts,
     attempts,
     commands,
     dependencies,
@@ -196,6 +197,8 @@ class Core:
         measurements.renew(self.state)
         trust.review(self.state)
         replicas.review(self.state)
+        if self.state.now >= self.state.budgets_due:
+            accounts.review_budgets(self.state)
         # These are large, and change with every job. A crash loses only the last few samples.
         apps, self.state.unsaved_speeds = self.state.unsaved_speeds, {}
         self.state.changes.speeds |= {app: self.state.forecast.speeds[app] for app in apps}

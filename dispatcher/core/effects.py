@@ -75,7 +75,7 @@ class StartAttempt:
     disk: int
     gpus: tuple[str, ...]
     engine: str | None
-    default_max_runtime: float | None
+    max_runtime: float | None
     log_size: int
 
 

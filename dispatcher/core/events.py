@@ -13,6 +13,7 @@ from dispatcher.model.sameness import Pin
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Outcome, Reason, WorkerMode
+from dispatcher.model.users import ADMIN
 from drivers.contract import DriverError, Instance, Offer
 
 
@@ -34,10 +35,12 @@ class NewJob:
     reuse: bool = False
 
     @classmethod
-    def of(cls, spec: JobSpec, gate: int | None = None, now: float = 0) -> "NewJob":
+    def of(
+        cls, spec: JobSpec, gate: int | None = None, now: float = 0, user: str = ADMIN
+    ) -> "NewJob":
         elements = arrays.elements(spec.array) if spec.array else ()
         about = spec.name, spec.app, spec.labels
-        need = spec.shape(now), spec.priority, spec.retries
+        need = spec.shape(now, user), spec.priority, spec.retries
         return cls(*need, *about, spec.stored(), elements, gate, spec.wants(), spec.reuse)
 
     @property

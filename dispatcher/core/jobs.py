@@ -47,7 +47,7 @@ def join(state: State, container: Container, job: str, need: Need) -> None:
     container.retries = max(container.retries, need.retries - max(0, container.attempts - 1))
     state.container_of[job] = container
     state.changes.jobs[job] = JobStatus(container.state, need.priority)
-    _set_priority(state, container, max(container.priority, need.priority))
+    _rerank(state, container, max(container.priority, need.priority))
 
 
 def cancel(state: State, job: str) -> None:
@@ -57,7 +57,8 @@ def cancel(state: State, job: str) -> None:
         del state.container_of[job]
         priority = container.share.remove(job).priority
         end(state, job, JobStatus(JobState.CANCELLED, priority, state.now, None, CANCELLED))
-        _set_priority(state, container, max(container.share.priorities))
+        payer = container.share.needs[container.lead].shape.user
+        _rerank(state, container, max(container.share.priorities), payer)
         return
     if attempt := container.attempt:
         state.effects.append(StopAttempt(attempt.worker, attempt.id))
@@ -71,15 +72,16 @@ def reprioritise(state: State, job: str, priority: int) -> None:
     state.changes.jobs[job] = JobStatus(container.state, priority)
     if container.share:
         container.share.reprioritise(job, priority)
-    _set_priority(
-        state, container, max(container.share.priorities) if container.share else priority
-    )
+    _rerank(state, container, max(container.share.priorities) if container.share else priority)
 
 
-def _set_priority(state: State, container: Container, priority: int) -> None:
-    if moves := container.in_queue and priority != container.priority:
+def _rerank(state: State, container: Container, priority: int, payer: str | None = None) -> None:
+    changes_hands = payer not in (None, container.shape.user)
+    if moves := container.in_queue and (changes_hands or priority != container.priority):
         state.queue.discard(container)
     container.priority = priority
+    if changes_hands:
+        container.shape = container.shape.changed(user=payer)
     if moves:
         state.queue.add(container)
     state.changes.containers[container.id] = container

@@ -1,6 +1,6 @@
 """Keeps each pool in step with its config and with what its driver lists."""
 
-from dispatcher.core import listings, workers
+from dispatcher.core import accounts, listings, workers
 from dispatcher.core.effects import ListInstances, ListOffers, TerminateInstances
 from dispatcher.core.events import InstancesListed, OffersListed
 from dispatcher.core.jobs import Refused
@@ -48,6 +48,7 @@ def configure(state: State, rules: Rules) -> None:
         worker.measure_at = state.now
     for name in rules.pools:
         _drain_misfits(state, name)
+    accounts.review_budgets(state)
 
 
 def _drain_misfits(state: State, name: str) -> None:
@@ -143,6 +144,7 @@ def offers_listed(state: State, event: OffersListed) -> None:
     if not isinstance(event.result, DriverError):
         pool.offers = event.result
         state.rebuild_menu()
+        accounts.follow_prices(state, event.pool)
         _drain_misfits(state, event.pool)
 
 

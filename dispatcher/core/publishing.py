@@ -85,7 +85,7 @@ def _finish(state: State, container: Container, attempt: Attempt, served: str) -
                 state, job, JobStatus(final, need.priority, state.now, attempt.exit_code, reason)
             )
         else:
-            saved = attempt.cost(state.now) if job != container.lead else 0
+            saved = attempt.cost if job != container.lead else 0
             reuse.deliver(
                 state, job, Delivery(need, container.id, final, attempt.exit_code, reason, saved)
             )

@@ -29,6 +29,9 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         (replicas.cast if container.vote else publishing.begin)(state, container, attempt)
     elif ending.blameless:
         _again(state, container, shape)
+    elif outcome is Outcome.CANCELLED and state.rules.user(shape.user).budget:
+        attempt.message = "It was stopped, since its user's budget was spent."
+        _again(state, container, shape)
     elif attempt.trial and not outcome.fault:
         _again(state, container, shape.changed(avoid=(attempt.worker,)))  # It was our idea.
     elif outcome.fault and may_survive_a_fault(state, container):

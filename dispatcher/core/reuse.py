@@ -79,11 +79,11 @@ def resolved(state: State, event: Resolved) -> None:
 
 def _under_way(state: State, key: str, need: Need) -> Container | None:
     """A running one first, and then the one that is next in the queue."""
-    allowed = (each for each in state.sharable.get(key, ()) if _may_join(need, each))
+    allowed = (each for each in state.sharable.get(key, ()) if _may_join(state, need, each))
     return min(allowed, key=lambda c: (c.state is JobState.QUEUED, c.rank()), default=None)
 
 
-def _may_join(need: Need, container: Container) -> bool:
+def _may_join(state: State, need: Need, container: Container) -> bool:
     """It must get what it asked for even if all the others leave."""
     ours, theirs = need.shape, container.shape
     running = container.state is JobState.RUNNING
@@ -91,6 +91,9 @@ def _may_join(need: Need, container: Container) -> bool:
         return False  # Nobody wants it to go on.
     if container.attempt and container.attempt.outcome not in (None, Outcome.SUCCEEDED):
         return False  # It has failed, and is publishing what it left.
+    payer = state.rules.user(theirs.user)
+    if not running and ours.user != theirs.user and (payer.budget or payer.limits):
+        return False  # It would wait on another's account.
     flexible = ours.spot == "prefer" and (running or theirs.spot == "never")
     return (
         (ours.spot == theirs.spot or flexible)

@@ -107,6 +107,10 @@ class State:
         self.forecast = Forecast(stored.speeds)
         self.unsaved_speeds: dict[str, None] = {}
         self.usage = Tally()
+        self.accounts = dict(stored.accounts)
+        self.budgets_due = now
+        self.budgets_left: dict[str, float] = {}
+        """By user, at the last review."""
         self.quarantine = dict(stored.quarantine)
         self.witnesses: dict[Work, dict[str, deque[bool]]] = {}
         """By kind of work and worker, which of its latest attempts failed."""
@@ -157,6 +161,7 @@ class State:
             self.queue,
             self.forecast,
             self.usage,
+            self.accounts,
             self.workers,
             self.refusals,
             closed,

@@ -30,6 +30,9 @@ def submit(state: State, request: Submitted) -> Submission:
         if job.shape not in possible:
             if not state.menu.types_for(job.shape) and _menu_is_known(state, job.shape):
                 raise Impossible(index, state.menu.refusal(job.shape))
+            if state.rules.user(job.shape.user).budget and not state.rules.max_runtime(job.shape):
+                problem = f"max_runtime is required, since {job.shape.user} has a budget"
+                raise Impossible(index, f"{problem}; add one such as max_runtime: 6h")
             possible.add(job.shape)
     for id in request.earlier:
         if not (request.earlier[id].final or state.is_unfinished(id)):

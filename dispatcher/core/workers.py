@@ -196,5 +196,6 @@ def forget(state: State, worker: Worker, reason: Reason | None) -> None:
     del state.workers[worker.id]
     if worker.offer.tenure is Tenure.RENTED:
         devices.release(state, worker)
+    state.changes.charges += worker.charges(state.now)
     for use, cost in worker.costs(state.now).items():
         state.spent[worker.pool, use] += cost

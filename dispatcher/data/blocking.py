@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from dispatcher.data.contract import Transient
-from dispatcher.store.database import StoreError
+from dispatcher.store.errors import StoreError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -16,7 +16,7 @@ from dispatcher.fleet.shipping import in_words
 from dispatcher.fleet.streams import LinkError, Stream
 from dispatcher.model.records import Attempt, Usage
 from dispatcher.model.states import Outcome
-from dispatcher.store.database import StoreError
+from dispatcher.store.errors import StoreError
 from dispatcher.store.history import Work
 
 SILENCE_LIMIT = 60.0
@@ -38,6 +38,8 @@ class Conversation:
         self._followed: dict[str, bool] = {}
         """Attempts, and whether we take their logs. A worker can write to no other log."""
         self._unsealed: set[str] = set()
+        self._stored: dict[str, dict[str, int]] = {}
+        """How much we have of the logs of the attempts that it had when we met."""
 
     def send(self, order: effects.AgentOrder, work: Work | None) -> None:
         """Before the link is up an order is dropped: the core then derives it anew."""
@@ -49,7 +51,7 @@ class Conversation:
             case effects.FollowAttempt(attempt=attempt):
                 self._followed[attempt] = order.logs
                 self._unsealed.add(attempt)
-                sizes = {name: self._services.logs.size(attempt, name) for name in protocol.STREAMS}
+                sizes = self._stored.pop(attempt, None) or dict.fromkeys(protocol.STREAMS, 0)
                 self._write("follow", attempt=attempt, offsets=sizes if order.logs else None)
             case effects.StopAttempt():
                 self._write("stop", attempt=order.attempt)
@@ -66,7 +68,8 @@ class Conversation:
     def _start(self, start: effects.StartAttempt, work: Work) -> None:
         depot = self._services.depot
         try:
-            order = orders.order_for(start, work, depot.rules.pools[self._pool], depot.settings)
+            pool = depot.rules.pools[self._pool]
+            order = orders.order_for(start, work, pool, depot.settings, depot.rules)
         except DataError as error:
             ending = self._worker, start.attempt, Outcome.SETUP_FAILED, None, str(error)
             self._services.tell(events.AttemptEnded(*ending, transfer_failed=True))
@@ -159,6 +162,7 @@ class Conversation:
                 raise LinkError(f"the agent refuses: {message.message}")
             case messages.Hello():
                 self._hello = message
+                self._stored = await logs.sizes(list(filter(self._wanted, message.claims())))
             case messages.Measured():
                 self._take_measurement(message)
             case messages.Notice():

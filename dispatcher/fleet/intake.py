@@ -1,11 +1,13 @@
-"""Stores the logs that arrive from workers. While the disk refuses them, they wait there."""
+"""Stores the logs that arrive from workers. While the store refuses them, they wait there."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import structlog
 
+from dispatcher.agent.protocol import STREAMS
 from dispatcher.model.rules import Retention
+from dispatcher.store.errors import StoreError
 from dispatcher.store.logs import LogStorage
 
 log = structlog.get_logger()
@@ -16,7 +18,6 @@ RETRY_WAIT = 2.0
 class LogIntake:
     def __init__(self, logs: LogStorage, grew: Callable[[str], None]) -> None:
         self.cap = Retention().log_size
-        self.size = logs.size
         self._logs = logs
         self._grew = grew
         self._failures: dict[str, str] = {}
@@ -24,6 +25,13 @@ class LogIntake:
     @property
     def error(self) -> str | None:
         return next(iter(self._failures.values()), None)
+
+    async def sizes(self, attempts: Sequence[str]) -> dict[str, dict[str, int]]:
+        """By attempt and stream."""
+        size = self._logs.size
+        return await asyncio.to_thread(
+            lambda: {id: {stream: size(id, stream) for stream in STREAMS} for id in attempts}
+        )
 
     async def write(self, attempt: str, stream: str, offset: int, data: bytes) -> None:
         await self._insist(
@@ -40,10 +48,11 @@ class LogIntake:
             while True:
                 try:
                     return await asyncio.to_thread(write)
-                except OSError as error:
+                except (OSError, StoreError) as error:
                     if not self._failures:
                         log.error("logs cannot be stored; refusing work", error=str(error))
-                    self._failures[attempt] = f"logs cannot be stored: {error.strerror}"
+                    why = getattr(error, "strerror", error)
+                    self._failures[attempt] = f"logs cannot be stored: {why}"
                 await asyncio.sleep(RETRY_WAIT)
         finally:
             self._failures.pop(attempt, None)

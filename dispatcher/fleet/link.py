@@ -14,7 +14,7 @@ from dispatcher.fleet.boot import launch_secret
 from dispatcher.fleet.conversation import Conversation
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
-from dispatcher.store.database import StoreError
+from dispatcher.store.errors import StoreError
 from dispatcher.store.history import Work
 from drivers.contract import ProcessEndpoint, SocketEndpoint, SshEndpoint, Tenure
 

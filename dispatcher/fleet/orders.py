@@ -8,17 +8,19 @@ from dispatcher.core.effects import StartAttempt
 from dispatcher.data.contract import AFTER_PINNING, DataError
 from dispatcher.model.data import bare
 from dispatcher.model.places import ImageName, mark_of
-from dispatcher.model.rules import PoolRules
+from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.store.history import Work
 
 
 def order_for(
-    start: StartAttempt, work: Work, pool: PoolRules, settings: DataSettings
+    start: StartAttempt, work: Work, pool: PoolRules, settings: DataSettings, rules: Rules
 ) -> protocol.Order:
     """A plain job is one step. Raises `DataError` if the config no longer has what it needs."""
     build = pool.apps.get(work.spec.app or "")
     if work.pin and work.pin.key and work.pin.versions.builds.get(pool.name) != build:
         raise DataError(f"The build of its app in pool {pool.name} changed {AFTER_PINNING}")
+    if denial := next(settings.denials(work.spec, work.user, rules.user(work.user).role), None):
+        raise DataError(f"The config has changed: {denial}.")
     spec = work.spec.way(start.variant, build)
     need = spec.resources.gpu.need() if start.gpus else None
     env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number)}
@@ -47,7 +49,7 @@ def order_for(
         "disk": start.disk,
         "gpus": list(start.gpus),
         "gpu_stack": need.stack if need else "cuda",
-        "max_runtime": spec.max_runtime or start.default_max_runtime,
+        "max_runtime": start.max_runtime,
         "stop_grace": spec.stop_grace,
         "log_size": start.log_size,
     }

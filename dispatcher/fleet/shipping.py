@@ -17,7 +17,7 @@ from dispatcher.data.pinning import Pinning
 from dispatcher.fleet.lanes import Lane, Spawn
 from dispatcher.fleet.services import Services
 from dispatcher.model.sameness import Pin
-from dispatcher.store.database import StoreError
+from dispatcher.store.errors import StoreError
 
 log = structlog.get_logger()
 

@@ -139,7 +139,10 @@ class Hardware:
 
     def share_of(self, shape: Shape) -> float:
         """The mean of its shares of CPUs, memory and GPUs, so that they never add up to over 1."""
-        shares = [shape.millicpus / max(1, self.millicpus), shape.memory / self.usable_memory]
+        shares = [
+            shape.millicpus / max(1, self.millicpus),
+            shape.memory / max(1, self.usable_memory),
+        ]
         if self.gpus:
             shares.append(shape.gpu_share / WHOLE_GPU / len(self.gpus))
         return sum(shares) / len(shares)

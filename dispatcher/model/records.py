@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from dispatcher.model.conduct import LONGEST_PROOF, PROVEN_AFTER, QUOTA, Conduct
 from dispatcher.model.hardware import Hardware, Host
+from dispatcher.model.money import Charge, by_day, cost_of
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome, Phase, Reason, WorkerMode, WorkerState
 from drivers import contract
 from drivers.contract import Endpoint, Offer, Tenure
-
-SECONDS_PER_HOUR = 3600
 
 Rank = tuple[int, str]
 
@@ -166,8 +165,12 @@ class Attempt:
     arch: str = "amd64"
     shape: Shape
     gpus: tuple[str, ...]
-    price: float
-    """Its share of the worker's price."""
+    job: str
+    """The one that pays for it."""
+    share: float
+    """Of its worker, and so of the worker's price."""
+    cost: float = 0
+    """Once it has ended."""
     assigned_at: float
     variant: str = "default"
     model: str = ""
@@ -191,6 +194,8 @@ class Attempt:
     """Not stored: it is where it is only so that we may learn."""
     pace: float = 0
     """Not stored: see `Forecast.pace`."""
+    stake: float = 0
+    """Not stored: what it has cost and may yet cost, if its user has a budget."""
 
     @property
     def proven_at(self) -> float:
@@ -204,9 +209,6 @@ class Attempt:
         return (
             self.shape.due is not None and self.assigned_at + (self.projected or 0) > self.shape.due
         )
-
-    def cost(self, now: float) -> float:
-        return cost_of(self.price, self.assigned_at, self.ended_at or now)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -234,6 +236,8 @@ class Worker:
     endpoint: Endpoint | None = None
     host_key: str | None = None
     ready_at: float | None = None
+    earlier_prices: tuple[tuple[float, float], ...] = ()
+    """Those before its offer's, oldest first, each with the time until which it held."""
     work_cost: float = 0
     """Of its ended attempts."""
     boot_digest: str | None = None
@@ -299,15 +303,43 @@ class Worker:
     def owned(self) -> bool:
         return self.offer.tenure is Tenure.OWNED
 
+    def bill(self, start: float, end: float) -> float:
+        total = 0.0
+        for price, until in self.earlier_prices:
+            total += cost_of(price, start, min(end, until))
+            start = max(start, until)
+        return total + cost_of(self.offer.price, start, end)
+
+    def _billed_until(self, now: float) -> float:
+        if self.instance is None:
+            return self.launched_at
+        return self.since if self.state is WorkerState.GONE else now
+
     def costs(self, now: float) -> dict[str, float]:
         """Its bill so far, by use. Idle includes the room beside attempts that none took."""
-        if self.instance is None:
-            return {"boot": 0, "work": 0, "idle": 0}
-        end = self.since if self.state is WorkerState.GONE else now
-        bill = cost_of(self.offer.price, self.launched_at, end)
-        boot = cost_of(self.offer.price, self.launched_at, self.ready_at or end)
-        work = self.work_cost + sum(attempt.cost(now) for attempt in self.attempts.values())
-        return {"boot": boot, "work": work, "idle": max(0, bill - boot - work)}
+        end = self._billed_until(now)
+        boot = self.bill(self.launched_at, self.ready_at or end)
+        running = (a.share * self.bill(a.assigned_at, now) for a in self.attempts.values())
+        work = self.work_cost + sum(running)
+        idle = max(0, self.bill(self.launched_at, end) - boot - work)
+        return {"boot": boot, "work": work, "idle": idle}
+
+    def charges(self, now: float) -> Iterator[Charge]:
+        """Its whole bill so far."""
+        end = self._billed_until(now)
+        ready_at = self.ready_at or end
+        for day, cost in self._daily(self.launched_at, ready_at):
+            yield Charge(self.id, day, self.pool, "boot", None, None, cost)
+        for day, cost in self._daily(ready_at, end):
+            yield Charge(self.id, day, self.pool, "ready", None, None, cost)
+
+    def charges_for(self, attempt: Attempt, now: float) -> Iterator[Charge]:
+        payer = attempt.shape.user, attempt.shape.app
+        for day, cost in self._daily(attempt.assigned_at, attempt.ended_at or now):
+            yield Charge(attempt.job, day, self.pool, "work", *payer, attempt.share * cost)
+
+    def _daily(self, start: float, end: float) -> Iterator[tuple[int, float]]:
+        return ((day, cost) for day, *span in by_day(start, end) if (cost := self.bill(*span)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -330,7 +362,3 @@ class PendingLaunch:
             contract.TYPE_TAG: self.offer.instance_type.name,
             contract.MARKET_TAG: "spot" if self.offer.spot else "on-demand",
         }
-
-
-def cost_of(price: float, start: float, end: float) -> float:
-    return price * max(0, end - start) / SECONDS_PER_HOUR

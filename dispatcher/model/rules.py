@@ -4,9 +4,13 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dispatcher.model.shape import Shape
+from dispatcher.model.users import ADMIN, Limits, Role, User
 from drivers.contract import InstanceType
 
 LISTING_INTERVAL = 15.0
+
+_FORMER_USER = User()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +48,6 @@ class Build:
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
-    """On what may run at once. None is no limit."""
-
-    containers: int | None = None
-    cpus: float | None = None
-    gpus: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class PoolRules:
     name: str
     driver: str = ""
@@ -66,7 +61,8 @@ class PoolRules:
     min_workers: int = 0
     max_workers: int = 64
     engine: str = "auto"
-    allow_processes: bool = False
+    allow_processes: frozenset[str] = frozenset()
+    """The users who may run jobs without an image."""
     boot_script: str | None = None
     boot_timeout: float = 600
     orphan_timeout: OrphanTimeout = OrphanTimeout()
@@ -86,6 +82,7 @@ class PoolRules:
 class Retention:
     jobs: float = 90 * 86400
     logs: float = 30 * 86400
+    costs: float = 400 * 86400
     log_size: int = 100 * 2**20
 
 
@@ -105,3 +102,13 @@ class Rules:
     max_memory_growth: float = 4
     max_failed_boots: int = 3
     app_limits: Mapping[str, Limits] = field(default_factory=dict)
+    users: Mapping[str, User] = field(default_factory=lambda: {ADMIN: User(Role.ADMIN)})
+    fair_share_half_life: float = 6 * 3600
+
+    def user(self, name: str) -> User:
+        """Jobs outlast their user's place in the config."""
+        return self.users.get(name, _FORMER_USER)
+
+    def max_runtime(self, shape: Shape) -> float | None:
+        own = shape.max_runtime or self.user(shape.user).default_max_runtime
+        return own or self.default_max_runtime

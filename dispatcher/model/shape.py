@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
+from dispatcher.model.users import ADMIN
+
 T = TypeVar("T")
 
 DEFAULT_VARIANT = "default"
@@ -70,7 +72,7 @@ class Shape(_Derived):
     max_runtime: float | None = None
     volumes: tuple[str, ...] = ()
     cpu_flags: tuple[str, ...] = ()
-    user: str = "admin"
+    user: str = ADMIN
     beta: bool = False
     expected_runtime: float | None = None
     due: float | None = None

@@ -24,6 +24,7 @@ from dispatcher.model.requests import Replicas, Requires, Resources, as_count
 from dispatcher.model.rules import Build
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape, either
 from dispatcher.model.units import MILLICPUS, MiB, parse_duration, quote
+from dispatcher.model.users import ADMIN
 
 MAX_COMMAND_BYTES = MiB
 """Of the command and environment together: half of what Linux gives a process by default."""
@@ -303,7 +304,7 @@ class JobSpec(Section):
         )
         return filled
 
-    def shape(self, submitted_at: float = 0, user: str = "admin") -> Shape:
+    def shape(self, submitted_at: float = 0, user: str = ADMIN) -> Shape:
         if not self.variants:
             return self._shape(submitted_at, user)
         return either(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dispatcher.model.hardware import Hardware
 from dispatcher.model.records import Container, Worker
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
@@ -10,6 +11,7 @@ from dispatcher.planner.menu import Choice
 from dispatcher.planner.precedence import Precedence
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room, new_room
+from dispatcher.planner.shares import Shares, stake_of
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.turnover import Turnover
 from dispatcher.planner.usage import Tally, limit_met
@@ -44,14 +46,30 @@ class Draft:
         self.dismissed: list[Room] = []
         self._started = Tally()
         self.turnover = Turnover(situation, fleet)
-        precedence.begin(situation, self.dismiss)
+        self.shares = Shares(situation, self._started, fleet.booked)
+        self._unbooked_shares = Shares(situation, self._started)
+        precedence.begin(situation, self.shares, self.dismiss)
 
     def within_limit(self, shape: Shape, booked: bool = False) -> bool:
         """Bookings count against all but their holders, so that no worker is launched in vain."""
-        limits, counted = self.situation.rules.app_limits, (self.situation.usage, self._started)
-        return not (
-            limits and limit_met(shape, limits, *counted, *[self.fleet.booked] * (not booked))
+        counted = self.situation.usage, self._started, *[self.fleet.booked] * (not booked)
+        return not limit_met(shape, self.situation.rules, *counted)
+
+    def within_budget(
+        self, shape: Shape, price: float, hardware: Hardware, booked: bool = False
+    ) -> bool:
+        return (self._unbooked_shares if booked else self.shares).affords(shape, price, hardware)
+
+    def admits(self, shape: Shape, room: Room, booked: bool = False) -> bool:
+        """Whether it fits there, within its limits and its budget."""
+        return (
+            room.gpus_for(shape) is not None
+            and self.within_limit(shape, booked)
+            and self.within_budget(shape, room.offer.price, room.hardware, booked)
         )
+
+    def _stake(self, shape: Shape, room: Room) -> float:
+        return stake_of(self.situation.rules, shape, room.offer.price, room.hardware)
 
     def start(self, group: Group, room: Room, shape: Shape) -> None:
         """Of the group's first container, which leaves the queue."""
@@ -66,7 +84,7 @@ class Draft:
         self.plan.starts.append(Start(container, room.worker, shape, gpus, room.trial == shape))
         room.trial = None if room.trial == shape else room.trial
         self.precedence.started.setdefault(room, []).append((shape, gpus))
-        self._started.add(shape)
+        self._started.add(shape, stake=self._stake(shape, room))
         self.fleet.spend_allowance(room, self.situation.now)
         self._taken(group, room, shape)
         self.situation.queue.take_first(group)
@@ -74,7 +92,7 @@ class Draft:
 
     def book(self, group: Group, room: Room, shape: Shape) -> None:
         room.take(shape)
-        self.fleet.book(room, group, shape)
+        self.fleet.book(room, group, shape, self._stake(shape, room))
         self._taken(group, room, shape)
 
     def _taken(self, group: Group, room: Room, shape: Shape) -> None:

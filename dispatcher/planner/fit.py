@@ -11,6 +11,7 @@ from dispatcher.model.hardware import Gpu, Hardware
 from dispatcher.model.rules import PoolRules
 from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.units import count, format_size, whole_cpus
+from dispatcher.model.users import ADMIN
 from drivers.contract import Offer, Tenure
 
 DEFAULT_ARCH = "amd64"
@@ -115,8 +116,9 @@ def _pool_misfits(shape: Shape, pool: PoolRules) -> Iterator[Misfit]:
             yield Misfit(
                 "volume", f"has no volume {name}", f"it in the volumes of pool {pool.name}"
             )
-    if not _has_image(shape, pool) and not pool.allow_processes:
-        needs = f"an image, or allow_processes: true in pool {pool.name}"
+    if not _has_image(shape, pool) and shape.user not in pool.allow_processes:
+        setting = "true" if shape.user == ADMIN else f"[{shape.user}]"
+        needs = f"an image, or allow_processes: {setting} in pool {pool.name}"
         yield Misfit("image_required", "runs only jobs that have an image", needs)
 
 

@@ -15,6 +15,7 @@ from dispatcher.planner.room import Room
 from dispatcher.planner.shelves import Shelves
 from dispatcher.planner.situation import RECONNECT_GRACE, Situation
 from dispatcher.planner.usage import Tally
+from drivers.contract import Offer
 
 
 class Fleet:
@@ -38,7 +39,7 @@ class Fleet:
         self.holders = Holders()
         self.booked = Tally()
         self._bits: Counter[int] = Counter()
-        self._counted: dict[Worker, tuple[WorkerState, bool, int]] = {}
+        self._counted: dict[Worker, tuple[WorkerState, bool, int, Offer]] = {}
         self.alarms = Alarms[Worker]()
 
     def take_unbooked(self) -> dict[Group, None]:
@@ -63,7 +64,7 @@ class Fleet:
                 room = self.rooms[worker] = Room(pool, worker.offer, worker.hardware, worker)
             elif room.hardware is not worker.hardware or room.pool is not pool:
                 room.describe(pool, worker.hardware)
-            room.bit = situation.menu.bit_of(worker)
+            room.bit, room.offer = situation.menu.bit_of(worker), worker.offer
             self.holders.note(room, worker.cached)
             self._shelve(room, worker, situation)
             self._count(worker, room)
@@ -79,16 +80,16 @@ class Fleet:
     def withdraw(self, room: Room) -> None:
         """This plan is about to drain or retire its worker."""
         assert room.worker
-        state, _, bit = self._counted[room.worker]
+        state, _, bit, offer = self._counted[room.worker]
         self._tally(room.worker, -1)
-        self._counted[room.worker] = state, False, bit
+        self._counted[room.worker] = state, False, bit, offer
         self._tally(room.worker, 1)
         self.going[room.worker] = None
         self._close(room)
 
     def _count(self, worker: Worker, room: Room) -> None:
         stays = worker.mode is WorkerMode.RUN and not worker.state.leaving
-        self._counted[worker] = worker.state, stays, room.bit
+        self._counted[worker] = worker.state, stays, room.bit, worker.offer
         self._tally(worker, 1)
         if worker.state.leaving or (worker.mode is WorkerMode.DRAIN and not worker.owned):
             self.going[worker] = None
@@ -103,8 +104,8 @@ class Fleet:
             self.kept.pop(worker, None)
 
     def _tally(self, worker: Worker, sign: int) -> None:
-        state, stays, bit = self._counted[worker]
-        self.load.add(worker.pool, worker.offer, state, sign)
+        state, stays, bit, offer = self._counted[worker]
+        self.load.add(worker.pool, offer, state, sign)
         if stays:
             self.staying[worker.pool] += sign
             self._bits[bit] += sign
@@ -168,11 +169,11 @@ class Fleet:
     def shelf_of(self, room: Room) -> Shelves:
         return self.ready if room.ready else self.coming
 
-    def book(self, room: Room, group: Group, shape: Shape) -> None:
+    def book(self, room: Room, group: Group, shape: Shape, stake: float) -> None:
         """The caller has taken the room."""
         group.bookings.append(room)
         room.bookings.append((group, shape))
-        self.booked.add(shape)
+        self.booked.add(shape, stake=room.stakes.setdefault(shape, stake))
 
     def _drop(self, room: Room, group: Group, shape: Shape) -> None:
         self.unbook(room, group, shape)
@@ -185,7 +186,9 @@ class Fleet:
             group.bookings.remove(room)
         shape = shape or next(form for booked, form in room.bookings if booked is group)
         room.bookings.remove((group, shape))
-        self.booked.add(shape, -1)
+        self.booked.add(shape, -1, room.stakes[shape])
+        if not room.bookings:
+            room.stakes.clear()
 
 
 def _next_proof(worker: Worker, now: float) -> float:

@@ -58,7 +58,8 @@ class Menu:
         measurements: Iterable[Measurement] = (),
     ) -> None:
         """A pool that is missing from `offers` has not listed them yet: its config stands in."""
-        self._factor, self._limits = rules.max_price_factor, rules.app_limits
+        self._factor, self._rules = rules.max_price_factor, rules
+        self._limited = bool(rules.app_limits) or any(u.limits for u in rules.users.values())
         by_age = sorted(measurements, key=lambda measurement: measurement.taken_at)
         ranked = sorted(
             (
@@ -100,7 +101,7 @@ class Menu:
         """The choices that fit it, or any of its variants."""
         if shape.variants:
             return reduce(operator.or_, map(self.types_for, shape.forms))
-        if self._limits and beyond_limit(shape, self._limits):
+        if self._limited and beyond_limit(shape, self._rules):
             return 0
         if (admitting := self._admitting.get(shape.traits)) is None:
             if len(self._admitting) > _REMEMBERED:
@@ -157,8 +158,8 @@ class Menu:
         for choice in self.choices:
             if found := choice.misfits(shape):
                 yield choice, Reason(found[0].code, found[0].detail)
-            elif beyond := beyond_limit(shape, self._limits):
-                yield choice, Reason("app_limit", beyond)
+            elif beyond := beyond_limit(shape, self._rules):
+                yield choice, beyond
             elif not (better := passed_over.get(choice)):
                 continue
             elif choice.hardware.gpus and not better.hardware.gpus:
@@ -178,8 +179,8 @@ class Menu:
         return " ".join(["No instance type can run this job.", *misses])
 
     def _misses(self, shape: Shape, shown: int) -> str:
-        if beyond := beyond_limit(shape, self._limits):
-            return f"It {beyond}."
+        if beyond := beyond_limit(shape, self._rules):
+            return f"It {beyond.message}."
         # The other market would only repeat each miss.
         in_market = [choice for choice in self.choices if choice.spot == (shape.spot == "only")]
         misses = sorted(

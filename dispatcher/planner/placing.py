@@ -16,6 +16,7 @@ from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.shelves import LOOK, Shelves
 from dispatcher.planner.trials import Trials
+from dispatcher.planner.usage import curbs_on
 from drivers.contract import Offer, Tenure
 
 EXCHANGE_GAIN = 1.1
@@ -31,6 +32,7 @@ class Placing:
         self._draft, self._group, self._shape = draft, group, group.shape
         self._situation, self._fleet, self._trials = draft.situation, draft.fleet, trials
         self._passed_up = False
+        self._curbed = bool(curbs_on(group.shape, draft.situation.rules))
         self._picky = self._shape.due is not None or draft.situation.forecast.duds.has_any(
             group.shape.app
         )
@@ -59,14 +61,26 @@ class Placing:
             yield from self._fill(self._fleet.coming)
         if group.uncovered > 0 and self._shape.avoid:
             self._go_back()
-        group.limited = not self._forms()
+        group.limited = self._curbed and not (self._forms() and self._can_pay())
         if self._picky and group.uncovered > 0:
             self._draft.plan.alarms[group] = self._choosing.changes_at
 
     def _forms(self, booked: bool = False) -> Sequence[Shape]:
-        if not self._situation.rules.app_limits:
+        if not self._curbed:
             return self._shape.forms
         return [form for form in self._shape.forms if self._draft.within_limit(form, booked)]
+
+    def _can_pay(self) -> bool:
+        if not self._situation.rules.user(self._shape.user).budget or self._group.uncovered <= 0:
+            return True
+        options = *self._choosing.options, *self._choosing.singles
+        return any(self._allowed(each, each.choice.price) for each in options)
+
+    def _allowed(self, option: Option, price: float) -> bool:
+        return not self._curbed or (
+            self._draft.within_limit(option.shape)
+            and self._draft.within_budget(option.shape, price, option.choice.hardware)
+        )
 
     @cached_property
     def _choosing(self) -> Choosing:
@@ -85,11 +99,12 @@ class Placing:
         if not self._situation.any_launchable(self._fleet.load):
             return None
         for option in self._choosing.options:
-            if not self._draft.within_limit(option.shape):
+            if not self._allowed(option, option.choice.price):
                 continue
             if isinstance(offer := self._offer(option), Offer):
-                return option, offer
-            if offer.code == "launching":
+                if self._allowed(option, offer.price):
+                    return option, offer
+            elif offer.code == "launching":
                 break  # The answer is a moment away, and a dearer type would be for keeps.
         return None
 
@@ -112,10 +127,9 @@ class Placing:
         self, shelves: Shelves, rank: Rank, wants: Sequence[str], starts: bool
     ) -> _Spot | None:
         precedence, refused = self._draft.precedence, set[_Spot]()
+        booked = starts and bool(self._group.bookings)
         while spots := [
-            s
-            for f in self._forms(starts and bool(self._group.bookings))
-            for s in self._spots(shelves, f, wants, refused)
+            s for f in self._forms(booked) for s in self._spots(shelves, f, wants, refused, booked)
         ]:
             if len(spots) > 1:
                 spots.sort(key=partial(self._preference, wants))
@@ -133,10 +147,17 @@ class Placing:
         return None
 
     def _spots(
-        self, shelves: Shelves, shape: Shape, wants: Sequence[str], refused: set[_Spot]
+        self,
+        shelves: Shelves,
+        shape: Shape,
+        wants: Sequence[str],
+        refused: set[_Spot],
+        booked: bool,
     ) -> list[_Spot]:
         def fits(room: Room) -> bool:
             usable = room.gpus_for(shape) is not None and not (refused and (room, shape) in refused)
+            if usable and self._curbed:
+                usable = self._draft.within_budget(shape, room.offer.price, room.hardware, booked)
             return usable and (not self._picky or self._will_do(shape, room))
 
         rows = shelves.rows(shape)
@@ -226,7 +247,7 @@ class Placing:
             -1,
         )
         freed = self._situation.offer(option.choice, load)
-        return isinstance(freed, Offer) and self._draft.within_limit(option.shape)
+        return isinstance(freed, Offer) and self._allowed(option, freed.price)
 
     def _exchanged(self, shape: Shape, room: Room) -> bool:
         """Drains a worker whose place in a full pool would serve better for other hardware."""
@@ -247,8 +268,8 @@ class Placing:
         if group.uncovered <= 0 or not self._situation.any_launchable(self._fleet.load):
             return
         option = self._trials.pick(self._situation, self._shape, self._choosing)
-        allowed = option and self._draft.within_limit(option.shape)
-        if option and allowed and isinstance(offer := self._offer(option), Offer):
+        offer = option and self._offer(option)
+        if option and isinstance(offer, Offer) and self._allowed(option, offer.price):
             room = self._draft.launch(option.choice, offer, option.shape)
             self._draft.book(group, room, option.shape)
             self._trials.begin(self._situation, option, self._choosing.options[0], room)
@@ -279,9 +300,7 @@ class Placing:
                 group.expected += served
                 return True
         room = draft.launch(option.choice, offer, shape)
-        while (
-            group.uncovered > 0 and room.gpus_for(shape) is not None and draft.within_limit(shape)
-        ):
+        while group.uncovered > 0 and draft.admits(shape, room):
             draft.book(group, room, shape)
         return True
 
@@ -296,10 +315,5 @@ class Placing:
         ):
             return
         for shape in (replace(form, avoid=()) for form in self._shape.forms):
-            while (
-                len(group)
-                and room in self._fleet.ready
-                and room.gpus_for(shape) is not None
-                and self._draft.within_limit(shape)
-            ):
+            while len(group) and room in self._fleet.ready and self._draft.admits(shape, room):
                 self._draft.start(group, room, shape)

@@ -6,6 +6,7 @@ cost does not grow with the backlog or the fleet. It stores nothing: after a res
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from operator import itemgetter
 
 from dispatcher.model.records import Rank, Worker
@@ -20,6 +21,7 @@ from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.trials import Trials
+from dispatcher.planner.usage import Party, curbs_on
 
 STEPS_AT_ONCE = 500
 """A longer plan is continued in the next turn, so that the daemon goes on answering."""
@@ -39,8 +41,8 @@ class Planner:
         """The groups to put on the agenda."""
         self._agenda = Agenda()
         self._expecting: dict[Group, None] = {}
-        self._limited: defaultdict[str, dict[Group, None]] = defaultdict(dict)
-        """By app, the groups that may have been held back by its limits."""
+        self._limited: defaultdict[Party, dict[Group, None]] = defaultdict(dict)
+        """By app or user, the groups that may have been held back by its limits or budget."""
         self._alarms = Alarms[Group]()
         self._trials = Trials()
         self._idle = standing.Idle()
@@ -53,12 +55,12 @@ class Planner:
         workers = self._catch_up(draft, [*changed, *self.fleet.alarms.due(situation.now)])
         eased = self._limits != self._what_limits(situation)
         if eased and situation.any_launchable(self.fleet.load):
-            self._active.update(dict.fromkeys(self.precedence.stuck()))
+            self._active.update(dict.fromkeys(self.precedence.stuck))
         self._active |= self.fleet.take_unbooked() | ({} if resumed else self._expecting)
         self._active |= dict.fromkeys(self._alarms.due(situation.now))
         for tally in (situation.usage, self.fleet.booked):
-            for app in sorted(tally.eased & self._limited.keys()):
-                self._active |= self._limited.pop(app)
+            for party in sorted(tally.eased & self._limited.keys()):
+                self._active |= self._limited.pop(party)
             tally.eased.clear()
         emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
         budget, stuck_anew = STEPS_AT_ONCE, self._unfinished
@@ -112,7 +114,7 @@ class Planner:
         return workers
 
     def _welcome(self, draft: Draft, room: Room) -> None:
-        """A new worker is for those who booked it, unless a higher priority wants its type."""
+        """A new worker is for those who booked it, unless one that outranks them wants its type."""
         menu, booked = draft.situation.menu, [b for b in room.bookings if not b[0].displaced]
         if not booked:
             return
@@ -120,37 +122,34 @@ class Planner:
         def wants_type(group: Group) -> bool:
             return any(c.bit == room.bit for form in group.shape.forms for c in menu.eligible(form))
 
-        rival = next(
-            (g for g in self.precedence.stuck() if g.types & room.bit and wants_type(g)), None
-        )
-        outranked_below = -rival.place[0] if rival and rival.place else 0
         for group, shape in booked:
             self.fleet.unbook(room, group, shape)
             self._active[group] = None
         draft.reckon(room)
         for group, shape in booked:
-            if group.uncovered + group.expected <= 0 or group[0].priority < outranked_below:
+            if group.uncovered + group.expected <= 0:
                 continue
-            if room.gpus_for(shape) is not None and draft.within_limit(shape, room.ready):
+            rivals = (g for g in self.precedence.stuck.outranking(group) if g.types & room.bit)
+            if not any(map(wants_type, rivals)) and draft.admits(shape, room, room.ready):
                 (draft.start if room.ready else draft.book)(group, room, shape)
 
-    def _takers(self, situation: Situation, grown: list[Room]) -> Iterator[Group]:
+    def _takers(self, draft: Draft, grown: list[Room]) -> Iterator[Group]:
         """In turn, those that might use new room, as far as the ones before have left it."""
-        groups, breadth = situation.queue.groups.values(), self.precedence.breadth
-        ranked = []
+        groups, breadth = draft.situation.queue.groups.values(), self.precedence.breadth
+        standing, ranked = cache(draft.shares.standing), []
         for room in grown:
             cpus, memory, gpu = room.millicpus, room.memory, room.gpu_room
             ranked += [
-                (rank[0], breadth(g), rank[1], g, room)
+                (standing(shape.user), rank[0], breadth(g), rank[1], g, room)
                 for g in groups
                 if (shape := g.shape).millicpus <= cpus
                 and shape.memory <= memory
                 and shape.gpu_share <= gpu
                 and (rank := g.place or (room.ready and g[0].rank()))
             ]
-        ranked.sort(key=itemgetter(0, 1, 2))
+        ranked.sort(key=itemgetter(0, 1, 2, 3))
         may_fit = self.precedence.may_fit
-        for _, _, _, group, room in ranked:
+        for _, _, _, _, group, room in ranked:
             if group.shape.millicpus <= room.millicpus and may_fit(group, room):
                 yield group
 
@@ -165,9 +164,7 @@ class Planner:
         begun: dict[Group, tuple[Iterator[Rank], Rank | None]] = {}
         """Each one's steps, and whom the next is for."""
         takers = (
-            g
-            for g in self._takers(situation, grown)
-            if g not in begun and g not in agenda and len(g)
+            g for g in self._takers(draft, grown) if g not in begun and g not in agenda and len(g)
         )
         taker = None
         while budget > 0:
@@ -175,7 +172,7 @@ class Planner:
                 self._schedule(situation, taker)
             if not agenda:
                 break
-            if not len(group := agenda.pop()):
+            if not len(group := agenda.pop(draft.shares.standing)):
                 self._conclude(situation, group)
                 continue
             steps, due = begun.get(group) or (
@@ -206,13 +203,13 @@ class Planner:
         return rank[0], self.precedence.breadth(group), rank[1]
 
     def _conclude(self, situation: Situation, group: Group) -> None:
-        waits, app = len(group) > group.covered, group.shape.app
+        waits = len(group) > group.covered
         if not waits:
             self._alarms.clear(group)
         stuck = waits and not (group.limited and group.types)
         self.precedence.mark(group, stuck)
-        if waits and app and app in situation.rules.app_limits:
-            self._limited[app][group] = None
+        for party in curbs_on(group.shape, situation.rules) if waits else ():
+            self._limited[party][group] = None
         if group.expected and len(group):
             self._expecting[group] = None
         else:

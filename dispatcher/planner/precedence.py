@@ -6,10 +6,10 @@ worker makes way for the type that it needs.
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 
 from dispatcher.model.records import Attempt, Rank, Worker
 from dispatcher.model.shape import Shape
@@ -18,9 +18,11 @@ from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.costs import busy_for
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.limits import Load, quota_scope
+from dispatcher.planner.line import Line
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
+from dispatcher.planner.shares import Shares
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.turnover import CONFIDENCE
 from drivers.contract import Offer, Tenure
@@ -46,23 +48,22 @@ class Reservation:
 class Precedence:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._stuck: list[tuple[Rank, Group]] = []
+        self.stuck = Line()
         self.claims: dict[Group, tuple[str, Offer]] = {}
         """The launch for which workers are making way. None behind it may take its place."""
         self.started: dict[Room, list[tuple[Shape, tuple[str, ...]]]] = {}
         """In this plan, so not yet among their workers' attempts."""
 
-    def begin(self, situation: Situation, dismiss: Callable[[Room, Reason], None]) -> None:
+    def begin(
+        self, situation: Situation, shares: Shares, dismiss: Callable[[Room, Reason], None]
+    ) -> None:
         self.situation, self._dismiss, self.started = situation, dismiss, {}
+        self._shares = self.stuck.shares = shares
         self._spare: dict[Reservation, tuple[int, int]] = {}
 
-    def stuck(self) -> Iterator[Group]:
-        return (group for _, group in self._stuck)
-
     def is_wanted_before(self, group: Group, room: Room) -> bool:
-        """Whether a stuck group of a higher priority could use that worker."""
-        ahead = takewhile(lambda each: each[0][0] < group[0].rank()[0], self._stuck)
-        return any(rival.types & room.bit for _, rival in ahead)
+        """Whether a stuck group that outranks it could use that worker."""
+        return any(rival.types & room.bit for rival in self.stuck.outranking(group))
 
     def is_empty(self, room: Room) -> bool:
         worker = room.worker
@@ -71,22 +72,14 @@ class Precedence:
         )
 
     def mark(self, group: Group, stuck: bool) -> None:
-        place = group[group.covered].rank() if stuck else None
-        if place != group.place:
-            if group.place:
-                del self._stuck[bisect_left(self._stuck, group.place, key=lambda each: each[0])]
-            if place and not (self._stuck and place < self._stuck[-1][0]):
-                self._stuck.append((place, group))
-            elif place:
-                insort(self._stuck, (place, group), key=lambda each: each[0])
-            group.place = place
+        self.stuck.move(group, group[group.covered].rank() if stuck else None)
         if not stuck:
             self.served(group)
 
     def served(self, group: Group) -> None:
         group.passed = 0
         if self.claims.pop(group, None) and self.situation.any_launchable(self._fleet.load):
-            self._fleet.unbooked.update(dict.fromkeys(self.stuck()))  # They may have its place.
+            self._fleet.unbooked.update(dict.fromkeys(self.stuck))  # They may have its place.
         self._release(group)
 
     def _release(self, group: Group) -> None:
@@ -106,9 +99,7 @@ class Precedence:
 
     def load_for(self, group: Group, rank: Rank) -> Load:
         load = self._fleet.load
-        if claims := [
-            c for g, c in self.claims.items() if g is not group and g.place and g.place < rank
-        ]:
+        if claims := [c for g, c in self.claims.items() if self.stuck.keeps(g, group, rank)]:
             load = load.without(())
             for pool, offer in claims:
                 load.add(pool, offer, WorkerState.READY)
@@ -123,7 +114,7 @@ class Precedence:
             return False
         if not (held and held.group.place and group.place and not group.bookings):
             return True
-        if group.place <= held.group.place or _in_vain(held, room):
+        if not self.stuck.keeps(held.group, group, group.place) or self._in_vain(held, room):
             return True
         cpus, memory = self._beside(room, held)
         if shape.millicpus <= cpus and shape.memory <= memory:
@@ -150,35 +141,57 @@ class Precedence:
 
     def allows(self, group: Group, shape: Shape, rank: Rank, room: Room) -> bool:
         """Whether the group may take room that it fits. This is when reservations are made."""
-        if not self._stuck or self._stuck[0][0] >= rank:
+        if not self.stuck:
             return True
         held = room.reservation
-        if not (held and held.group.place and held.group.place < rank and held.group is not group):
+        if not (held and self.stuck.keeps(held.group, group, rank)):
             held = self._contest(group, rank, room)
         if room not in self._fleet.ready:
             return False
-        return held is None or _in_vain(held, room) or self._backfills(shape, room, held)
+        return held is None or self._in_vain(held, room) or self._backfills(shape, room, held)
 
     def _contest(self, group: Group, rank: Rank, room: Room) -> Reservation | None:
-        for index, (place, rival) in enumerate(self._stuck):
-            if place >= rank:
-                break
-            if rival is group:
+        for index, rival in enumerate(self.stuck.ahead_of(group, rank)):
+            assert rival.place
+            own = rival.shape.user == group.shape.user
+            outranks = (
+                rival.place[0] < rank[0]
+                if own
+                else self._shares.is_owed(rival.shape.user, by=group.shape.user)
+            )
+            if rival is group or (group.reserved is room and not (own or outranks)):
                 continue
-            if rival.types & room.bit and room.form_for(rival.shape):
-                if place[0] == rank[0] and self.breadth(group) < self.breadth(rival):
+            if rival.types & room.bit and self._form_for(rival, room):
+                if own and not outranks and self.breadth(group) < self.breadth(rival):
                     rival.passed += 1
                     continue
-                return self._reserve(rival, room)
-            if index < _RIVALS_AT_A_LIMIT and self._make_way(rival, room, place[0] < rank[0]):
+                held = self._reserve(rival, room)
+                if held and not own and not held.blockers:
+                    self._fleet.unbooked[rival] = None  # The turn has passed since it last looked.
+                return held
+            may_ask = index < _RIVALS_AT_A_LIMIT and (own or outranks)
+            if may_ask and self._make_way(rival, room, outranks):
                 break
         return None
+
+    def _form_for(self, rival: Group, room: Room) -> Shape | None:
+        forms = filter(room.could_run, rival.shape.forms)
+        return next((f for f in forms if self._affords(f, room)), None)
+
+    def _affords(self, shape: Shape, room: Room) -> bool:
+        return self._shares.affords(shape, room.offer.price, room.hardware)
+
+    def _in_vain(self, held: Reservation, room: Room) -> bool:
+        """Its budget has run out, or someone else has a GPU that it needs, who knows how long."""
+        lent = any(gpu.busy for gpu in room.hardware.gpus)
+        taken = lent and room.holding(()).gpus_for(held.shape) is None
+        return taken or not self._affords(held.shape, room)
 
     def _reserve(self, rival: Group, room: Room) -> Reservation | None:
         """A group reserves one worker: of those that others have wanted, the first to have room."""
         new = self._reservation(rival, room)
         old, now = rival.reserved, self.situation.now
-        usable = old and old in self._fleet.ready and old.form_for(rival.shape)
+        usable = old and old in self._fleet.ready and self._form_for(rival, old)
         # Moving forfeits what has been kept free, so it must promise much.
         if old and usable and self._reservation(rival, old).likely - now <= 2 * (new.likely - now):
             return None
@@ -190,7 +203,7 @@ class Precedence:
 
     def _reservation(self, rival: Group, room: Room) -> Reservation:
         assert room.worker
-        now, shape = self.situation.now, room.form_for(rival.shape) or rival.shape
+        now, shape = self.situation.now, self._form_for(rival, room) or rival.shape
         ends = {attempt: self._ending(attempt) for attempt in room.worker.attempts.values()}
         order = sorted(ends, key=lambda attempt: ends[attempt][1])
 
@@ -228,7 +241,7 @@ class Precedence:
 
     def offer_idle(self, room: Room) -> None:
         """An empty worker that nothing wants goes at once, if that helps any job."""
-        for rival in list(islice(self.stuck(), _RIVALS_AT_A_LIMIT)):
+        for rival in list(islice(self.stuck, _RIVALS_AT_A_LIMIT)):
             if self._make_way(rival, room, urgent=True):
                 return
 
@@ -246,6 +259,8 @@ class Precedence:
         ]
         for option in Choosing(self.situation, self._fleet, rival.shape, 1).singles:
             choice = option.choice
+            if not self._shares.affords(option.shape, choice.price, choice.hardware):
+                continue
             launches = -(-rival.uncovered // option.copies) if empty else 1
             limit = self._obstacle(choice, going, min(launches, len(going) + 1))
             if limit is None:
@@ -272,12 +287,6 @@ class Precedence:
                 return offer
             load.add(choice.pool.name, offer, WorkerState.READY)
         return None
-
-
-def _in_vain(held: Reservation, room: Room) -> bool:
-    """Someone else has a GPU that it needs, and nobody knows for how long."""
-    lent = any(gpu.busy for gpu in room.hardware.gpus)
-    return lent and room.holding(()).gpus_for(held.shape) is None
 
 
 def _relieves(worker: Worker, limit: str, choice: Choice) -> bool:

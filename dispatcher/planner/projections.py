@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dispatcher.model.records import SECONDS_PER_HOUR
+from dispatcher.model.money import SECONDS_PER_HOUR
 from dispatcher.model.shape import Shape
 from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.costs import Option

@@ -46,7 +46,7 @@ class Group:
         self.expected = 0
         """How many more wait for slots that should soon be free."""
         self.limited = False
-        """The rest wait for their app's limit, and so make no claim on any room."""
+        """The rest wait for a limit or a budget, and so make no claim on any room."""
         self.place: Rank | None = None
         """If the rest are stuck: the rank of the first of them."""
         self.passed = 0
@@ -130,6 +130,6 @@ class Queue:
             del self.groups[group.shape, group.displaced]
 
     def ahead_of(self, container: Container) -> int:
-        """How many of any shape come first."""
-        rank = container.rank()
-        return sum(group.position(rank) for group in self.groups.values())
+        """How many of its user's, of any shape, come first."""
+        rank, user = container.rank(), container.shape.user
+        return sum(g.position(rank) for g in self.groups.values() if g.shape.user == user)

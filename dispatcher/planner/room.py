@@ -57,6 +57,7 @@ class Room:
         "reservation",
         "serial",
         "slots",
+        "stakes",
         "trial",
         "worker",
     )
@@ -72,6 +73,8 @@ class Room:
         """Its type's, in the menu."""
         self.bookings: list[tuple[Group, Shape]] = []
         """Each with the variant that it is for."""
+        self.stakes: dict[Shape, float] = {}
+        """Of those bookings, as they were counted."""
         self.trial: Shape | None = None
         """What it was launched to try, until that starts."""
         self.allowance = float("inf")

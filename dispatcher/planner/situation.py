@@ -7,6 +7,7 @@ from dispatcher.model.records import Worker
 from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.states import Reason
 from dispatcher.model.units import count
+from dispatcher.model.users import Account
 from dispatcher.planner import limits
 from dispatcher.planner.forecast import Forecast
 from dispatcher.planner.limits import Load, Refusals
@@ -28,6 +29,7 @@ class Situation:
     forecast: Forecast
     usage: Tally
     """Of the attempts."""
+    accounts: Mapping[str, Account]
     workers: Mapping[str, Worker]
     """Those not yet confirmed gone."""
     refusals: Refusals

@@ -55,7 +55,7 @@ class Idle:
         rooms, self._postponed = list(self._postponed), {}
         for room in rooms:
             self._note(draft, room)
-        if next(draft.precedence.stuck(), None) is not None:
+        if draft.precedence.stuck:
             for room in _dearest_first(self._rooms if stuck_anew else rooms):
                 if room in self._rooms:
                     draft.precedence.offer_idle(room)

@@ -1,53 +1,107 @@
-"""What each app has at once, against the operator's limits."""
+"""What each app and each user has at once, against the operator's limits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
-from dispatcher.model.rules import Limits
+from dispatcher.model.rules import Rules
 from dispatcher.model.shape import WHOLE_GPU, Shape
-from dispatcher.model.units import MILLICPUS
+from dispatcher.model.states import Reason
+from dispatcher.model.units import MILLICPUS, GiB
+from dispatcher.model.users import Limits
 
-_KEYS = "containers", "cpus", "gpus"
-_SCALES = 1, MILLICPUS, WHOLE_GPU
+Party = tuple[Literal["apps", "users"], str]
+
+MEMORY_PER_CPU = 4 * GiB
+CPUS_PER_GPU = 16
 
 
-def _amounts(shape: Shape) -> tuple[int, int, int]:
-    return 1, shape.millicpus, shape.gpu_share
+def weight_of(shape: Shape) -> int:
+    """For fair share, in thousandths of a CPU. Dollars would not do: a lab's machines are free."""
+    cpus = max(1, shape.millicpus, shape.memory * MILLICPUS // MEMORY_PER_CPU)
+    return cpus + CPUS_PER_GPU * shape.gpu_share * MILLICPUS // WHOLE_GPU
+
+
+@dataclass(slots=True)
+class Held:
+    containers: int = 0
+    cpus: int = 0
+    gpus: int = 0
+    """Both in thousandths."""
+    weight: int = 0
+    stake: float = 0
+
+
+_NOTHING = Held()
 
 
 class Tally:
     def __init__(self) -> None:
-        self._apps: dict[str, tuple[int, ...]] = {}
-        self.eased: set[str] = set()
-        """The apps that have given something back, until the planner has seen that."""
+        self._held: dict[Party, Held] = {}
+        self.eased: set[Party] = set()
+        """Those that have given something back, until the planner has seen that."""
 
-    def of(self, app: str) -> tuple[int, ...]:
-        return self._apps.get(app, (0, 0, 0))
+    def of(self, party: Party) -> Held:
+        return self._held.get(party, _NOTHING)
 
-    def add(self, shape: Shape, sign: int = 1) -> None:
-        if app := shape.app:
-            pairs = zip(self.of(app), _amounts(shape), strict=True)
-            self._apps[app] = tuple(has + sign * more for has, more in pairs)
-            if not self._apps[app][0]:
-                del self._apps[app]
-            if sign < 0:
-                self.eased.add(app)
+    def add(self, shape: Shape, sign: int = 1, stake: float = 0) -> None:
+        held = self._count(("users", shape.user), shape, sign)
+        held.weight += sign * weight_of(shape)
+        held.stake += sign * stake
+        if shape.app:
+            self._count(("apps", shape.app), shape, sign)
+
+    def _count(self, party: Party, shape: Shape, sign: int) -> Held:
+        held = self._held.get(party) or self._held.setdefault(party, Held())
+        held.containers += sign
+        held.cpus += sign * shape.millicpus
+        held.gpus += sign * shape.gpu_share
+        if not held.containers:
+            del self._held[party]
+        if sign < 0:
+            self.eased.add(party)
+        return held
 
 
-def limit_met(shape: Shape, limits: Mapping[str, Limits], *tallies: Tally) -> str | None:
-    """The limit that one more such container would pass, in words."""
-    if not shape.app or (limit := limits.get(shape.app)) is None:
-        return None
-    for index, (key, scale, more) in enumerate(zip(_KEYS, _SCALES, _amounts(shape), strict=True)):
-        has, most = sum(tally.of(shape.app)[index] for tally in tallies), getattr(limit, key)
-        if more and most is not None and has + more > round(most * scale):
-            return (
-                f"apps.{shape.app}.limits.{key} is {most:g}"
-                + f", with {has / scale:g} in use" * bool(has)
-            )
+def limits_on(shape: Shape, rules: Rules) -> Iterator[tuple[Party, Limits]]:
+    if shape.app and (limits := rules.app_limits.get(shape.app)):
+        yield ("apps", shape.app), limits
+    if limits := rules.user(shape.user).limits:
+        yield ("users", shape.user), limits
+
+
+def curbs_on(shape: Shape, rules: Rules) -> list[Party]:
+    """Those by whose limits or budget it may be held back."""
+    payer: list[Party] = [("users", shape.user)] if rules.user(shape.user).budget else []
+    return payer + [party for party, _ in limits_on(shape, rules)]
+
+
+def _passed(shape: Shape, rules: Rules, *tallies: Tally) -> Iterator[tuple[float, Reason]]:
+    amounts = (
+        ("containers", 1, 1),
+        ("cpus", MILLICPUS, shape.millicpus),
+        ("gpus", WHOLE_GPU, shape.gpu_share),
+    )
+    for party, limits in limits_on(shape, rules):
+        for key, scale, more in amounts:
+            if not more or (most := getattr(limits, key)) is None:
+                continue
+            has = sum(getattr(tally.of(party), key) for tally in tallies)
+            if has + more > round(most * scale):
+                message = f"{party[0]}.{party[1]}.limits.{key} is {most:g}"
+                message += f", with {has / scale:g} in use" * bool(has)
+                yield most, Reason("app_limit" if party[0] == "apps" else "user_limit", message)
+
+
+def limit_met(shape: Shape, rules: Rules, *tallies: Tally) -> Reason | None:
+    """The limit that one more such container would pass."""
+    return next((reason for _, reason in _passed(shape, rules, *tallies)), None)
+
+
+def beyond_limit(shape: Shape, rules: Rules) -> Reason | None:
+    """A limit of 0 only holds work back, so that an operator can pause an app or a user."""
+    for most, reason in _passed(shape, rules):
+        if most:
+            whose = reason.code.removesuffix("_limit")
+            return Reason(reason.code, f"needs more than its {whose} may have: {reason.message}")
     return None
-
-
-def beyond_limit(shape: Shape, limits: Mapping[str, Limits]) -> str | None:
-    """A limit of 0 only holds work back, so that an operator can pause an app."""
-    met = limit_met(shape, limits)
-    return f"needs more than its app may have: {met}" if met and not met.endswith(" is 0") else None

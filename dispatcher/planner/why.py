@@ -14,8 +14,9 @@ from dispatcher.planner.menu import Choice
 from dispatcher.planner.plan import Planner
 from dispatcher.planner.queue import Group
 from dispatcher.planner.room import Room
+from dispatcher.planner.shares import Shares
 from dispatcher.planner.situation import Situation
-from dispatcher.planner.usage import limit_met
+from dispatcher.planner.usage import curbs_on, limit_met
 from drivers.contract import Tenure
 
 _MOST_CAUSES = 3
@@ -32,9 +33,10 @@ class Explainer:
 
     def __init__(self, situation: Situation, planner: Planner) -> None:
         self._situation = situation
-        self._fleet = planner.fleet
+        self._fleet, self._stuck_users = planner.fleet, planner.precedence.stuck.users
+        self._shares = Shares(situation, planner.fleet.booked)
         self._of_shape: dict[Shape, Reason] = {}
-        self._codes: dict[tuple[int, bool, str | None], str] = {}
+        self._codes: dict[tuple[int, bool, str | None, str], str] = {}
 
     def why(self, container: Container) -> Reason:
         if not container.priority:
@@ -57,7 +59,15 @@ class Explainer:
             message += f" Room on {_label(group.reserved.worker)} is reserved for it."
         if reason.code != "unplaceable" and (ahead := self._situation.queue.ahead_of(container)):
             message += f" Ahead of it: {count(ahead, 'job')}."
+        if group.place and reason.code != "unplaceable":
+            message += self._fair_share(container.shape.user)
         return Reason(reason.code, message)
+
+    def _fair_share(self, user: str) -> str:
+        standing = self._shares.standing
+        if ahead := sum(standing(other) < standing(user) for other in self._stuck_users()):
+            return f" By fair share, the jobs of {count(ahead, 'other user')} come first for now."
+        return ""
 
     def tally(self) -> Counter[str]:
         """How many containers wait for each reason."""
@@ -75,11 +85,11 @@ class Explainer:
     def _stuck_code(self, group: Group) -> str:
         """Shapes that the same types fit are stuck for the same kind of reason."""
         shape = group.shape
-        limited = shape.app in self._situation.rules.app_limits
+        limited = curbs_on(shape, self._situation.rules)
         special = limited or shape.variants or shape.apart or shape.due
         if special and len(self._of_shape) < _MOST_WORKED_OUT:
             return self._stuck(shape).code
-        key = group.types, bool(shape.gpu), shape.app
+        key = group.types, bool(shape.gpu), shape.app, shape.user
         if key not in self._codes:
             self._codes[key] = self._stuck(group.shape).code
         return self._codes[key]
@@ -142,12 +152,11 @@ class Explainer:
         return Reason(obstacles[0].code, _sentences(causes))
 
     def _obstacle(self, choice: Choice, shape: Shape) -> Reason:
-        limits, counted = (
-            self._situation.rules.app_limits,
-            (self._situation.usage, self._fleet.booked),
-        )
-        if limit := limit_met(shape, limits, *counted):
-            return Reason("app_limit", limit)
+        counted = self._situation.usage, self._fleet.booked
+        if limit := limit_met(shape, self._situation.rules, *counted):
+            return limit
+        if budget := self._shares.over_budget(shape, choice.price, choice.hardware):
+            return budget
         if paused := self._situation.paused.get(choice.pool.name):
             return paused
         for worker in self._situation.workers.values() if choice.tenure is Tenure.OWNED else ():
@@ -175,7 +184,9 @@ class Explainer:
         offer = self._situation.offer(choice, self._fleet.load)
         if isinstance(offer, Reason):
             return offer
-        return Reason("no_room", f"{choice.label} is launched once the jobs ahead have their room")
+        return self._shares.over_budget(shape, offer.price, choice.hardware) or Reason(
+            "no_room", f"{choice.label} is launched once the jobs ahead have their room"
+        )
 
     def _unfit_workers(self, shape: Shape) -> Iterator[str]:
         """Workers of a type that should fit, whose own measurement says otherwise."""

@@ -11,7 +11,8 @@ from dispatcher.core import effects, events
 from dispatcher.documents.apps import App
 from dispatcher.documents.workload import Job
 from dispatcher.model.hardware import LISTED_MEMORY_PERCENT, Hardware
-from dispatcher.model.records import SECONDS_PER_HOUR, PendingLaunch
+from dispatcher.model.money import SECONDS_PER_HOUR
+from dispatcher.model.records import PendingLaunch
 from dispatcher.model.rules import Rules
 from dispatcher.model.shape import Shape
 from dispatcher.planner.menu import listed_offers

@@ -9,7 +9,7 @@ from typing import Any
 
 from dispatcher.documents.tables import as_text
 from dispatcher.model.hardware import Hardware
-from dispatcher.model.records import SECONDS_PER_HOUR
+from dispatcher.model.money import SECONDS_PER_HOUR
 from dispatcher.model.shape import WHOLE_GPU
 from dispatcher.planner.costs import BILLED_AT_LEAST
 from dispatcher.sim.cloud import Machine

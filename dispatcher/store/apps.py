@@ -1,7 +1,6 @@
 """Reads what apps' latest attempts cost and used, and what has been learned of their speeds."""
 
-import sqlite3
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import Connection, func, select
@@ -9,8 +8,9 @@ from sqlalchemy import Connection, func, select
 from dispatcher.model.records import Attempt
 from dispatcher.planner.speeds import Speeds
 from dispatcher.statedir import STORE_FILE
-from dispatcher.store import rows
-from dispatcher.store.schema import attempts, containers, jobs
+from dispatcher.store import postgresql, rows, sqlite
+from dispatcher.store.errors import StoreError, translating_errors
+from dispatcher.store.schema import attempts, containers, jobs, speeds
 
 LATEST = 1000
 
@@ -39,13 +39,11 @@ def latest_attempts(db: Connection, app: str) -> list[Attempt]:
     return [rows.ATTEMPTS.load(row) for row in db.execute(query.limit(LATEST)).mappings()]
 
 
-def stored_speeds(state_dir: Path, app: str | None) -> dict[str, Speeds]:
+def stored_speeds(state_dir: Path, url: str | None, app: str | None) -> dict[str, Speeds]:
     """For a command that needs no daemon. Empty if there is no store that we may read."""
-    try:
-        with closing(
-            sqlite3.connect(f"{(state_dir / STORE_FILE).as_uri()}?mode=ro", uri=True)
-        ) as db:
-            found = db.execute("SELECT app, learned FROM speeds WHERE app = ?", [app]).fetchall()
-    except sqlite3.Error:
-        return {}
-    return {name: rows.SPEEDS.validate_json(learned) for name, learned in found}
+    query = select(speeds).where(speeds.c.app == app)
+    with suppress(StoreError), translating_errors():
+        opened = postgresql.connect(url) if url else sqlite.reading(state_dir / STORE_FILE)
+        with opened as engine, engine.begin() as db:
+            return {name: rows.SPEEDS.validate_json(each) for name, each in db.execute(query)}
+    return {}

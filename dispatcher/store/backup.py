@@ -1,4 +1,4 @@
-"""Copies a live store, and puts such a copy back."""
+"""Copies a live store, and puts such a copy back. A copy is a SQLite file, whatever the store."""
 
 import contextlib
 import os
@@ -6,68 +6,104 @@ import sqlite3
 from datetime import UTC, datetime
 from pathlib import Path
 
+from sqlalchemy import text
+
 from dispatcher.core import ids
 from dispatcher.statedir import STORE_FILE
-from dispatcher.store.database import StoreError, check_format, copy_database, locked
+from dispatcher.store import formats, postgresql, sqlite
+from dispatcher.store.copying import copy_rows, save_as_file
+from dispatcher.store.database import holds_store, locked
+from dispatcher.store.errors import StoreError, translating_errors
 
 _JOURNALS = ("-wal", "-shm")
 
 
-def back_up(state_dir: Path, target: Path) -> None:
+def back_up(state_dir: Path, target: Path, url: str | None = None) -> None:
     source = state_dir / STORE_FILE
+    if target.exists():
+        raise StoreError(f"{target} exists already; name a new file")
+    if url:
+        with postgresql.connect(url) as engine, translating_errors(), engine.begin() as db:
+            if not (revision := formats.format_of(db, postgresql.NAME)):
+                raise StoreError(f"there is no store in {postgresql.NAME}")
+            return save_as_file(db, revision, target)
     if not source.exists():
         raise StoreError(
             f"there is no store in {state_dir}; name the daemon's config with --config"
         )
-    if target.exists():
-        raise StoreError(f"{target} exists already; name a new file")
     try:
-        copy_database(source, target)
+        sqlite.copy_file(source, target)
     except sqlite3.Error as error:
         raise StoreError(f"{source} could not be copied to {target}: {error}") from None
 
 
-def restore(backup: Path, state_dir: Path, now: float) -> Path | None:
+def restore(backup: Path, state_dir: Path, now: float, url: str | None = None) -> Path | None:
     """Returns where the store that was there is now kept."""
     backup.stat()
     store, draft = state_dir / STORE_FILE, state_dir / f"{STORE_FILE}.restoring"
+    kept = store.with_name(f"{store.name}.replaced-{datetime.fromtimestamp(now, UTC):%FT%H%M%S.%f}")
     with locked(state_dir):
         try:
-            copy_database(backup, draft)
-            _prepare(draft, backup, now)
-        except (sqlite3.Error, StoreError) as error:
+            _prepare(backup, draft, now)
+            give_to_owner(state_dir, draft)
+            if url:
+                _restore_rows(draft, url, kept)
+            else:
+                set_aside(store, kept)
+                draft.replace(store)
+        finally:
             draft.unlink(missing_ok=True)
-            if isinstance(error, StoreError):
-                raise
-            raise StoreError(f"{backup} cannot be restored: {error}; nothing was changed") from None
-        if os.geteuid() == 0:  # The daemon runs as the directory's owner.
-            for path in (draft, state_dir / "lock"):
-                os.chown(path, state_dir.stat().st_uid, state_dir.stat().st_gid)
-        kept = _set_aside(store, now)
-        draft.replace(store)
-    return kept
+    return kept if kept.exists() else None
 
 
-def _prepare(draft: Path, backup: Path, now: float) -> None:
+def _prepare(backup: Path, draft: Path, now: float) -> None:
     """Records which ids the backup cannot know of, and raises the epoch above any since.
 
     An epoch rises by one at each start, so the clock's seconds outrun it.
     """
-    with contextlib.closing(sqlite3.connect(draft)) as db, db:
-        check_format(db.execute("SELECT version_num FROM alembic_version").fetchone()[0], backup)
-        if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise sqlite3.DatabaseError(verdict)
-        db.execute(
-            "UPDATE identity SET epoch = max(epoch, :epoch), missed_from = last_id + 1, "
-            "missed_until = max(last_id + 1, :id), last_id = max(last_id, :id)",
-            {"epoch": int(now), "id": ids.next_number(0, now)},
-        )
+    raising = text(
+        "UPDATE identity SET epoch = max(epoch, :epoch), missed_from = last_id + 1, "
+        "missed_until = max(last_id + 1, :id), last_id = max(last_id, :id)"
+    )
+    try:
+        with translating_errors():
+            sqlite.copy_file(backup, draft)
+            with sqlite.connect(draft) as engine, engine.begin() as db:
+                if not formats.format_of(db, "it"):
+                    raise StoreError("it holds no store")
+                if (verdict := db.scalar(text("PRAGMA integrity_check(1)"))) != "ok":
+                    raise StoreError(verdict)
+                db.execute(raising, {"epoch": int(now), "id": ids.next_number(0, now)})
+    except StoreError as error:
+        why = str(error).removeprefix("the store failed: ")
+        raise StoreError(f"{backup} cannot be restored: {why}; nothing was changed") from None
 
 
-def _set_aside(store: Path, now: float) -> Path | None:
+def _restore_rows(draft: Path, url: str, kept: Path) -> None:
+    with postgresql.open_server(url, draft.parent):
+        pass
+    with (
+        translating_errors(),
+        postgresql.connect(url) as server,
+        postgresql.own_connection(server) as target,
+        target.begin(),
+        sqlite.open_file(draft) as file,
+        file.begin() as source,
+    ):
+        postgresql.take_alone(target)
+        if holds_store(server):
+            back_up(draft.parent, kept, url)
+        copy_rows(source, target, source)
+
+
+def give_to_owner(state_dir: Path, *files: Path) -> None:
+    """Root may run a command, but the daemon runs as the directory's owner."""
+    for path in (*files, state_dir / "lock") if os.geteuid() == 0 else ():
+        os.chown(path, state_dir.stat().st_uid, state_dir.stat().st_gid)
+
+
+def set_aside(store: Path, kept: Path) -> None:
     """Moved rather than copied, since it may be too damaged to read."""
-    kept = store.with_name(f"{store.name}.replaced-{datetime.fromtimestamp(now, UTC):%FT%H%M%S.%f}")
     for suffix in ("", *_JOURNALS):
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{store}{suffix}", f"{kept}{suffix}")
-    return kept if kept.exists() else None

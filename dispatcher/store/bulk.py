@@ -1,52 +1,78 @@
 """Statements for many rows at once, from tuples.
 
-Each carries many rows as one VALUES list. Row by row, Python's lock would change hands with the
-event loop for every one, which takes longer than the writing.
+Row by row, Python's lock would change hands with the event loop for every one, which takes longer
+than the writing. SQLite gets them as one VALUES list, and PostgreSQL as one JSON array, since its
+driver spends much on each parameter.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from sqlalchemy import Connection, Select, Table
 
 _MOST_ROWS = 256
+_MOST_JSON_ROWS = 2048
+_NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
 
 
 class Bulk:
-    def __init__(self, before: str, width: int, after: str = "") -> None:
-        self._before, self._after = before, after
-        self._row = f"({','.join('?' * width)})"
+    def __init__(self, table: Table, columns: str, statement: Callable[[str], str]) -> None:
+        """`statement` takes a query that gives the rows, as column1, column2 and so on."""
+        self._types = [table.c[name].type for name in columns.split()]
+        self._statement = statement
+        self._from_json = ""
 
     def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
         remaining = iter(rows)
-        while some := list(islice(remaining, _MOST_ROWS)):
-            sql = f"{self._before} VALUES {','.join([self._row] * len(some))} {self._after}"
-            db.exec_driver_sql(sql, tuple(chain.from_iterable(some)))
+        if db.dialect.name == "sqlite":
+            while some := list(islice(remaining, _MOST_ROWS)):
+                values = ",".join([f"({','.join('?' * len(self._types))})"] * len(some))
+                sql = self._statement(f"VALUES {values}")
+                db.exec_driver_sql(sql, tuple(chain.from_iterable(some)))
+        else:
+            while some := list(islice(remaining, _MOST_JSON_ROWS)):
+                db.exec_driver_sql(self._for_postgresql(db), (_as_json(some),))
+
+    def _for_postgresql(self, db: Connection) -> str:
+        if not self._from_json:
+            names = (kind.compile(db.dialect).partition(" COLLATE")[0] for kind in self._types)
+            cells = (f"(r->>{at})::{name} AS column{at + 1}" for at, name in enumerate(names))
+            source = f"SELECT {', '.join(cells)} FROM jsonb_array_elements(%s::jsonb) AS r"
+            self._from_json = self._statement(source)
+        return self._from_json
 
 
-def _names(table: Table, columns: str) -> list[str]:
-    return [f'"{table.c[name].name}"' for name in columns.split()]
+def _as_json(rows: list[tuple[Any, ...]]) -> str:
+    """PostgreSQL's text cannot hold NUL, which a console or a worker's message may."""
+    text = json.dumps(rows, separators=(",", ":"))
+    return _NUL.sub(r"\1\\ufffd", text) if "\\u0000" in text else text
+
+
+def _quoted(columns: str) -> list[str]:
+    return [f'"{name}"' for name in columns.split()]
 
 
 def inserting(table: Table, columns: str, on_conflict: str = "") -> Bulk:
-    names = _names(table, columns)
-    return Bulk(f"INSERT INTO {table.name} ({', '.join(names)})", len(names), on_conflict)
+    before = f"INSERT INTO {table.name} ({', '.join(_quoted(columns))})"
+    return Bulk(table, columns, lambda rows: f"{before} {rows} {on_conflict}")
 
 
 def upserting(table: Table, columns: str, fixed: str = "") -> Bulk:
     """The first column is the key. Those that are `fixed` keep their first value."""
-    key, *others = _names(table, columns)
-    fresh = [f"{name} = excluded.{name}" for name in others if name not in _names(table, fixed)]
+    key, *others = _quoted(columns)
+    fresh = [f"{name} = excluded.{name}" for name in others if name not in _quoted(fixed)]
     return inserting(table, columns, f"ON CONFLICT ({key}) DO UPDATE SET {', '.join(fresh)}")
 
 
 def updating(table: Table, columns: str) -> Bulk:
     """The first column is the key."""
-    key, *others = _names(table, columns)
+    key, *others = _quoted(columns)
     fresh = ", ".join(f"{name} = new.column{number}" for number, name in enumerate(others, 2))
-    where = f") AS new WHERE {table.name}.{key} = new.column1"
-    return Bulk(f"UPDATE {table.name} SET {fresh} FROM (", 1 + len(others), where)
+    before, after = f"UPDATE {table.name} SET {fresh}", f"WHERE {table.name}.{key} = new.column1"
+    return Bulk(table, columns, lambda rows: f"{before} FROM ({rows}) AS new {after}")
 
 
 def each_row(db: Connection, query: Select[Any]) -> Iterator[Sequence[Any]]:

@@ -14,13 +14,14 @@ from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.sameness import Pin
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Reason
-from dispatcher.store import rows
-from dispatcher.store.database import translating_errors
+from dispatcher.store import ledger, rows
+from dispatcher.store.errors import translating_errors
 from dispatcher.store.pins import load_pin
 from dispatcher.store.schema import (
     SPEC_OF_JOB,
     attempts,
     containers,
+    identity,
     jobs,
     labels,
     pins,
@@ -41,6 +42,7 @@ class Selection:
     app: str | None = None
     submission: str | None = None
     labels: Sequence[tuple[str, str]] = ()
+    user: str | None = None
 
     def conditions(self) -> Iterator[ColumnElement[bool]]:
         if self.ids:
@@ -51,6 +53,8 @@ class Selection:
             yield jobs.c.app == self.app
         if self.submission is not None:
             yield jobs.c.submission == self.submission
+        if self.user is not None:
+            yield jobs.c.user == self.user
         for key, value in self.labels:
             labelled = select(labels.c.job).where(labels.c.key == key, labels.c.value == value)
             yield jobs.c.id.in_(labelled)
@@ -72,8 +76,18 @@ class JobRecord:
     reason: Reason | None
     reused: bool = False
     """Its container is another job's."""
+    cost: float = 0
+    """Of the attempts that it pays for and that have ended."""
     labels: dict[str, str] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Leader:
+    url: str
+    certificate: str | None
+    epoch: int
+    secret: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +146,13 @@ class History:
         with self.reading() as db:
             return query(db, *arguments)
 
+    def leader(self) -> Leader | None:
+        """The daemon that last took the lead, once it serves. It may have ended since."""
+        query = select(*identity.c["leader_url", "leader_certificate", "epoch", "secret"])
+        with self.reading() as db:
+            row = db.execute(query).first()
+        return Leader(*row) if row and row.leader_url else None
+
     def job(self, id: str) -> JobRecord | None:
         return next(iter(self.jobs(Selection(ids=[id]), limit=1)), None)
 
@@ -157,13 +178,15 @@ class History:
             for job, key, value in db.execute(select(labels).where(labels.c.job.in_(found))):
                 found[job].labels[key] = value
             tries = (
-                select(jobs.c.id.label("job"), attempts)
+                select(jobs.c.id.label("bound"), attempts)
                 .join(attempts, attempts.c.container == jobs.c.container)
                 .where(jobs.c.id.in_(found))
                 .order_by(attempts.c.number)
             )
             for row in db.execute(tries).mappings():
-                found[row["job"]].attempts.append(rows.ATTEMPTS.load(row))
+                found[row["bound"]].attempts.append(rows.ATTEMPTS.load(row))
+            for job, dollars in ledger.settled(db, found).items():
+                found[job].cost = dollars
         return list(found.values())
 
     def count(self, selection: Selection) -> dict[JobState, int]:
@@ -178,11 +201,12 @@ class History:
         with self.reading() as db:
             return db.execute(query).scalars().all()
 
-    def states(self, ids: Collection[str]) -> dict[str, JobState]:
+    def states(self, ids: Collection[str], user: str | None = None) -> dict[str, JobState]:
         remaining, found = iter(ids), dict[str, JobState]()
         with self.reading() as db:
             while some := list(islice(remaining, 10_000)):
-                query = select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(some))
+                query = select(jobs.c.id, jobs.c.state)
+                query = query.where(*Selection(ids=some, user=user).conditions())
                 found |= {id: JobState(state) for id, state in db.execute(query)}
         return found
 

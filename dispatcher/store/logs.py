@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -23,7 +24,8 @@ class LogStorage(Protocol):
     def seal(self, attempt: str) -> None:
         """Makes the logs durable. After this the worker may delete its copy."""
 
-    def last_output_at(self, attempt: str) -> float | None: ...
+    def last_outputs(self, attempts: Sequence[str]) -> dict[str, float]:
+        """When each last wrote, if it has."""
 
     def remove(self, attempt: str) -> None: ...
 
@@ -65,12 +67,13 @@ class LogFiles:
             finally:
                 os.close(descriptor)
 
-    def last_output_at(self, attempt: str) -> float | None:
-        times = []
-        for path in self._files(attempt):
-            with contextlib.suppress(FileNotFoundError):
-                times.append(path.stat().st_mtime)
-        return max(times, default=None)
+    def last_outputs(self, attempts: Sequence[str]) -> dict[str, float]:
+        times: dict[str, float] = {}
+        for attempt in attempts:
+            for path in self._files(attempt):
+                with contextlib.suppress(FileNotFoundError):
+                    times[attempt] = max(times.get(attempt, 0), path.stat().st_mtime)
+        return times
 
     def remove(self, attempt: str) -> None:
         for stream in STREAMS:

@@ -7,7 +7,6 @@ from sqlalchemy import Connection, Select, exists, func, select
 
 from dispatcher.core.changes import Changes
 from dispatcher.model.data import OutputFile
-from dispatcher.model.records import SECONDS_PER_HOUR
 from dispatcher.model.sameness import Pin
 from dispatcher.model.states import JobState
 from dispatcher.store.bulk import inserting, upserting
@@ -15,7 +14,9 @@ from dispatcher.store.schema import attempts, containers, jobs, outputs, pins
 
 _PIN = TypeAdapter(Pin)
 _PINS = upserting(pins, "job key pin")
-_OUTPUTS = inserting(outputs, "job output name url size sha256 tag", "ON CONFLICT DO NOTHING")
+_OUTPUTS = inserting(
+    outputs, "job position output name url size sha256 tag", "ON CONFLICT DO NOTHING"
+)
 
 _COMPARED = 50
 """How many earlier containers of its app a job is compared with, and among how many jobs."""
@@ -24,7 +25,10 @@ _SEARCHED = 5000
 
 def write(db: Connection, changes: Changes) -> None:
     _PINS.run(db, ((job, pin.key, _dump(pin)) for job, pin in changes.pins.items()))
-    _OUTPUTS.run(db, ((job, *astuple(f)) for job, files in changes.outputs.items() for f in files))
+    published = changes.outputs.items()
+    _OUTPUTS.run(
+        db, ((job, at, *astuple(f)) for job, files in published for at, f in enumerate(files))
+    )
 
 
 def _dump(pin: Pin) -> str:
@@ -37,7 +41,7 @@ def load_pin(stored: str | None) -> Pin | None:
 
 def outputs_of(db: Connection, job: str) -> list[OutputFile]:
     query = select(outputs).where(outputs.c.job == job).order_by(outputs.c.output, outputs.c.name)
-    return [OutputFile(*row[1:]) for row in db.execute(query)]
+    return [OutputFile(*row[2:]) for row in db.execute(query)]
 
 
 def was_published(db: Connection, sha256: str, tag: str | None) -> bool:
@@ -89,8 +93,7 @@ def founder(db: Connection, container: str) -> str:
 
 def cost_of(db: Connection, container: str) -> float:
     """Of its last attempt."""
-    hours = (attempts.c.ended_at - attempts.c.assigned_at) / SECONDS_PER_HOUR
-    query = select(attempts.c.price * hours).where(attempts.c.container == container)
+    query = select(attempts.c.cost).where(attempts.c.container == container)
     return float(db.execute(query.order_by(attempts.c.number.desc()).limit(1)).scalar() or 0)
 
 

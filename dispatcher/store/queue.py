@@ -70,13 +70,22 @@ def _spec_rows(submission: Submission) -> Iterator[tuple[Any, ...]]:
 
 
 def _job_rows(submission: Submission) -> Iterator[tuple[Any, ...]]:
-    user, queued = submission.request.user, JobState.QUEUED.value
+    queued = JobState.QUEUED.value
     places = zip(submission.jobs, submission.containers, strict=True)
     for entry, job in enumerate(submission.request.jobs):
         for element, (id, container) in zip(job.elements or [{}], places, strict=False):
             name = arrays.fill(job.name, element) if job.name and element else job.name
-            origin = id, submission.id, entry, json.dumps(element) if element else None, user
-            yield *origin, name, job.app, job.priority, queued, container, submission.at
+            origin = id, submission.id, entry, json.dumps(element) if element else None
+            yield (
+                *origin,
+                job.shape.user,
+                name,
+                job.app,
+                job.priority,
+                queued,
+                container,
+                submission.at,
+            )
 
 
 def _label_rows(submission: Submission) -> Iterator[tuple[str, str, str]]:

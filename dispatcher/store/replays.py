@@ -49,8 +49,11 @@ def _finished(db: Connection, selection: Selection, query: Any) -> list[Any]:
 def to_rerun(
     history: History, selection: Selection, most: int, now: float
 ) -> tuple[list[NewJob], list[Sequence[int | str]]]:
-    """The finished ones, or over `most`. They wait as before, but not for what has ended."""
-    query = select(jobs.c.id, jobs.c.submission, jobs.c.entry, jobs.c.element, specs.c.gate)
+    """The finished ones, or over `most`. They wait as before, but not for what has ended.
+
+    Each stays its user's.
+    """
+    query = select(*jobs.c["id", "submission", "entry", "element", "user"], specs.c.gate)
     with history.reading() as db:
         found = _finished(db, selection, query.limit(most + 1))
         parents = _parents(
@@ -72,9 +75,8 @@ def _entries(
         query = select(specs.c.spec).where(specs.c.submission == submission, specs.c.entry == entry)
         spec = JobSpec.model_validate_json(db.execute(query).scalar_one())
         elements = [json.loads(row.element) for row in members if row.element]
-        yield replace(
-            NewJob.of(spec, gates.get((submission, members[0].gate)), now), elements=elements
-        )
+        gate = gates.get((submission, members[0].gate))
+        yield replace(NewJob.of(spec, gate, now, members[0].user), elements=elements)
 
 
 def workload(history: History, selection: Selection) -> list[Job]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, Select, delete, exists, insert, select, update
 
+from dispatcher.model.money import day_of
 from dispatcher.model.rules import Retention
 from dispatcher.model.states import Phase, WorkerState
 from dispatcher.store import schema
@@ -11,6 +12,7 @@ from dispatcher.store.logs import LogStorage
 from dispatcher.store.schema import (
     attempts,
     containers,
+    costs,
     jobs,
     labels,
     pins,
@@ -37,7 +39,12 @@ def sweep(store: Store, logs: LogStorage, retention: Retention, now: float) -> i
     with store.writing() as db:
         db.execute(update(attempts).where(attempts.c.id.in_(expired)).values(logs_expired=True))
         cutoff = now - retention.jobs
-        return len(expired) or _delete_jobs(db, cutoff) or _delete_workers(db, cutoff)
+        return (
+            len(expired)
+            or _delete_jobs(db, cutoff)
+            or _delete_workers(db, cutoff)
+            or _delete_costs(db, day_of(now - max(retention.costs, retention.jobs)))
+        )
 
 
 def _delete_jobs(db: Connection, cutoff: float) -> int:
@@ -56,8 +63,9 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     left = [
         container for container, key in pairs if key and db.scalar(_others(container, key, ids))
     ]
-    for column in (jobs.c.id, labels.c.job, pins.c.job, schema.outputs.c.job):
+    for column in (jobs.c.id, pins.c.job, schema.outputs.c.job):
         db.execute(delete(column.table).where(column.in_(ids)))
+    _delete_labels(db, ids)
     for column in (containers.c.id, attempts.c.container):
         db.execute(delete(column.table).where(column.in_(set(their_containers) - set(left))))
     emptied = select(submissions.c.id).where(
@@ -86,3 +94,17 @@ def _delete_workers(db: Connection, cutoff: float) -> int:
         db.execute(insert(schema.spent), rows)
         db.execute(delete(workers).where(workers.c.id.in_(found)))
     return len(found)
+
+
+def _delete_costs(db: Connection, first_kept: int) -> int:
+    due = select(costs.c.subject).where(costs.c.day < first_kept)
+    if found := db.execute(due.limit(BATCH)).scalars().all():
+        db.execute(delete(costs).where(costs.c.subject.in_(found), costs.c.day < first_kept))
+        _delete_labels(db, found)
+    return len(found)
+
+
+def _delete_labels(db: Connection, of: Sequence[str]) -> None:
+    """They stay for as long as their job or its cost does, since cost is reported by label."""
+    needed = (exists().where(column == labels.c.job) for column in (jobs.c.id, costs.c.subject))
+    db.execute(delete(labels).where(labels.c.job.in_(of), *(~each for each in needed)))

@@ -15,6 +15,7 @@ from dispatcher.model.records import Attempt, PendingLaunch, Usage, Worker
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Outcome, Phase, Reason, WorkerMode, WorkerState
+from dispatcher.model.users import Account
 from dispatcher.planner.speeds import Speeds
 from dispatcher.store import schema
 from drivers.contract import Endpoint, InstanceType, Offer
@@ -36,6 +37,7 @@ class Json(Generic[T]):
 SHAPE = Json[Shape](Shape)
 REASON = Json[Reason](Reason)
 SPEEDS = TypeAdapter(Speeds)
+ACCOUNT = TypeAdapter(Account)
 _OFFER = Json[Offer](Offer)
 _HARDWARE = Json[Hardware](Hardware)
 
@@ -95,6 +97,7 @@ WORKERS = Rows[Worker](
     reason=REASON,
     mode_reason=REASON,
     endpoint=Json(Endpoint),
+    earlier_prices=Json(tuple[tuple[float, float], ...]),
     state=WorkerState,
     mode=WorkerMode,
 )

@@ -10,14 +10,24 @@ from sqlalchemy import (
     Double,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
-    Text,
     UniqueConstraint,
     text,
+    types,
 )
 
 metadata = MetaData()
+
+# Ids sort by time only byte by byte, which is not how PostgreSQL sorts by default.
+Text = types.Text().with_variant(types.Text(collation="C"), "postgresql")
+
+
+def _sparse_index(name: str, *columns: str) -> Index:
+    given = text(f"{columns[0]} IS NOT NULL")
+    return Index(name, *columns, sqlite_where=given, postgresql_where=given)
+
 
 # One row: who this store is, and who may write to it.
 identity = Table(
@@ -31,6 +41,9 @@ identity = Table(
     # The ids that were given out between the last backup and its restore.
     Column("missed_from", BigInteger),
     Column("missed_until", BigInteger),
+    # Where the daemon of this epoch serves, and the SHA-256 of its certificate.
+    Column("leader_url", Text),
+    Column("leader_certificate", Text),
 )
 
 submissions = Table(
@@ -62,8 +75,9 @@ jobs = Table(
     Column("reason", Text),
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_submission", "submission", "id"),
-    Index("jobs_by_app", "app", "id", sqlite_where=text("app IS NOT NULL")),
-    Index("jobs_by_end", "ended_at", sqlite_where=text("ended_at IS NOT NULL")),
+    Index("jobs_by_user", "user", "id"),
+    _sparse_index("jobs_by_app", "app", "id"),
+    _sparse_index("jobs_by_end", "ended_at"),
     sqlite_with_rowid=False,
 )
 
@@ -133,7 +147,9 @@ attempts = Table(
     Column("variant", Text, nullable=False),
     Column("shape", Text, nullable=False),
     Column("gpus", Text, nullable=False),
-    Column("price", Double, nullable=False),
+    Column("job", Text, nullable=False),
+    Column("share", Double, nullable=False),
+    Column("cost", Double, nullable=False),
     Column("phase", Text, nullable=False),
     Column("assigned_at", Double, nullable=False),
     Column("started_at", Double),
@@ -167,13 +183,14 @@ outputs = Table(
     "outputs",
     metadata,
     Column("job", Text, primary_key=True),
-    Column("output", Text, primary_key=True),
-    Column("name", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),  # A name may be too long for an index.
+    Column("output", Text, nullable=False),
+    Column("name", Text, nullable=False),
     Column("url", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("sha256", Text, nullable=False),
     Column("tag", Text),
-    Index("outputs_by_tag", "tag", sqlite_where=text("tag IS NOT NULL")),
+    _sparse_index("outputs_by_tag", "tag"),
     sqlite_with_rowid=False,
 )
 
@@ -189,7 +206,7 @@ uploads = Table(
     Column("size", BigInteger, nullable=False),
     Column("sha256", Text, nullable=False),
     Column("handle", Text, nullable=False),
-    Index("uploads_by_owner", "owner", "output"),
+    Index("uploads_by_owner", "owner"),
 )
 
 workers = Table(
@@ -217,6 +234,7 @@ workers = Table(
     Column("bound_at", Double, nullable=False),
     Column("ready_at", Double),
     Column("since", Double, nullable=False),
+    Column("earlier_prices", Text, nullable=False),
     Column("boot_cost", Double, nullable=False),
     Column("work_cost", Double, nullable=False),
     Column("idle_cost", Double, nullable=False),
@@ -270,4 +288,37 @@ spent = Table(
     Column("pool", Text, primary_key=True),
     Column("use", Text, primary_key=True),
     Column("dollars", Double, nullable=False),
+)
+
+# The ledger: what ended attempts and gone workers cost. See `Charge`.
+costs = Table(
+    "costs",
+    metadata,
+    Column("subject", Text, primary_key=True),
+    Column("day", Integer, primary_key=True),
+    Column("pool", Text, primary_key=True),
+    Column("use", Text, primary_key=True),
+    Column("user", Text),
+    Column("app", Text),
+    Column("dollars", Double, nullable=False),
+    Index("costs_by_day", "day"),
+    sqlite_with_rowid=False,
+)
+
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("user", Text, primary_key=True),
+    Column("account", Text, nullable=False),
+)
+
+# Used where several daemons share the store. Beside SQLite, logs are files.
+logs = Table(
+    "logs",
+    metadata,
+    Column("attempt", Text, primary_key=True),
+    Column("stream", Text, primary_key=True),
+    Column("stop", BigInteger, primary_key=True),  # The offset after its last byte.
+    Column("data", LargeBinary, nullable=False),
+    Column("at", Double, nullable=False),
 )

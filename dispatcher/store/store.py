@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from sqlalchemy import (
     Connection,
     Engine,
     Table,
+    bindparam,
     delete,
     func,
     insert,
@@ -23,11 +24,17 @@ from sqlalchemy import (
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.model.records import Worker
 from dispatcher.model.states import Phase, WorkerState
-from dispatcher.store import pins, queue, rows, schema
-from dispatcher.store.bulk import upserting
-from dispatcher.store.database import StoreError, translating_errors
+from dispatcher.store import ledger, pins, queue, rows, schema
+from dispatcher.store.bulk import updating, upserting
+from dispatcher.store.errors import StoreError, Unsure, translating_errors
 
-_FENCE = "UPDATE identity SET last_id = ? WHERE epoch = ?"
+_FENCE = (
+    update(schema.identity)
+    .values(last_id=bindparam("id"))
+    .where(schema.identity.c.epoch == bindparam("ours"))
+)
+_DEPOSED = "another dispatcher has taken over the store"
+_CONSOLES = updating(schema.workers, "id console")
 _ATTEMPTS = upserting(schema.attempts, rows.ATTEMPTS.columns)
 _SPEEDS = upserting(schema.speeds, "app learned")
 _QUARANTINE = upserting(schema.quarantine, "gpu fault")
@@ -45,31 +52,70 @@ class Identity:
 
 
 class Store:
-    def __init__(self, engine: Engine) -> None:
-        """Takes the lead, which shuts out any earlier leader."""
-        self._engine = engine
+    def __init__(self, engine: Engine, lead: Connection | None = None) -> None:
+        """Begins a new epoch, which shuts out any earlier leader.
+
+        With a shared database, `lead` is the connection that holds its lock.
+        """
+        self._engine, self._lead, self.shared = engine, lead, lead is not None
         self._writer = threading.Lock()
+        try:
+            self.identity = self._begin_epoch()
+        except StoreError:
+            self.close()
+            raise
+
+    def _begin_epoch(self) -> Identity:
         table = schema.identity
+        anew = update(table).values(epoch=table.c.epoch + 1, leader_url=None)
         with self.writing() as db:
-            if not db.execute(update(table).values(epoch=table.c.epoch + 1)).rowcount:
+            if not db.execute(anew).rowcount:
                 db.execute(insert(table).values(_new_identity()))
             row = db.execute(select(table)).one()
-        self.identity = Identity(row.store_id, row.epoch, row.ssh_key, row.secret)
+        return Identity(row.store_id, row.epoch, row.ssh_key, row.secret)
+
+    def close(self) -> None:
+        """Gives up the lead."""
+        if self._lead:
+            with self._writer, suppress(StoreError), translating_errors():
+                self._lead.close()
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """One transaction. SQLite has one writer at a time, and here they queue up."""
-        with self._writer, translating_errors(), self._engine.begin() as db:
-            yield db
+        """One transaction. There is one writer at a time, and here they queue up."""
+        with self._writer, translating_errors():
+            if not (db := self._lead):
+                with self._engine.begin() as db:
+                    yield db
+            elif db.closed or db.invalidated:  # It would connect again, without the lock.
+                raise StoreError("the connection to the database has ended")
+            else:
+                with db.begin() as transaction:
+                    yield db
+                    with translating_errors(Unsure):
+                        transaction.commit()
+
+    def check(self) -> None:
+        """That we still lead. It also shows the other daemons that we are alive."""
+        with self.writing() as db:
+            if db.scalar(select(schema.identity.c.epoch)) != self.identity.epoch:
+                raise StoreError(_DEPOSED)
+
+    def announce(self, url: str, certificate: str | None) -> None:
+        """Where the other daemons find us."""
+        with self.writing() as db:
+            where = {"leader_url": url, "leader_certificate": certificate}
+            db.execute(update(schema.identity).values(where))
 
     def commit(self, changes: Changes, last_id: int) -> None:
         """All or nothing."""
         with self.writing() as db:
-            if not db.exec_driver_sql(_FENCE, (last_id, self.identity.epoch)).rowcount:
-                raise StoreError("another dispatcher has taken over the store")
+            if not db.execute(_FENCE, {"id": last_id, "ours": self.identity.epoch}).rowcount:
+                raise StoreError(_DEPOSED)
             queue.write(db, changes)
             pins.write(db, changes)
             _ATTEMPTS.run(db, map(rows.ATTEMPTS.values, changes.attempts.values()))
+            ledger.write(db, changes)
             _commit_fleet(db, changes)
 
     def load(self) -> Stored:
@@ -102,6 +148,7 @@ class Store:
                     for app, s in db.execute(select(schema.speeds))
                 },
                 quarantine={row.gpu: row.fault for row in db.execute(select(schema.quarantine))},
+                accounts=ledger.load_accounts(db),
                 missed=range(identity.missed_from or 0, identity.missed_until or 0),
             )
 
@@ -117,10 +164,9 @@ def _new_identity() -> dict[str, Any]:
 
 
 def _commit_fleet(db: Connection, changes: Changes) -> None:
-    workers, launches = schema.workers, changes.launches
+    launches = changes.launches
     _WORKERS.run(db, map(_worker_row, changes.workers.values()))
-    for worker, console in changes.consoles.items():
-        db.execute(update(workers).where(workers.c.id == worker).values(console=console))
+    _CONSOLES.run(db, changes.consoles.items())
     _insert(db, schema.launches, map(rows.LAUNCHES.dump, filter(None, launches.values())))
     if answered := [token for token, launch in launches.items() if launch is None]:
         db.execute(delete(schema.launches).where(schema.launches.c.token.in_(answered)))

@@ -16,9 +16,10 @@ from dispatcher.model.shape import WHOLE_GPU, Shape
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import MILLICPUS
 from dispatcher.store import apps
-from dispatcher.web.requests import LOOP
+from dispatcher.web.requests import NODE, loop_of
+from dispatcher.web.routes import OVERSEERS, Routes
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 FAR_ABOVE = 2
 """A request is too high if it is this many times what any of the latest jobs has used."""
@@ -32,17 +33,17 @@ _ASKED: dict[str, Callable[[Shape], float]] = {
 }
 
 
-@routes.get("/api/v1/apps")
+@routes.get("/api/v1/apps", OVERSEERS)
 async def list_apps(request: web.Request) -> web.Response:
-    loop, items = request.app[LOOP], []
-    for app in await asyncio.to_thread(loop.history.ask, apps.names):
-        attempts = await asyncio.to_thread(loop.history.ask, apps.latest_attempts, app)
-        state = loop.core.state
+    node, items = request.app[NODE], []
+    for app in await asyncio.to_thread(node.history.ask, apps.names):
+        attempts = await asyncio.to_thread(node.history.ask, apps.latest_attempts, app)
+        state = loop_of(node).core.state
         limits = state.rules.app_limits.get(app)
         items.append(
             {
                 "name": app,
-                "running": state.usage.of(app)[0],
+                "running": state.usage.of(("apps", app)).containers,
                 "limits": limits and asdict(limits),
                 "hardware": _by_hardware(state, attempts),
                 "oversized": _oversized(attempts),
@@ -71,7 +72,7 @@ def _by_hardware(state: State, attempts: Sequence[Attempt]) -> list[dict[str, An
                 "failed": sum(a.outcome is not Outcome.CANCELLED for a in members) - len(good),
                 "speed": shape.speed / math.exp(slowness),
                 "mean_runtime": seconds / len(good) if good else None,
-                "cost_per_job": sum(a.cost(0) for a in members) / len(good) if good else None,
+                "cost_per_job": sum(a.cost for a in members) / len(good) if good else None,
             }
         )
     slowest = min((row["speed"] for row in rows), default=1)

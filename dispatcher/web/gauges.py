@@ -9,20 +9,30 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dispatcher.core.attempts import wanted_by
+from dispatcher.core.core import Core
 from dispatcher.core.state import State
-from dispatcher.loop import Loop
 from dispatcher.model.states import JobState, WorkerState
+from dispatcher.node import Node
+from dispatcher.planner.shares import Shares
 
 _USES = ("boot", "work", "idle")
 
 
 class Gauges(Collector):
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._highest_costs: defaultdict[tuple[str, str], float] = defaultdict(float)
 
     def collect(self) -> Iterator[Metric]:
-        now, core = time.time(), self._loop.core
+        """Only the leader reports the queue and the fleet, so sums over daemons stay true."""
+        loop = self._node.loop
+        yield _gauge("leader", "1 if this daemon leads.", "", {(): bool(loop)})
+        failing = {(): bool(self._node.trouble)}
+        yield _gauge("store_failing", "1 while new work is refused.", "", failing)
+        if loop:
+            yield from self._of_core(loop.core, time.time())
+
+    def _of_core(self, core: Core, now: float) -> Iterator[Metric]:
         state = core.state
         waiting = core.explainer(now).tally()
         running = len(
@@ -57,8 +67,11 @@ class Gauges(Collector):
         yield _gauge("pool_paused", "1 if an operator has paused it.", "pool", paused)
         suspect = {name: pool.network_suspect for name, pool in state.pools.items()}
         yield _gauge("network_suspect", "1 if workers are silent together.", "pool", suspect)
-        failing = {(): bool(self._loop.storage_error)}
-        yield _gauge("store_failing", "1 while new work is refused.", "", failing)
+        if (most := state.rules.max_hourly_cost) is not None:
+            yield _gauge(
+                "max_hourly_cost_dollars", "The config's cap on that price.", "", {(): most}
+            )
+        yield from _budgets(state, now)
         costs = CounterMetricFamily(
             "dispatcher_cost_dollars",
             "Spent on workers since the store began.",
@@ -77,6 +90,14 @@ def _gauge(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Me
     for key, value in values.items():
         gauge.add_metric(key if isinstance(key, tuple) else [key], value)
     return gauge
+
+
+def _budgets(state: State, now: float) -> Iterator[Metric]:
+    shares = Shares(state.situation(now))
+    amounts = {name: user.budget.amount for name, user in state.rules.users.items() if user.budget}
+    used = {name: shares.spent(name) + shares.at_stake(name) for name in amounts}
+    yield _gauge("budget_dollars", "A user's budget for one period.", "user", amounts)
+    yield _gauge("budget_used_dollars", "Of that, spent or at stake.", "user", used)
 
 
 def _breakers(state: State, now: float) -> dict[str, int]:

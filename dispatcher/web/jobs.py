@@ -18,17 +18,19 @@ from dispatcher.model.spec import JobChange
 from dispatcher.planner.projections import describe, weigh
 from dispatcher.store.replays import workload
 from dispatcher.web.requests import (
-    LOOP,
+    NODE,
     SelectionQuery,
+    loop_of,
     read_body,
     read_job,
     read_query,
     read_strict_selection,
 )
 from dispatcher.web.results import details
+from dispatcher.web.routes import EVERYONE, SUBMITTERS, By, Routes
 from dispatcher.web.views import job_views
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 
 class ListQuery(SelectionQuery):
@@ -41,44 +43,47 @@ class JobQuery(Section):
     wait: Annotated[fields.Duration, Field(le=300)] = 0
 
 
-@routes.get("/api/v1/jobs")
+@routes.get("/api/v1/jobs", EVERYONE, By.LEADER_IF_ANY)
 async def list_jobs(request: web.Request) -> web.Response:
-    loop, query = request.app[LOOP], read_query(request, ListQuery)
+    node, query = request.app[NODE], read_query(request, ListQuery)
     jobs = await asyncio.to_thread(
-        loop.history.jobs,
-        query.selection(),
+        node.history.jobs,
+        query.selection(request),
         limit=query.limit + 1,
         after=query.cursor,
         newest_first=query.order == "newest",
     )
     page = jobs[: query.limit]
-    items = await job_views(loop, page)
-    counts = await asyncio.to_thread(loop.history.count, query.selection())
+    items = await job_views(node, page)
+    counts = await asyncio.to_thread(node.history.count, query.selection(request))
     next_cursor = page[-1].id if len(jobs) > len(page) else None
     return web.json_response({"items": items, "next": next_cursor, "total": sum(counts.values())})
 
 
-@routes.get("/api/v1/jobs/counts")
+@routes.get("/api/v1/jobs/counts", EVERYONE, By.ANY)
 async def count_jobs(request: web.Request) -> web.Response:
-    selection = read_query(request, SelectionQuery).selection()
-    return web.json_response(await asyncio.to_thread(request.app[LOOP].history.count, selection))
+    selection = read_query(request, SelectionQuery).selection(request)
+    return web.json_response(await asyncio.to_thread(request.app[NODE].history.count, selection))
 
 
-@routes.get("/api/v1/jobs/workload")
+@routes.get("/api/v1/jobs/workload", EVERYONE, By.ANY)
 async def get_workload(request: web.Request) -> web.Response:
-    history, selection = request.app[LOOP].history, read_query(request, SelectionQuery).selection()
+    history, selection = (
+        request.app[NODE].history,
+        read_query(request, SelectionQuery).selection(request),
+    )
     text = await asyncio.to_thread(lambda: write_workload(workload(history, selection)))
     return web.Response(text=text, content_type="text/csv")
 
 
-@routes.post("/api/v1/jobs/cancel")
+@routes.post("/api/v1/jobs/cancel", SUBMITTERS)
 async def cancel_jobs(request: web.Request) -> web.Response:
-    loop, selection = request.app[LOOP], read_strict_selection(request)
-    ids = await asyncio.to_thread(loop.history.unfinished, selection)
-    return web.json_response({"cancelled": await loop.ask(Cancelled(ids))})
+    node, selection = request.app[NODE], read_strict_selection(request)
+    ids = await asyncio.to_thread(node.history.unfinished, selection)
+    return web.json_response({"cancelled": await loop_of(node).ask(Cancelled(ids))})
 
 
-@routes.get("/api/v1/jobs/{id}")
+@routes.get("/api/v1/jobs/{id}", EVERYONE, By.LEADER_IF_ANY)
 async def get_job(request: web.Request) -> web.Response:
     """With `wait`, answers when the job has ended, or when that time is up."""
     if wait := read_query(request, JobQuery).wait:
@@ -88,13 +93,13 @@ async def get_job(request: web.Request) -> web.Response:
     return await _job_response(request)
 
 
-@routes.get("/api/v1/jobs/{id}/projections")
+@routes.get("/api/v1/jobs/{id}/projections", EVERYONE)
 async def get_projections(request: web.Request) -> web.Response:
     """As they stand now, which for a job that has begun may not be as they were."""
-    loop, job = request.app[LOOP], await read_job(request)
-    work = await asyncio.to_thread(loop.history.work_of_job, job.id)
+    node, job = request.app[NODE], await read_job(request)
+    work = await asyncio.to_thread(node.history.work_of_job, job.id)
     now = job.attempts[-1].assigned_at if job.attempts else time.time()
-    situation = loop.core.state.situation(time.time())
+    situation = loop_of(node).core.state.situation(time.time())
     options, late = weigh(
         situation, work.spec.shape(job.submitted_at + situation.now - now, job.user)
     )
@@ -104,30 +109,33 @@ async def get_projections(request: web.Request) -> web.Response:
 
 
 async def _until_ended(request: web.Request) -> None:
-    with request.app[LOOP].watchers.watch(request.match_info["id"]) as news:
+    with request.app[NODE].watchers.watch(request.match_info["id"]) as news:
         while not (await read_job(request)).state.final:
             await news.wait()
             news.clear()
 
 
-@routes.patch("/api/v1/jobs/{id}")
+@routes.patch("/api/v1/jobs/{id}", SUBMITTERS)
 async def change_job(request: web.Request) -> web.Response:
     job = await read_job(request)
     documents = await asyncio.to_thread(parse, await read_body(request), json_only=True)
     if len(documents) != 1:
         raise Unreadable('send one JSON object, such as {"priority": 200}')
-    await request.app[LOOP].ask(Reprioritised(job.id, validate(JobChange, documents[0]).priority))
+    await loop_of(request.app[NODE]).ask(
+        Reprioritised(job.id, validate(JobChange, documents[0]).priority)
+    )
     return await _job_response(request)
 
 
-@routes.post("/api/v1/jobs/{id}/cancel")
+@routes.post("/api/v1/jobs/{id}/cancel", SUBMITTERS)
 async def cancel_job(request: web.Request) -> web.Response:
-    await request.app[LOOP].ask(Cancelled([request.match_info["id"]]))
+    job = await read_job(request)
+    await loop_of(request.app[NODE]).ask(Cancelled([job.id]))
     return await _job_response(request)
 
 
 async def _job_response(request: web.Request) -> web.Response:
-    loop, job = request.app[LOOP], await read_job(request)
-    (view,) = await job_views(loop, [job])
-    more = await asyncio.to_thread(details, loop.history, job, loop.config.data.reuse.across_users)
+    node, job = request.app[NODE], await read_job(request)
+    (view,) = await job_views(node, [job])
+    more = await asyncio.to_thread(details, node.history, job, node.config.data.reuse.across_users)
     return web.json_response(view | more)

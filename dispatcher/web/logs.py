@@ -13,9 +13,10 @@ from dispatcher.model.states import Outcome
 from dispatcher.model.units import count
 from dispatcher.store.logs import LogStorage
 from dispatcher.web.problems import Problem
-from dispatcher.web.requests import LOOP, read_job, read_query
+from dispatcher.web.requests import NODE, read_job, read_query
+from dispatcher.web.routes import EVERYONE, By, Routes
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 _CHUNK = 256 * 1024
 
@@ -28,9 +29,9 @@ class LogQuery(Section):
     follow: bool = False
 
 
-@routes.get("/api/v1/jobs/{id}/logs", allow_head=False)
+@routes.get("/api/v1/jobs/{id}/logs", EVERYONE, By.ANY)
 async def get_logs(request: web.Request) -> web.StreamResponse:
-    loop, query = request.app[LOOP], read_query(request, LogQuery)
+    node, query = request.app[NODE], read_query(request, LogQuery)
     headers = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
     attempt = await _choose_attempt(request, query)
     if attempt is None:
@@ -39,17 +40,17 @@ async def get_logs(request: web.Request) -> web.StreamResponse:
         raise Problem(410, "expired", "these logs have been deleted, as retention.logs asks")
     offset = query.offset
     if query.tail is not None:
-        tail = await asyncio.to_thread(_tail_start, loop.logs, attempt.id, query.stream, query.tail)
+        tail = await asyncio.to_thread(_tail_start, node.logs, attempt.id, query.stream, query.tail)
         offset = max(offset, tail)
     # These let a client resume where a broken connection left it.
     headers |= {"Dispatcher-Attempt": str(attempt.number), "Dispatcher-Offset": str(offset)}
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)
-    with loop.watchers.watch(attempt.id) as news:
+    with node.watchers.watch(attempt.id) as news:
         while True:
             # Logs are stored before the end is committed, so ask in this order.
             last_round = not query.follow or await _has_ended(request, attempt)
-            offset = await _copy(loop.logs, attempt.id, query.stream, offset, response)
+            offset = await _copy(node.logs, attempt.id, query.stream, offset, response)
             if last_round:
                 return response
             await news.wait()
@@ -73,7 +74,7 @@ async def _copy(
 
 async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | None:
     """To follow is also to wait for an attempt that is yet to come."""
-    with request.app[LOOP].watchers.watch(request.match_info["id"]) as news:
+    with request.app[NODE].watchers.watch(request.match_info["id"]) as news:
         while True:
             job = await read_job(request)
             number = query.attempt or _telling(job.attempts)
@@ -96,7 +97,7 @@ def _telling(attempts: list[Attempt]) -> int:
 
 
 async def _has_ended(request: web.Request, attempt: Attempt) -> bool:
-    if attempt.id in request.app[LOOP].core.state.attempts:
+    if (loop := request.app[NODE].loop) and attempt.id in loop.core.state.attempts:
         return False
     return (await read_job(request)).attempts[attempt.number - 1].ended_at is not None
 

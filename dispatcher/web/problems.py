@@ -1,5 +1,6 @@
 """Errors as RFC 9457 problem documents."""
 
+import asyncio
 from http import HTTPStatus
 
 import structlog
@@ -10,7 +11,7 @@ from dispatcher.core.jobs import Refused
 from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable
 from dispatcher.documents.validate import Invalid
 from dispatcher.model.units import format_size
-from dispatcher.store.database import StoreError
+from dispatcher.store.errors import StoreError, Unsure
 
 log = structlog.get_logger()
 
@@ -43,17 +44,28 @@ def body_too_large() -> Problem:
     return Problem(413, "too_large", f"the request is over the limit of {limit}; split it")
 
 
+def unsure(why: str) -> Problem:
+    advice = "it may or may not have been done, so look, or repeat it with the same Idempotency-Key"
+    return Problem(503, "unsure", f"{why}; {advice}", Retry_After="2")
+
+
 @web.middleware
 async def as_problems(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Exception as error:
         if request.writer.output_size:
-            raise  # The reply has begun, so all that we can do is break it off.
-        return _problem(request, error).response()
+            # The reply has begun, so all that we can do is break it off.
+            raise asyncio.CancelledError if problem_of(error) else error from None
+        if problem := problem_of(error):
+            return problem.response()
+        log.error("request failed", method=request.method, path=request.path, exc_info=error)
+        detail = "the dispatcher failed at this; its log has the cause"
+        return Problem(500, "internal", detail).response()
 
 
-def _problem(request: web.Request, error: Exception) -> Problem:
+def problem_of(error: Exception) -> Problem | None:
+    """None if it is a fault of ours."""
     match error:
         case Problem():
             return error
@@ -65,6 +77,8 @@ def _problem(request: web.Request, error: Exception) -> Problem:
             return Problem(400, "unreadable", "the request's body does not decode")
         case Invalid() | Refused():
             return Problem(422, "invalid", str(error))
+        case Unsure():
+            return unsure(str(error))
         case StoreError():
             return Problem(503, "store_failing", f"{error}; nothing was changed", Retry_After="5")
         case web.HTTPRequestEntityTooLarge():
@@ -74,5 +88,4 @@ def _problem(request: web.Request, error: Exception) -> Problem:
             return Problem(405, "wrong_method", f"this route takes {allowed}", Allow=allowed)
         case web.HTTPNotFound():
             return Problem(404, "not_found", "there is no such route; the API is under /api/v1")
-    log.error("request failed", method=request.method, path=request.path, exc_info=error)
-    return Problem(500, "internal", "the dispatcher failed at this; its log has the cause")
+    return None

@@ -1,8 +1,8 @@
-"""Reads the parts of a request: its query, its body, and the job that it names."""
+"""Reads the parts of a request: who sent it, its query, its body, and the job that it names."""
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar, get_origin
 
 from aiohttp import web
@@ -15,12 +15,41 @@ from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.states import JobState
 from dispatcher.model.units import quote
+from dispatcher.model.users import Role
+from dispatcher.node import Node
+from dispatcher.store.errors import StoreError
 from dispatcher.store.history import JobRecord, Selection
 from dispatcher.web.problems import Problem, body_too_large
 
 Q = TypeVar("Q", bound=Section)
 
-LOOP = web.AppKey("loop", Loop)
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str
+    role: Role
+
+    @property
+    def confined_to(self) -> str | None:
+        """The user whose jobs alone they may see."""
+        return self.name if self.role is Role.USER else None
+
+
+NODE = web.AppKey("node", Node)
+CALLER = web.RequestKey("caller", Caller)
+RETRY_KEY = web.RequestKey("retry_key", str)
+"""The idempotency key with which a follower has passed a submission on."""
+
+
+def caller(request: web.Request) -> Caller:
+    return request[CALLER]
+
+
+def loop_of(node: Node) -> Loop:
+    """For a route that the leader answers."""
+    if not node.loop:
+        raise StoreError(node.trouble or "this dispatcher no longer leads")
+    return node.loop
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -39,9 +68,16 @@ class SelectionQuery(Section):
     label: tuple[Annotated[tuple[str, str], fields.scalar(_label)], ...] = ()
     app: fields.Text | None = None
     submission: fields.Text | None = None
+    user: fields.Text | None = None
 
-    def selection(self) -> Selection:
-        return Selection(self.id, self.state, self.app, self.submission, self.label)
+    def selection(self, request: web.Request) -> Selection:
+        """Of the jobs that the caller may see."""
+        own = caller(request).confined_to
+        if own and self.user not in (None, own):
+            raise Problem(403, "forbidden", f"{own} has the role user, and sees no one else's jobs")
+        return Selection(
+            self.id, self.state, self.app, self.submission, self.label, own or self.user
+        )
 
 
 def read_query(request: web.Request, model: type[Q]) -> Q:
@@ -58,13 +94,12 @@ def read_query(request: web.Request, model: type[Q]) -> Q:
 
 def read_strict_selection(request: web.Request, more_ids: Sequence[str] = ()) -> Selection:
     """For a route that changes things, where selecting too much by mistake would do harm."""
-    selection = read_query(request, SelectionQuery).selection()
-    selection = replace(selection, ids=(*selection.ids, *more_ids))
-    if selection == Selection():
-        raise Invalid("select the jobs by id, submission, label, app or state")
+    query = read_query(request, SelectionQuery)
+    if not (more_ids or any(value for _, value in query)):
+        raise Invalid("select the jobs by id, submission, label, app, user or state")
     if empty := [key for key, value in request.query.items() if not value]:
         raise Invalid(f"{empty[0]} is empty, which would select more than is meant; fill it in")
-    return selection
+    return replace(query.selection(request), ids=(*query.id, *more_ids))
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -74,7 +109,9 @@ async def read_body(request: web.Request) -> bytes:
 
 
 async def read_job(request: web.Request) -> JobRecord:
+    """Another user's job is as one that does not exist."""
     id = request.match_info["id"]
-    if job := await asyncio.to_thread(request.app[LOOP].history.job, id):
+    job = await asyncio.to_thread(request.app[NODE].history.job, id)
+    if job and caller(request).confined_to in (None, job.user):
         return job
     raise Problem(404, "not_found", f"there is no job {quote(id)}")

@@ -19,97 +19,98 @@ from dispatcher.documents.jobs import MAX_JOBS, about_job, read_jobs
 from dispatcher.documents.order import read_order
 from dispatcher.documents.parse import TooLarge
 from dispatcher.documents.validate import Invalid
-from dispatcher.loop import Loop
+from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState
 from dispatcher.model.units import quote
-from dispatcher.store.database import StoreError
+from dispatcher.node import Node
+from dispatcher.store.errors import StoreError
+from dispatcher.store.history import Selection
 from dispatcher.store.replays import to_rerun
 from dispatcher.web.problems import Problem
-from dispatcher.web.requests import read_body, read_strict_selection
+from dispatcher.web.requests import (
+    RETRY_KEY,
+    Caller,
+    caller,
+    loop_of,
+    read_body,
+    read_strict_selection,
+)
+from dispatcher.web.routes import SUBMITTERS, Routes
 
-ADMIN = "admin"
 LONGEST_KEY = 255
 _SMALL_BODY = 8192
 
+Accepted = tuple[str, Sequence[str]]
+
+routes = Routes()
+
 
 class Submissions:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         # Parsing multiplies a body's size in memory, so large ones take turns.
         self._parsing = asyncio.Lock()
 
-    async def post(self, request: web.Request) -> web.Response:
-        body = await read_body(request)
-        json_only = request.content_type == "application/json"
-        key = request.headers.get("Idempotency-Key")
+    async def from_body(
+        self, by: Caller, body: bytes, json_only: bool, key: str | None
+    ) -> Accepted:
         if key is None:
-            id, jobs = await self._submit(await self._read(body, json_only))
-        elif 0 < len(key) <= LONGEST_KEY and key.isascii():
-            # Shielded, so that the key stays locked until the commit even if the client leaves.
-            id, jobs = await asyncio.shield(self._submit_once(body, json_only, key))
-        else:
-            raise Problem(
-                400, "unreadable", f"Idempotency-Key takes 1 to {LONGEST_KEY} ASCII characters"
-            )
-        return web.json_response({"submission": id, "ids": jobs}, status=201)
-
-    async def rerun(self, request: web.Request) -> web.Response:
-        """Ids may also be the body, separated by white space, since a URL holds only so many."""
-        ids = (await read_body(request)).decode(errors="replace").split()
-        selection = read_strict_selection(request, ids)
-        async with self._parsing:
-            new, gates = await asyncio.to_thread(
-                to_rerun, self._loop.history, selection, MAX_JOBS, time.time()
-            )
-        if not new:
-            raise Invalid("no finished job matches that selection")
-        if sum(job.count for job in new) > MAX_JOBS:
-            raise TooLarge(f"that selects over the limit of {MAX_JOBS:,} jobs a submission")
-        id, jobs = await self._submit(Submitted(ADMIN, new, gates=gates))
-        return web.json_response({"submission": id, "ids": jobs}, status=201)
-
-    async def _submit_once(
-        self, body: bytes, json_only: bool, key: str
-    ) -> tuple[str, Sequence[str]]:
+            return await self.submit(by, await self._read(by, body, json_only))
         digest = hashlib.sha256(body).hexdigest()
-        async with self._key_locks.setdefault(key, asyncio.Lock()):
-            earlier = await asyncio.to_thread(self._loop.history.submission, ADMIN, key)
+        async with self._key_locks.setdefault((by.name, key), asyncio.Lock()):
+            earlier = await asyncio.to_thread(self._node.history.submission, by.name, key)
             if earlier is None:
-                request = await self._read(body, json_only)
-                return await self._submit(replace(request, idempotency_key=key, digest=digest))
+                request = await self._read(by, body, json_only)
+                return await self.submit(by, replace(request, idempotency_key=key, digest=digest))
         if earlier.digest != digest:
             detail = f"this Idempotency-Key was used for other jobs ({earlier.id}); use a new one"
             raise Problem(422, "key_reused", detail)
         return earlier.id, earlier.jobs
 
-    async def _read(self, body: bytes, json_only: bool) -> Submitted:
-        settings = self._loop.config.data
-        if len(body) <= _SMALL_BODY and b"array" not in body.lower():
-            return _request(body, json_only, settings)
+    async def again(self, by: Caller, selection: Selection) -> Accepted:
         async with self._parsing:
-            return await asyncio.to_thread(_request, body, json_only, settings)
+            new, gates = await asyncio.to_thread(
+                to_rerun, self._node.history, selection, MAX_JOBS, time.time()
+            )
+        if not new:
+            raise Invalid("no finished job matches that selection")
+        if sum(job.count for job in new) > MAX_JOBS:
+            raise TooLarge(f"that selects over the limit of {MAX_JOBS:,} jobs a submission")
+        return await self.submit(by, Submitted(by.name, new, gates=gates))
 
-    async def _submit(self, request: Submitted) -> tuple[str, Sequence[str]]:
-        await self._loop.acquainted()
+    async def _read(self, by: Caller, body: bytes, json_only: bool) -> Submitted:
+        def read() -> Submitted:
+            return request_for(by, list(read_jobs(body, json_only=json_only)), settings)
+
+        settings = self._node.config.data
+        if len(body) <= _SMALL_BODY and b"array" not in body.lower():
+            return read()
+        async with self._parsing:
+            return await asyncio.to_thread(read)
+
+    async def submit(self, by: Caller, request: Submitted) -> Accepted:
+        loop = loop_of(self._node)
+        await loop.acquainted()
         while True:
-            if trouble := self._loop.storage_error:
+            if trouble := loop.storage_error:
                 raise StoreError(trouble)
             if request.gates:
-                request = replace(request, earlier=await asyncio.to_thread(self._earlier, request))
+                earlier = await asyncio.to_thread(self._earlier, by, request)
+                request = replace(request, earlier=earlier)
             try:
                 with contextlib.suppress(Stale):
-                    accepted = await self._loop.ask(request)
+                    accepted = await loop.ask(request)
                     assert isinstance(accepted, Submission)
                     return accepted.id, accepted.jobs
             except Impossible as error:
                 detail = about_job(error.index, len(request.jobs), str(error))
                 raise Problem(422, "impossible", detail) from None
 
-    def _earlier(self, request: Submitted) -> dict[str, JobState]:
+    def _earlier(self, by: Caller, request: Submitted) -> dict[str, JobState]:
         """The jobs of other submissions that it waits for."""
         ids = {job for gate in request.gates for job in gate if isinstance(job, str)}
-        states = self._loop.history.states(ids)
+        states = self._node.history.states(ids, by.confined_to)
         for index, job in enumerate(request.jobs) if len(states) < len(ids) else ():
             parents = () if job.gate is None else request.gates[job.gate]
             if unknown := [id for id in parents if isinstance(id, str) and id not in states]:
@@ -118,14 +119,36 @@ class Submissions:
         return states
 
 
-def _request(body: bytes, json_only: bool, settings: DataSettings) -> Submitted:
-    specs = list(read_jobs(body, json_only=json_only))
+SUBMISSIONS = web.AppKey("submissions", Submissions)
+
+
+@routes.post("/api/v1/jobs", SUBMITTERS, audited=False)  # "jobs submitted" names the user.
+async def submit_jobs(request: web.Request) -> web.Response:
+    body = await read_body(request)
+    key = request.get(RETRY_KEY, request.headers.get("Idempotency-Key"))
+    if key is not None and not (0 < len(key) <= LONGEST_KEY and key.isascii()):
+        detail = f"Idempotency-Key takes 1 to {LONGEST_KEY} ASCII characters"
+        raise Problem(400, "unreadable", detail)
+    json_only = request.content_type == "application/json"
+    submitting = request.app[SUBMISSIONS].from_body(caller(request), body, json_only, key)
+    # Shielded, so that a key stays locked until the commit even if the client leaves.
+    id, jobs = await (asyncio.shield(submitting) if key else submitting)
+    return web.json_response({"submission": id, "ids": jobs}, status=201)
+
+
+@routes.post("/api/v1/jobs/rerun", SUBMITTERS)
+async def rerun_jobs(request: web.Request) -> web.Response:
+    """Ids may also be the body, separated by white space, since a URL holds only so many."""
+    ids = (await read_body(request)).replace(b"\0", b"?").decode(errors="replace").split()
+    selection = read_strict_selection(request, ids)
+    id, jobs = await request.app[SUBMISSIONS].again(caller(request), selection)
+    return web.json_response({"submission": id, "ids": jobs}, status=201)
+
+
+def request_for(by: Caller, specs: Sequence[JobSpec], settings: DataSettings) -> Submitted:
     for index, spec in enumerate(specs):
-        if spec.has_data and (refusal := next(settings.refusals(spec), None)):
+        if spec.has_data and (refusal := next(settings.refusals(spec, by.name, by.role), None)):
             raise Invalid(about_job(index, len(specs), refusal))
     order = read_order(specs)
-    return Submitted(
-        ADMIN,
-        list(map(partial(NewJob.of, now=time.time()), specs, order.gate_of)),
-        gates=order.gates,
-    )
+    new = map(partial(NewJob.of, now=time.time(), user=by.name), specs, order.gate_of)
+    return Submitted(by.name, list(new), gates=order.gates)

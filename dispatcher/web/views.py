@@ -7,24 +7,25 @@ from dataclasses import asdict
 from typing import Any
 
 from dispatcher.core import dependencies
-from dispatcher.loop import Loop
+from dispatcher.core.core import Core
 from dispatcher.model.conduct import RELIABLE
 from dispatcher.model.hardware import Gpu
 from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.states import JobState, Reason
 from dispatcher.model.units import format_time, whole_cpus
+from dispatcher.node import Node
 from dispatcher.planner.why import LATE, STARTING, Explainer
 from dispatcher.store.history import JobRecord
 from drivers.contract import SocketEndpoint, SshEndpoint
 
+_NO_LEADER = Reason("no_leader", "No daemon leads just now, so nothing starts until one does.")
 
-async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any]]:
+
+async def job_views(node: Node, jobs: Sequence[JobRecord]) -> list[dict[str, Any]]:
     attempts = [attempt.id for job in jobs for attempt in job.attempts]
-    last_output = await asyncio.to_thread(
-        lambda: {attempt: loop.logs.last_output_at(attempt) for attempt in attempts}
-    )
-    now = time.time()
-    explainer = loop.core.explainer(now)
+    last_output = await asyncio.to_thread(node.logs.last_outputs, attempts) if attempts else {}
+    now, core = time.time(), node.loop.core if node.loop else None
+    explainer = core.explainer(now) if core else None
     return [
         {
             "id": job.id,
@@ -37,32 +38,47 @@ async def job_views(loop: Loop, jobs: Sequence[JobRecord]) -> list[dict[str, Any
             "container": job.container,
             "reused": job.reused,
             "state": job.state,
-            "reason": _plain(_reason(loop, job, explainer)),
+            "reason": _plain(reason_of(core, job, explainer)),
             "exit_code": job.exit_code if job.state.final else None,
-            "cost": sum((attempt.cost(now) for attempt in job.attempts if not job.reused), 0.0),
+            "cost": cost_of(core, job, now),
             "submitted_at": format_time(job.submitted_at),
             "ended_at": format_time(job.ended_at),
-            "attempts": [_attempt_view(each, last_output[each.id]) for each in job.attempts],
+            "attempts": [_attempt_view(each, last_output.get(each.id)) for each in job.attempts],
         }
         for job in jobs
     ]
 
 
-def _reason(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
+def cost_of(core: Core | None, job: JobRecord, now: float) -> float:
+    workers = core.state.workers if core else {}
+    running = (a for a in job.attempts if a.ended_at is None and a.job == job.id)
+    return job.cost + sum(
+        (
+            a.share * workers[a.worker].bill(a.assigned_at, now)
+            for a in running
+            if a.worker in workers
+        ),
+        0.0,
+    )
+
+
+def reason_of(core: Core | None, job: JobRecord, explainer: Explainer | None) -> Reason | None:
     if job.state.final:
         return job.reason
+    if not (core and explainer):
+        return _NO_LEADER if job.state is JobState.QUEUED else None
     if job.state is JobState.RUNNING:
-        return _while_running(loop, job, explainer)
-    if need := loop.core.state.unbound.get(job.id):
+        return _while_running(core, job, explainer)
+    if need := core.state.unbound.get(job.id):
         return dependencies.why(need)
-    container = loop.core.state.container_of.get(job.id)
+    container = core.state.container_of.get(job.id)
     if container and container.state is JobState.QUEUED:
         return explainer.why(container)
     return STARTING
 
 
-def _while_running(loop: Loop, job: JobRecord, explainer: Explainer) -> Reason | None:
-    container, hindrances = loop.core.state.container_of.get(job.id), loop.core.state.hindrances
+def _while_running(core: Core, job: JobRecord, explainer: Explainer) -> Reason | None:
+    container, hindrances = core.state.container_of.get(job.id), core.state.hindrances
     if error := hindrances.get(job.id) or hindrances.get(job.container or ""):
         return Reason("publishing", f"Its outputs wait for their store. {error}")
     if container and container.vote and container.vote.short:

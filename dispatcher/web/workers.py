@@ -11,10 +11,11 @@ from dispatcher.model.fields import Section
 from dispatcher.model.records import Worker
 from dispatcher.model.units import quote
 from dispatcher.web.problems import Problem
-from dispatcher.web.requests import LOOP, read_query
+from dispatcher.web.requests import NODE, loop_of, read_query
+from dispatcher.web.routes import ADMINS, OVERSEERS, Routes
 from dispatcher.web.views import worker_view
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 PAST_WORKERS_SHOWN = 1000
 
@@ -23,34 +24,34 @@ class WorkersQuery(Section):
     all: bool = False
 
 
-@routes.get("/api/v1/workers")
+@routes.get("/api/v1/workers", OVERSEERS)
 async def list_workers(request: web.Request) -> web.Response:
-    loop, workers = request.app[LOOP], {}
+    node, workers = request.app[NODE], {}
     if read_query(request, WorkersQuery).all:
-        stored = await asyncio.to_thread(loop.history.workers, limit=PAST_WORKERS_SHOWN)
+        stored = await asyncio.to_thread(node.history.workers, limit=PAST_WORKERS_SHOWN)
         workers = {worker.id: worker for worker in stored}
-    workers |= loop.core.state.workers
+    workers |= loop_of(node).core.state.workers
     now = time.time()
     return web.json_response({"items": [worker_view(workers[id], now) for id in sorted(workers)]})
 
 
-@routes.get("/api/v1/workers/{id}")
+@routes.get("/api/v1/workers/{id}", OVERSEERS)
 async def get_worker(request: web.Request) -> web.Response:
     worker = await _read_worker(request)
-    console = await asyncio.to_thread(request.app[LOOP].history.console, worker.id)
+    console = await asyncio.to_thread(request.app[NODE].history.console, worker.id)
     return web.json_response({**worker_view(worker, time.time()), "console": console})
 
 
-@routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate|retest}")
+@routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate|retest}", ADMINS)
 async def command_worker(request: web.Request) -> web.StreamResponse:
     worker, action = await _read_worker(request), request.match_info["action"]
-    await request.app[LOOP].ask(WorkerCommand(worker.id, cast(WorkerAction, action)))
+    await loop_of(request.app[NODE]).ask(WorkerCommand(worker.id, cast(WorkerAction, action)))
     return await get_worker(request)
 
 
 async def _read_worker(request: web.Request) -> Worker:
-    loop, id = request.app[LOOP], request.match_info["id"]
-    stored = await asyncio.to_thread(loop.history.workers, limit=1, id=id)
+    node, id = request.app[NODE], request.match_info["id"]
+    stored = await asyncio.to_thread(node.history.workers, limit=1, id=id)
     if not stored:
         raise Problem(404, "not_found", f"there is no worker {quote(id)}")
-    return loop.core.state.workers.get(id, stored[0])
+    return loop_of(node).core.state.workers.get(id, stored[0])

@@ -106,8 +106,8 @@ def test_job_costs_with_boot_and_idle_add_up_to_the_bill(world):
     world.restart()
 
     # The worker costs a tenth of a cent a second, and was confirmed gone after 250 s.
-    assert world.attempt(half).cost(world.now) == pytest.approx(0.05)
-    assert world.attempt(whole).cost(world.now) == pytest.approx(0.05)
+    assert world.attempt(half).cost == pytest.approx(0.05)
+    assert world.attempt(whole).cost == pytest.approx(0.05)
     assert world.state.spent == pytest.approx(
         {("p", "boot"): 0.03, ("p", "work"): 0.1, ("p", "idle"): 0.12}
     )

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from dispatcher.model.records import cost_of
+from dispatcher.model.money import cost_of
 from dispatcher.model.shape import WHOLE_GPU
 from dispatcher.model.states import JobState, Outcome, WorkerState
 from dispatcher.planner.fit import suits
@@ -167,7 +167,7 @@ class Promises:
     def _check_bill(self, worker, rental):
         costs = worker.costs(worker.since)
         bill = cost_of(worker.offer.price, worker.launched_at, worker.since)
-        jobs = sum(a.cost(worker.since) for a in self.attempts.values() if a.worker == worker.id)
+        jobs = sum(a.cost for a in self.attempts.values() if a.worker == worker.id)
         assert jobs + costs["boot"] + costs["idle"] == pytest.approx(bill, abs=1e-9), "8"
         if not worker.adopted:
             assert bill >= cost_of(worker.offer.price, rental.born, rental.ended) - 1e-9, "8"

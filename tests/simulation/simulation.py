@@ -12,10 +12,11 @@ import traceback
 from dataclasses import replace
 
 from dispatcher.core import events
-from dispatcher.model.rules import Limits, OrphanTimeout, PoolRules, Rules
+from dispatcher.model.rules import OrphanTimeout, PoolRules, Rules
 from dispatcher.model.shape import GpuNeed, Replication, Shape, either
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
+from dispatcher.model.users import Limits
 from dispatcher.sim.clock import Clock
 from drivers import contract
 from drivers.contract import GpuListing, InstanceType, Offer

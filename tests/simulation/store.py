@@ -22,7 +22,7 @@ class MemoryStore:
         self._rows = {
             name: {} for name in ("jobs", "containers", "attempts", "workers", "launches")
         }
-        self._rows |= {"quarantine": {}, "speeds": {}}
+        self._rows |= {"quarantine": {}, "speeds": {}, "accounts": {}}
         self._rows |= {"last_id": 0, "measurements": [], "paused": frozenset(), "missed": range(0)}
 
     def commit(self, changes, last_id):
@@ -49,6 +49,7 @@ class MemoryStore:
             kept["measurements"] = [rows.MEASUREMENTS.dump(m) for m in changes.measurements]
         kept["quarantine"] |= changes.quarantine
         kept["speeds"] |= {app: rows.SPEEDS.dump_json(each) for app, each in changes.speeds.items()}
+        kept["accounts"] |= {u: rows.ACCOUNT.dump_json(a) for u, a in changes.accounts.items()}
         if changes.paused is not None:
             kept["paused"] = changes.paused
 
@@ -72,6 +73,7 @@ class MemoryStore:
             spent=spent,
             quarantine={gpu: fault for gpu, fault in kept["quarantine"].items() if fault},
             speeds={app: rows.SPEEDS.validate_json(each) for app, each in kept["speeds"].items()},
+            accounts={u: rows.ACCOUNT.validate_json(a) for u, a in kept["accounts"].items()},
             paused=kept["paused"],
             missed=kept["missed"],
         )

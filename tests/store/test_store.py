@@ -7,7 +7,8 @@ from alembic.runtime.migration import MigrationContext
 from dispatcher.core import events
 from dispatcher.core.changes import Changes
 from dispatcher.model.spec import JobSpec
-from dispatcher.store.database import StoreError, open_database
+from dispatcher.store.database import open_database
+from dispatcher.store.errors import StoreError
 from dispatcher.store.history import Selection
 from dispatcher.store.logs import LogFiles
 from dispatcher.store.schema import metadata

@@ -8,9 +8,10 @@ import pytest
 
 from dispatcher.core import events
 from dispatcher.model.rules import Retention
-from dispatcher.store import database, schema
+from dispatcher.store import formats, schema
 from dispatcher.store.backup import back_up, restore
-from dispatcher.store.database import StoreError, open_database
+from dispatcher.store.database import open_database
+from dispatcher.store.errors import StoreError
 from dispatcher.store.logs import LogFiles
 from dispatcher.store.retention import sweep
 from dispatcher.store.store import Store
@@ -72,7 +73,7 @@ def test_a_migration_makes_a_backup_first_and_one_that_fails_changes_nothing(
     job, state = world.submit(), tmp_path / "state"
     world.close()
     newer = shutil.copytree(resources.files("dispatcher.store.migrations"), tmp_path / "newer")
-    monkeypatch.setattr(database, "MIGRATIONS", str(newer))
+    monkeypatch.setattr(formats, "MIGRATIONS", str(newer))
     head = (
         sqlite3.connect(state / "store.db").execute("SELECT * FROM alembic_version").fetchone()[0]
     )
@@ -130,6 +131,6 @@ def test_logs_and_then_jobs_expire_and_the_bill_stays(world, tmp_path):
             if db.execute(table.select()).all()
         ]
     assert (left, list((tmp_path / "logs").iterdir())) == (
-        ["identity", "measurements", "spent"],
+        ["identity", "measurements", "spent", "costs", "accounts"],
         [],
     )

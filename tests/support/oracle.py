@@ -4,6 +4,7 @@ from itertools import combinations
 
 from dispatcher.planner.fit import fits, suits
 from dispatcher.planner.limits import Load
+from dispatcher.planner.usage import curbs_on
 from drivers.contract import Offer, Tenure
 
 
@@ -36,7 +37,7 @@ def _is_unconditional(state, shape):
     return (
         shape.due is None
         and not state.forecast.duds.has_any(shape.app)
-        and shape.app not in state.rules.app_limits
+        and not curbs_on(shape, state.rules)
     )
 
 

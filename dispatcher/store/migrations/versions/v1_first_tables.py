@@ -1,12 +1,24 @@
-"""Format 1: jobs, containers, attempts, outputs, workers, launches and measurements."""
+"""Format 1: jobs, containers, attempts, outputs, logs, workers, launches and costs."""
 
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, UniqueConstraint, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    UniqueConstraint,
+    text,
+    types,
+)
 
 revision = "1"
 down_revision = None
+
+Text = types.Text().with_variant(types.Text(collation="C"), "postgresql")
 
 
 def _key(name: str, kind: Any = Text) -> Column[Any]:
@@ -21,6 +33,11 @@ def _optional(kind: Any, names: str) -> list[Column[Any]]:
     return [Column(name, kind) for name in names.split()]
 
 
+def _sparse_index(name: str, table: str, *columns: str) -> None:
+    given = text(f"{columns[0]} IS NOT NULL")
+    op.create_index(name, table, list(columns), sqlite_where=given, postgresql_where=given)
+
+
 def upgrade() -> None:
     op.create_table(
         "identity",
@@ -28,11 +45,13 @@ def upgrade() -> None:
         *_required(BigInteger, "epoch last_id"),
         *_required(Text, "ssh_key secret"),
         *_optional(BigInteger, "missed_from missed_until"),
+        *_optional(Text, "leader_url leader_certificate"),
     )
     _create_queue()
     _create_work()
     _create_data()
     _create_fleet()
+    _create_books()
 
 
 def _create_queue() -> None:
@@ -56,8 +75,9 @@ def _create_queue() -> None:
     )
     op.create_index("jobs_by_state", "jobs", ["state", "id"])
     op.create_index("jobs_by_submission", "jobs", ["submission", "id"])
-    op.create_index("jobs_by_app", "jobs", ["app", "id"], sqlite_where=text("app IS NOT NULL"))
-    op.create_index("jobs_by_end", "jobs", ["ended_at"], sqlite_where=text("ended_at IS NOT NULL"))
+    op.create_index("jobs_by_user", "jobs", ["user", "id"])
+    _sparse_index("jobs_by_app", "jobs", "app", "id")
+    _sparse_index("jobs_by_end", "jobs", "ended_at")
     op.create_table(
         "specs",
         _key("submission"),
@@ -93,9 +113,9 @@ def _create_work() -> None:
     op.create_table(
         "attempts",
         _key("id"),
-        *_required(Text, "container worker instance_type arch variant model shape gpus phase"),
+        *_required(Text, "container job worker instance_type arch variant model shape gpus phase"),
         *_required(Integer, "number uploaded"),
-        *_required(Double, "price assigned_at"),
+        *_required(Double, "share cost assigned_at"),
         *_required(Boolean, "logs_expired outvoted"),
         *_optional(Double, "started_at ended_at projected"),
         *_optional(Text, "outcome message digest usage"),
@@ -111,14 +131,15 @@ def _create_data() -> None:
     op.create_index("pins_by_key", "pins", ["key", "job"])
     op.create_table(
         "outputs",
-        *map(_key, ("job", "output", "name")),
-        *_required(Text, "url"),
+        _key("job"),
+        _key("position", Integer),
+        *_required(Text, "output name url"),
         *_required(BigInteger, "size"),
         *_required(Text, "sha256"),
         *_optional(Text, "tag"),
         sqlite_with_rowid=False,
     )
-    op.create_index("outputs_by_tag", "outputs", ["tag"], sqlite_where=text("tag IS NOT NULL"))
+    _sparse_index("outputs_by_tag", "outputs", "tag")
     op.create_table(
         "uploads",
         _key("id"),
@@ -126,14 +147,21 @@ def _create_data() -> None:
         *_required(BigInteger, "size"),
         *_optional(Text, "output"),
     )
-    op.create_index("uploads_by_owner", "uploads", ["owner", "output"])
+    op.create_index("uploads_by_owner", "uploads", ["owner"])
+    op.create_table(
+        "logs",
+        *map(_key, ("attempt", "stream")),
+        _key("stop", BigInteger),
+        *_required(LargeBinary, "data"),
+        *_required(Double, "at"),
+    )
 
 
 def _create_fleet() -> None:
     op.create_table(
         "workers",
         _key("id"),
-        *_required(Text, "pool location offer launch hardware state mode"),
+        *_required(Text, "pool location offer launch hardware state mode earlier_prices"),
         *_required(Double, "launched_at bound_at since boot_cost work_cost idle_cost"),
         *_required(Boolean, "adopted"),
         *_required(Integer, "successes agreements"),
@@ -159,4 +187,18 @@ def _create_fleet() -> None:
     op.create_table("speeds", _key("app"), *_required(Text, "learned"))
     op.create_table("quarantine", _key("gpu"), *_required(Text, "fault"))
     op.create_table("paused_pools", _key("pool"))
+
+
+def _create_books() -> None:
     op.create_table("spent", _key("pool"), _key("use"), *_required(Double, "dollars"))
+    op.create_table(
+        "costs",
+        _key("subject"),
+        _key("day", Integer),
+        *map(_key, ("pool", "use")),
+        *_optional(Text, "user app"),
+        *_required(Double, "dollars"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("costs_by_day", "costs", ["day"])
+    op.create_table("accounts", _key("user"), *_required(Text, "account"))

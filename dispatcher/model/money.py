@@ -1,0 +1,67 @@
+"""Dollars over time: what a price comes to, and the days and periods that it is counted in."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+SECONDS_PER_HOUR = 3600
+SECONDS_PER_DAY = 86400
+
+Period = Literal["day", "week", "month"]
+LONGEST_PERIOD = 31
+
+
+class Charge(NamedTuple):
+    """Part of one day's bill."""
+
+    subject: str
+    """A job, or for `boot` and `ready` a worker."""
+    day: int
+    pool: str
+    use: Literal["work", "boot", "ready"]
+    """`ready` is all of a worker's time after its boot. What `work` leaves of that is idle."""
+    user: str | None
+    app: str | None
+    dollars: float
+
+
+def cost_of(price: float, start: float, end: float) -> float:
+    return price * max(0, end - start) / SECONDS_PER_HOUR
+
+
+def day_of(moment: float) -> int:
+    """Days are UTC's, as on a cloud's bill, and are counted from 1970."""
+    return int(moment // SECONDS_PER_DAY)
+
+
+def by_day(start: float, end: float) -> Iterator[tuple[int, float, float]]:
+    """Cuts a span of time at each midnight."""
+    for day in range(day_of(start), day_of(end) + 1):
+        yield day, max(start, day * SECONDS_PER_DAY), min(end, (day + 1) * SECONDS_PER_DAY)
+
+
+@lru_cache(16)
+def days_of(period: Period, day: int) -> range:
+    """The calendar period that holds the day. A week begins on Monday."""
+    date = datetime.fromtimestamp(day * SECONDS_PER_DAY, UTC)
+    match period:
+        case "day":
+            return range(day, day + 1)
+        case "week":
+            return range(day - date.weekday(), day - date.weekday() + 7)
+        case "month":
+            following = (date.replace(day=28) + timedelta(days=4)).replace(day=1)
+            return range(day - date.day + 1, day_of(following.timestamp()))
+
+
+def spell_day(day: int) -> str:
+    return datetime.fromtimestamp(day * SECONDS_PER_DAY, UTC).date().isoformat()
+
+
+def dollars(amount: float) -> str:
+    return (
+        f"${amount:,.2f}"
+        if amount >= 1 or not amount
+        else f"${amount:.{4 if amount >= 0.01 else 6}f}"
+    )

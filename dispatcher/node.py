@@ -1,0 +1,168 @@
+"""One daemon's part: it leads, and then has a `Loop`, or it follows and stands ready to.
+
+With SQLite it is alone, and follows only while its store fails.
+"""
+
+import asyncio
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+import structlog
+from sqlalchemy import Engine
+
+from dispatcher.config import Config
+from dispatcher.core.jobs import Refused
+from dispatcher.loop import Loop
+from dispatcher.statedir import LOGS_FOLDER
+from dispatcher.store.errors import StoreError
+from dispatcher.store.history import History, Leader
+from dispatcher.store.log_rows import LogRows
+from dispatcher.store.logs import LogFiles, LogStorage
+from dispatcher.store.postgresql import Candidate
+from dispatcher.store.retention import sweep
+from dispatcher.store.store import Store
+from dispatcher.telemetry import Telemetry
+from dispatcher.watchers import Watchers
+
+log = structlog.get_logger()
+
+CAMPAIGN_INTERVAL = 0.25
+HEARTBEAT = 1.0
+RECOVERY_WAIT = 2.0
+SWEEP_INTERVAL = 60.0
+
+
+class Node:
+    def __init__(self, config: Config, engine: Engine) -> None:
+        self.config = config
+        self.history = History(engine)
+        self.logs: LogStorage = (
+            LogRows(engine) if config.database else LogFiles(config.state_dir / LOGS_FOLDER)
+        )
+        self.telemetry = Telemetry()
+        self.watchers = Watchers()
+        self.loop: Loop | None = None
+        self.leader: Leader | None = None
+        """Another daemon."""
+        self.url = ""
+        """Where the others reach this one."""
+        self.settled = asyncio.Event()
+        """It has led or followed, so it is ready to serve."""
+        self._engine = engine
+        self._candidate = Candidate(engine) if config.database else None
+        self._trouble: str | None = None
+        self._polled_at = time.monotonic()
+        self._change = asyncio.Event()
+        self._configuring = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "lead")  # Slow reads must not cost us the lead.
+
+    @property
+    def trouble(self) -> str | None:
+        """Why new work is refused."""
+        return self.loop.storage_error if self.loop else self._trouble
+
+    @property
+    def ticked_at(self) -> float:
+        return max(self._polled_at, self.loop.ticked_at if self.loop else 0)
+
+    async def changed(self) -> None:
+        """Waits until another leads, or trouble begins or ends."""
+        await self._change.wait()
+
+    def _become(self, loop: Loop | None, leader: Leader | None, trouble: str | None) -> None:
+        if trouble and trouble != self._trouble:
+            log.error("refusing work until the store recovers", error=trouble)
+        elif self._trouble and not trouble:
+            log.info("store recovered")
+        if leader and leader != self.leader:
+            log.info("following", leader=leader.url, epoch=leader.epoch)
+        if (loop, leader, trouble) != (self.loop, self.leader, self._trouble):
+            self.loop, self.leader, self._trouble = loop, leader, trouble
+            self._change.set()
+            self._change = asyncio.Event()
+        self._polled_at = time.monotonic()
+        self.watchers.wake_all()
+
+    async def reconfigure(self, config: Config) -> None:
+        """Raises `Refused` or `StoreError`, and then nothing has changed."""
+        async with self._configuring:
+            if loop := self.loop:
+                await loop.reconfigure(config)
+            self.config = config
+            if loop and config.database:
+                with contextlib.suppress(StoreError):  # Then the next epoch announces itself.
+                    await self._announce(loop.store)
+
+    async def run(self) -> NoReturn:
+        """Raises `Refused` or `StoreError` only if it cannot start."""
+        try:
+            while True:
+                pause = CAMPAIGN_INTERVAL
+                try:
+                    await self._take_turn()
+                except (StoreError, Refused) as error:
+                    if not self.settled.is_set():
+                        raise
+                    self._become(None, None, str(error))
+                    pause = RECOVERY_WAIT
+                await asyncio.sleep(pause)
+        finally:
+            if self._candidate:
+                self._thread.submit(self._candidate.close)
+            self._thread.shutdown(wait=False)
+
+    async def _take_turn(self) -> None:
+        running = asyncio.get_running_loop()
+        if store := await running.run_in_executor(self._thread, self._try_lead):
+            try:
+                async with asyncio.TaskGroup() as duties:
+                    duties.create_task(self._beat(store))
+                    duties.create_task(self._lead(store))
+                    duties.create_task(self._sweep(store))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+            finally:
+                self.loop = None
+                self._thread.submit(store.close)
+        self._become(None, await running.run_in_executor(self._thread, self.history.leader), None)
+        self.settled.set()
+
+    def _try_lead(self) -> Store | None:
+        if not self._candidate:
+            return Store(self._engine)
+        lock = self._candidate.try_lead()
+        return Store(self._engine, lock) if lock else None
+
+    async def _lead(self, store: Store) -> NoReturn:
+        self._become(None, None, self._trouble)
+        async with self._configuring:
+            parts = self.history, self.logs, self.telemetry, self.watchers
+            loop = await asyncio.to_thread(Loop, self.config, store, *parts)
+            await self._announce(store)
+            self._become(loop, None, None)
+        self.settled.set()
+        log.info("leading", epoch=store.identity.epoch)
+        await loop.run()
+
+    async def _announce(self, store: Store) -> None:
+        certificate = self.config.tls.fingerprint if self.config.tls else None
+        running = asyncio.get_running_loop()
+        await running.run_in_executor(self._thread, store.announce, self.url, certificate)
+
+    async def _beat(self, store: Store) -> None:
+        while store.shared:
+            await asyncio.sleep(HEARTBEAT)
+            await asyncio.get_running_loop().run_in_executor(self._thread, store.check)
+
+    async def _sweep(self, store: Store) -> NoReturn:
+        await self.settled.wait()
+        while True:
+            retention = self.config.rules.retention
+            try:
+                while await asyncio.to_thread(sweep, store, self.logs, retention, time.time()):
+                    pass
+            except (StoreError, OSError) as error:
+                log.error("old jobs and logs could not be deleted", error=str(error))
+            await asyncio.sleep(max(1, min(SWEEP_INTERVAL, retention.jobs, retention.logs)))

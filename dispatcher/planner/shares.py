@@ -1,0 +1,84 @@
+"""Fair share and budgets: whose turn it is, and what each user may yet put at stake."""
+
+import math
+
+from dispatcher.model.hardware import Hardware
+from dispatcher.model.money import cost_of, dollars, spell_day
+from dispatcher.model.rules import Rules
+from dispatcher.model.shape import Shape
+from dispatcher.model.states import Reason
+from dispatcher.model.units import format_duration
+from dispatcher.model.users import Account
+from dispatcher.planner.situation import Situation
+from dispatcher.planner.usage import Tally
+
+OWED = 0.8
+"""Users who are level keep changing places. Only below this part of another's standing is one
+worth a boot, or a reservation that comes to nothing."""
+
+_NEW = Account()
+
+
+def stake_of(rules: Rules, shape: Shape, price: float, hardware: Hardware) -> float:
+    """What an attempt would cost by its `max_runtime`. It counts only for a user with a budget."""
+    if not (price and rules.user(shape.user).budget):
+        return 0
+    share = min(1, hardware.share_of(shape))
+    return cost_of(price * share, 0, rules.max_runtime(shape) or math.inf)
+
+
+class Shares:
+    """At one moment, with what the situation's attempts hold, and what `arranged` adds to that."""
+
+    def __init__(self, situation: Situation, *arranged: Tally) -> None:
+        self._situation, self._tallies = situation, (situation.usage, *arranged)
+        self._recent: dict[str, float] = {}
+
+    def recent_use(self, user: str) -> float:
+        if (recent := self._recent.get(user)) is None:
+            situation = self._situation
+            weight = situation.usage.of(("users", user)).weight
+            recent = self._recent[user] = situation.accounts.get(user, _NEW).recent_use(
+                situation.now, weight, situation.rules.fair_share_half_life
+            )
+        return recent
+
+    def standing(self, user: str) -> float:
+        """The lowest goes first. What a user has now counts too, so each start passes the turn."""
+        weight = sum(tally.of(("users", user)).weight for tally in self._tallies)
+        return (self.recent_use(user) + weight) / self._situation.rules.user(user).share
+
+    def is_owed(self, user: str, by: str) -> bool:
+        return self.standing(user) < OWED * self.standing(by)
+
+    def spent(self, user: str) -> float:
+        """In the budget's period, on attempts that have ended."""
+        budget, account = (
+            self._situation.rules.user(user).budget,
+            self._situation.accounts.get(user),
+        )
+        return account.spent_in(budget.days(self._situation.now)) if budget and account else 0
+
+    def at_stake(self, user: str) -> float:
+        return max(0, sum(tally.of(("users", user)).stake for tally in self._tallies))
+
+    def affords(self, shape: Shape, price: float, hardware: Hardware) -> bool:
+        rules, user = self._situation.rules, shape.user
+        if not ((budget := rules.user(user).budget) and price):
+            return True
+        stake = stake_of(rules, shape, price, hardware)
+        return self.spent(user) + self.at_stake(user) + stake <= budget.amount + 1e-9
+
+    def over_budget(self, shape: Shape, price: float, hardware: Hardware) -> Reason | None:
+        rules, user = self._situation.rules, shape.user
+        if self.affords(shape, price, hardware) or not (budget := rules.user(user).budget):
+            return None
+        if not (longest := rules.max_runtime(shape)):
+            return Reason("budget", f"users.{user} has a budget, and the job has no max_runtime")
+        return Reason(
+            "budget",
+            f"users.{user}.budget is {dollars(budget.amount)} a {budget.per}, and begins anew on "
+            f"{spell_day(budget.days(self._situation.now).stop)}: {dollars(self.spent(user))} is "
+            f"spent, work under way may take {dollars(self.at_stake(user))}, and this job "
+            f"{dollars(stake_of(rules, shape, price, hardware))} in its {format_duration(longest)}",
+        )

@@ -1,0 +1,29 @@
+"""Copies a store's rows between databases of either kind."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, MetaData, delete, insert, select
+
+from dispatcher.store import formats, schema, sqlite
+
+_ROWS_AT_ONCE = 2000
+_LEFT_ALONE = (schema.logs.name, "alembic_version")
+
+
+def copy_rows(source: Connection, target: Connection, file: Connection) -> None:
+    """In place of the target's, but for logs. Both have one format, which need not be today's.
+
+    `file` is whichever of them is SQLite's, since a PostgreSQL schema may hold other tables too.
+    """
+    (found := MetaData()).reflect(file, only=lambda name, _: name not in _LEFT_ALONE)
+    for table in found.tables.values():
+        target.execute(delete(table))
+        rows = source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE))
+        for some in rows.mappings().partitions():
+            target.execute(insert(table), list(map(dict, some)))
+
+
+def save_as_file(source: Connection, revision: str, path: Path) -> None:
+    with sqlite.drafting(path) as draft, sqlite.connect(draft) as engine, engine.begin() as file:
+        formats.migrate(file, revision)
+        copy_rows(source, file, file)

@@ -1,0 +1,42 @@
+"""Writes the books: what ended attempts and gone workers cost, and each user's account."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import Connection, func, select
+
+from dispatcher.core.changes import Changes
+from dispatcher.model.users import Account
+from dispatcher.store import rows
+from dispatcher.store.bulk import inserting, upserting
+from dispatcher.store.schema import accounts, costs
+
+_ACCOUNTS = upserting(accounts, "user account")
+_CHARGES = inserting(
+    costs,
+    "subject day pool use user app dollars",
+    "ON CONFLICT (subject, day, pool, use) "
+    "DO UPDATE SET dollars = costs.dollars + excluded.dollars",
+)
+
+
+def write(db: Connection, changes: Changes) -> None:
+    sums: defaultdict[tuple[Any, ...], float] = defaultdict(float)
+    payers = {}
+    for charge in changes.charges:
+        sums[charge[:4]] += charge.dollars
+        payers[charge.subject] = charge.user, charge.app
+    _CHARGES.run(db, ((*key, *payers[key[0]], dollars) for key, dollars in sums.items()))
+    changed = changes.accounts.items()
+    _ACCOUNTS.run(db, ((user, rows.ACCOUNT.dump_json(each).decode()) for user, each in changed))
+
+
+def load_accounts(db: Connection) -> dict[str, Account]:
+    return {user: rows.ACCOUNT.validate_json(each) for user, each in db.execute(select(accounts))}
+
+
+def settled(db: Connection, jobs: Collection[str]) -> dict[str, float]:
+    """By job, for the attempts that have ended, on whichever of its containers."""
+    query = select(costs.c.subject, func.sum(costs.c.dollars)).where(costs.c.subject.in_(jobs))
+    return dict(db.execute(query.group_by(costs.c.subject)).all())

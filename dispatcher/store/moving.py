@@ -1,0 +1,66 @@
+"""Moves a SQLite store, with its logs, into PostgreSQL."""
+
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from sqlalchemy import Connection, func, insert, select
+
+from dispatcher.agent.protocol import STREAMS
+from dispatcher.statedir import LOGS_FOLDER, STORE_FILE
+from dispatcher.store import postgresql, schema
+from dispatcher.store.backup import give_to_owner, set_aside
+from dispatcher.store.copying import copy_rows
+from dispatcher.store.database import holds_store, open_database
+from dispatcher.store.errors import StoreError, translating_errors
+from dispatcher.store.logs import LogFiles
+
+_CHUNK = 2**18
+
+
+@dataclass(frozen=True, slots=True)
+class Moved:
+    jobs: int
+    log_bytes: int
+    kept: Path
+    """The file, under a name that no daemon opens."""
+
+
+def move_store(state_dir: Path, url: str) -> Moved:
+    """All or nothing. It stays the same store, so its workers and their attempts are kept."""
+    file, kept = state_dir / STORE_FILE, state_dir / f"{STORE_FILE}.moved"
+    if not file.exists():
+        raise StoreError(f"there is no store to move in {state_dir}")
+    with open_database(state_dir) as sqlite:
+        give_to_owner(state_dir)
+        with postgresql.open_server(url, state_dir):
+            pass
+        with (
+            translating_errors(),
+            postgresql.connect(url) as server,
+            postgresql.own_connection(server) as target,
+            target.begin(),
+            sqlite.begin() as source,
+        ):
+            postgresql.take_alone(target)
+            if holds_store(server):
+                raise StoreError(f"{postgresql.NAME} holds a store already; name an empty one")
+            copy_rows(source, target, source)
+            log_bytes = _copy_logs(source, LogFiles(state_dir / LOGS_FOLDER), target)
+            jobs = target.execute(select(func.count()).select_from(schema.jobs)).scalar_one()
+        sqlite.dispose()
+        set_aside(file, kept)
+    return Moved(jobs, log_bytes, kept)
+
+
+def _copy_logs(source: Connection, files: LogFiles, target: Connection) -> int:
+    total, attempts = 0, schema.attempts
+    with_logs = source.scalars(select(attempts.c.id).where(attempts.c.logs_expired.is_(False)))
+    for attempt, stream in product(with_logs, STREAMS):
+        start, data = files.read(attempt, stream, 0, _CHUNK)
+        while data:
+            row = attempt, stream, start + len(data), data, files.last_outputs([attempt])[attempt]
+            target.execute(insert(schema.logs).values(row))
+            total += len(data)
+            start, data = files.read(attempt, stream, start + len(data), _CHUNK)
+    return total

@@ -1,0 +1,133 @@
+"""The store in PostgreSQL, which several daemons may share.
+
+The leader is whoever holds an advisory lock, and it writes only through the connection that holds
+it. So when that connection ends, the lead and the power to commit go together.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, Engine, create_engine, text
+
+from dispatcher.statedir import STORE_FILE
+from dispatcher.store import formats
+from dispatcher.store.copying import save_as_file
+from dispatcher.store.errors import InUse, StoreError, translating_errors
+
+NAME = "the database"
+SILENCE_LIMIT = 6
+"""Seconds. A leader that says nothing to the database for so long is deposed."""
+
+_LEAD, _SET_UP = 0x64737001, 0x64737002
+_SCHEMA = "(SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
+_TRY_LEAD = text(f"SELECT pg_try_advisory_lock({_LEAD}, {_SCHEMA}::int)")
+_DEPOSE_SILENT = text(f"""
+    SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND classid = {_LEAD} AND objid = {_SCHEMA}
+      AND datname = current_database() AND wait_event_type = 'Client'
+      AND state_change < clock_timestamp() - interval '{SILENCE_LIMIT} seconds'
+      AND application_name = current_setting('application_name')
+""")
+
+# Without these, a call to a server that has vanished would hang for a quarter of an hour.
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "tcp_user_timeout": 10_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 1,
+    "keepalives_count": 5,
+}
+
+
+@contextmanager
+def connect(url: str, application: str = "dispatcher command") -> Iterator[Engine]:
+    """The URL goes to libpq as it is, so all of its settings work, and several hosts."""
+    try:
+        import psycopg
+    except ImportError:
+        raise StoreError("PostgreSQL needs psycopg; install dispatcher[postgres]") from None
+    try:
+        settings: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
+    except psycopg.Error:  # Its message may quote the password.
+        raise StoreError("database is not a URL that libpq takes; check its spelling") from None
+    settings |= {"application_name": application, "client_encoding": "UTF8"}
+
+    def new_connection() -> Any:
+        connection = psycopg.connect(**settings)
+        connection.execute("SET jit = off")
+        connection.commit()
+        return connection
+
+    engine = create_engine(
+        "postgresql+psycopg://",
+        creator=new_connection,
+        hide_parameters=True,
+        isolation_level="REPEATABLE READ",  # As in SQLite, a transaction reads one moment's state.
+        pool_size=8,
+        max_overflow=32,
+    )
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+@contextmanager
+def open_server(url: str, state_dir: Path) -> Iterator[Engine]:
+    """In today's format. If that takes a migration, a copy is made first, in `state_dir`."""
+    with connect(url) as engine, translating_errors(), own_connection(engine) as db, db.begin():
+        db.execute(text(f"SELECT pg_advisory_xact_lock({_SET_UP}, {_SCHEMA}::int)"))
+        if (current := formats.format_of(db, NAME)) != formats.latest():
+            take_alone(db, "this release has a newer format, so stop every daemon first")
+            if current:
+                save_as_file(db, current, state_dir / f"{STORE_FILE}.format-{current}")
+            formats.migrate(db)
+    with connect(url, "dispatcher") as engine:
+        yield engine
+
+
+def own_connection(engine: Engine) -> Connection:
+    """One that ends when it is closed, and its locks with it."""
+    connection = engine.connect().execution_options(isolation_level="READ COMMITTED")
+    connection.detach()
+    return connection
+
+
+def take_alone(db: Connection, advice: str = "stop it first") -> None:
+    """No daemon leads until the connection ends. A command's is never deposed for its silence."""
+    if not db.scalar(_TRY_LEAD):
+        raise InUse(f"dispatcher is using {NAME}", advice)
+
+
+class Candidate:
+    """Its methods block."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._connection: Connection | None = None
+
+    def try_lead(self) -> Connection | None:
+        """The connection that holds the lock, which is the caller's to close."""
+        try:
+            with translating_errors():
+                db = self._connection = self._connection or own_connection(self._engine)
+                with db.begin():
+                    if not db.scalar(_TRY_LEAD):
+                        db.execute(_DEPOSE_SILENT)
+                        return None
+                    if formats.format_of(db, NAME) != formats.latest():
+                        raise StoreError(f"{NAME} has an older format now; restart this daemon")
+                    # Plans are kept, and one that was made for an empty table must suit a full one.
+                    db.execute(text("SET enable_seqscan = off"))
+        except StoreError:
+            self.close()
+            raise
+        self._connection = None
+        return db
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None

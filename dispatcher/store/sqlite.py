@@ -1,0 +1,82 @@
+"""The store as a SQLite file, for one daemon."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Engine, NullPool, create_engine, event
+
+from dispatcher.store import formats
+from dispatcher.store.errors import translating_errors
+
+
+@contextmanager
+def connect(path: Path) -> Iterator[Engine]:
+    path.touch(mode=0o600)  # It holds the SSH key. SQLite gives its journals the same mode.
+    engine = create_engine(
+        URL.create("sqlite", database=str(path)),
+        hide_parameters=True,
+        connect_args={"cached_statements": 512},
+    )
+    event.listen(engine, "connect", _configure)
+    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Engine]:
+    """Makes no file and changes none."""
+    yield create_engine("sqlite://", creator=lambda: _read_only(path), poolclass=NullPool)
+
+
+def _read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+
+
+def _configure(connection: sqlite3.Connection, _record: Any) -> None:
+    # Left to itself, the sqlite3 module would run reads and migrations outside any transaction.
+    connection.isolation_level = None
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA synchronous = FULL")  # "Accepted" must outlast a power cut.
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[Engine]:
+    """In today's format. If that takes a migration, a copy is made first."""
+    with connect(path) as engine:
+        with translating_errors(), engine.begin() as db:
+            if (current := formats.format_of(db, path)) != formats.latest():
+                if current:
+                    copy_file(path, path.with_name(f"{path.name}.format-{current}"))
+                formats.migrate(db)
+        yield engine
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """Gives a database to fill. It appears as `target` whole, in one file, or not at all."""
+    draft = target.with_name(f".{target.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    try:
+        yield draft
+        with closing(sqlite3.connect(draft)) as db:
+            db.execute("PRAGMA journal_mode = DELETE")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """One moment's state, even while a daemon writes."""
+    with (
+        drafting(target) as draft,
+        closing(_read_only(source)) as reader,
+        closing(sqlite3.connect(draft)) as writer,
+    ):
+        reader.backup(writer)

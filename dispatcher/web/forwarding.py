@@ -1,0 +1,144 @@
+"""Passes a request from a follower to the leader, and the answer back."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from dispatcher.node import CAMPAIGN_INTERVAL, Node
+from dispatcher.store.errors import StoreError
+from dispatcher.store.history import Leader
+from dispatcher.web.problems import Problem, unsure
+from dispatcher.web.requests import CALLER, RETRY_KEY, read_body
+from dispatcher.web.tokens import peer_token
+
+USER_HEADER = "Dispatcher-User"
+LEADER_WAIT = 15.0
+"""A takeover is done within this, so a client sees a pause and no error."""
+
+_ASKING = ("Content-Type", "Accept")
+_ANSWERING = ("Content-Type", "Content-Disposition", "Retry-After", "WWW-Authenticate")
+_MISDIRECTED = 421
+_SUBMITTING = "POST", "/api/v1/jobs"
+
+_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+class _NotTaken(Exception):
+    """The leader has done nothing."""
+
+
+class _NoAnswer(Exception):
+    """The leader may have done it."""
+
+
+class Forwarder:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def lifetime(self, _app: web.Application) -> AsyncIterator[None]:
+        # A connection that is kept could die with its leader, and leave a write in doubt.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        timeout = aiohttp.ClientTimeout(connect=2)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._session:
+            yield
+
+    async def forward(self, request: web.Request, insist: bool) -> web.StreamResponse | None:
+        """None if this daemon is to answer: it has come to lead, or need not `insist`."""
+        node, deadline, why = self._node, time.monotonic() + LEADER_WAIT, "no daemon leads"
+        if (request.method, request.path) == _SUBMITTING:
+            request[RETRY_KEY] = request.headers.get("Idempotency-Key", secrets.token_hex(16))
+        in_doubt = False
+        while not node.loop:
+            if leader := node.leader:
+                try:
+                    return await self._while_leading(leader, request)
+                except _NotTaken as error:
+                    why = f"the leader at {leader.url} cannot be reached ({error}); check advertise"
+                except _NoAnswer as error:
+                    why, in_doubt = f"the leader did not answer, since {error}", insist
+                    if request.writer.output_size or not _repeatable(request):
+                        raise unsure(why) from None
+            if not insist and node.settled.is_set():
+                break
+            if node.trouble or time.monotonic() > deadline:
+                raise unsure(why) if in_doubt else _no_leader(node, why)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(node.changed(), CAMPAIGN_INTERVAL)
+        return None
+
+    async def _while_leading(self, leader: Leader, request: web.Request) -> web.StreamResponse:
+        """A leader that is paused or cut off never answers, so its end is taken for an answer."""
+        body = await read_body(request)
+        call = asyncio.ensure_future(self._call(leader, request, body))
+        watch = asyncio.ensure_future(self._until_replaced(leader))
+        try:
+            await asyncio.wait([call, watch], return_when=asyncio.FIRST_COMPLETED)
+            if call.done():
+                return call.result()
+            raise _NoAnswer("another has taken over")
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise _NotTaken(error.strerror or "no answer") from None
+        except aiohttp.ServerFingerprintMismatch:
+            raise _NotTaken("it shows another certificate") from None
+        except aiohttp.ClientError:
+            raise _NoAnswer("the connection broke") from None
+        finally:
+            call.cancel()
+            watch.cancel()
+
+    async def _until_replaced(self, leader: Leader) -> None:
+        while self._node.leader and self._node.leader.epoch == leader.epoch:
+            await self._node.changed()
+
+    async def _call(self, leader: Leader, request: web.Request, body: bytes) -> web.StreamResponse:
+        url = URL(leader.url + request.raw_path, encoded=True)
+        headers = {name: request.headers[name] for name in _ASKING if name in request.headers}
+        headers["Authorization"] = f"Bearer {peer_token(leader.secret, leader.epoch)}"
+        if RETRY_KEY in request:
+            headers["Idempotency-Key"] = request[RETRY_KEY]
+        headers[USER_HEADER] = request[CALLER].name
+        pin = aiohttp.Fingerprint(bytes.fromhex(leader.certificate)) if leader.certificate else True
+        if web.WebSocketResponse().can_prepare(request).ok:
+            with contextlib.suppress(aiohttp.WSServerHandshakeError):  # Then we fetch the reason.
+                async with self._session.ws_connect(url, headers=headers, ssl=pin) as theirs:
+                    return await _relay(request, theirs)
+        asking = self._session.request(request.method, url, data=body, headers=headers, ssl=pin)
+        async with asking as answer:
+            if answer.status == _MISDIRECTED:
+                raise _NotTaken("it no longer leads")
+            kept = {name: answer.headers[name] for name in _ANSWERING if name in answer.headers}
+            return web.Response(status=answer.status, headers=kept, body=await answer.read())
+
+
+def _repeatable(request: web.Request) -> bool:
+    return request.method == "GET" or RETRY_KEY in request
+
+
+def _no_leader(node: Node, why: str) -> Exception:
+    problem = Problem(503, "no_leader", f"{why}; nothing was changed", Retry_After="5")
+    return StoreError(node.trouble) if node.trouble else problem
+
+
+async def _relay(
+    request: web.Request, theirs: aiohttp.ClientWebSocketResponse
+) -> web.StreamResponse:
+    ours = web.WebSocketResponse()
+    await ours.prepare(request)
+    await asyncio.gather(_pump(ours, theirs), _pump(theirs, ours))
+    return ours
+
+
+async def _pump(source: _Socket, target: _Socket) -> None:
+    with contextlib.suppress(ConnectionError):
+        async for message in source:
+            if message.type is aiohttp.WSMsgType.TEXT:
+                await target.send_str(message.data)
+            elif message.type is aiohttp.WSMsgType.BINARY:
+                await target.send_bytes(message.data)
+    await target.close()

@@ -1,0 +1,58 @@
+"""The table of routes. Each says who may call it, and which daemon answers."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp.typedefs import Handler
+
+from dispatcher.model.users import Role
+
+Roles = frozenset[Role]
+_Decorator = Callable[[Handler], Handler]
+
+PUBLIC: Roles = frozenset()
+"""No token is asked for."""
+EVERYONE: Roles = frozenset(Role)
+OVERSEERS: Roles = frozenset([Role.ADMIN, Role.VIEWER])
+SUBMITTERS: Roles = frozenset([Role.ADMIN, Role.USER])
+ADMINS: Roles = frozenset([Role.ADMIN])
+
+
+class By(enum.Enum):
+    LEADER = enum.auto()
+    """A follower passes the request on."""
+    LEADER_IF_ANY = enum.auto()
+    """The store has the answer, and the leader has more to add."""
+    ANY = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    handler: Handler
+    roles: Roles
+    by: By
+    audited: bool
+    """Each call is logged, with who made it."""
+
+
+class Routes(list[Route]):
+    """Its methods are decorators. By default, all but reads are audited."""
+
+    def get(self, path: str, roles: Roles, by: By = By.LEADER, audited: bool = False) -> _Decorator:
+        return partial(self._add, "GET", path, roles, by, audited)
+
+    def post(self, path: str, roles: Roles, audited: bool = True) -> _Decorator:
+        return partial(self._add, "POST", path, roles, By.LEADER, audited)
+
+    def patch(self, path: str, roles: Roles) -> _Decorator:
+        return partial(self._add, "PATCH", path, roles, By.LEADER, True)
+
+    def _add(
+        self, method: str, path: str, roles: Roles, by: By, audited: bool, handler: Handler
+    ) -> Handler:
+        self.append(Route(method, path, handler, roles, by, audited))
+        return handler
