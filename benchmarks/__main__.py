@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.registry import ROWS
-from benchmarks.rig import stalls
+from benchmarks.rig import databases, stalls
 from benchmarks.rig.children import until
 from benchmarks.rows import Failed, Figure, Row, Run
 from dispatcher.client import ClientError
@@ -43,7 +43,8 @@ def _run(row: Row, number: int, options: argparse.Namespace) -> list[Figure]:
     profile = options.profile / f"{row.name}-{number}" if options.profile else None
     directory = Path(tempfile.mkdtemp(prefix="dispatcher-bench-"))
     try:
-        return list(row.measure(Run(directory, options.scale, profile)))
+        with databases.fresh(options.database) as database:
+            return list(row.measure(Run(directory, options.scale, profile, database)))
     finally:
         # A supervisor that has outlived its daemon may still be writing there.
         until(lambda: _remove(directory), f"{directory} to be removed")
@@ -65,6 +66,7 @@ def _options() -> argparse.Namespace:
     add("rows", nargs="*", metavar="ROW", help="all by default")
     add("--runs", type=int, default=3, metavar="N", help="of each row; 3 by default")
     add("--scale", type=float, default=1, metavar="F", help="multiplies counts, for a quick look")
+    add("--database", metavar="URL", help="a PostgreSQL to use in place of SQLite")
     add("--json", action="store_true")
     add("--profile", type=Path, metavar="DIR", help="for py-spy's folded stacks of the daemon")
     options = parser.parse_args()

@@ -40,6 +40,8 @@ class Run:
     scale: float = 1
     profile: Path | None = None
     """How the names of its profiles start, if they are wanted."""
+    database: str | None = None
+    """The URL of an empty PostgreSQL store, in place of SQLite."""
 
     def count(self, full: int, least: int = 1) -> int:
         return max(least, round(full * self.scale))

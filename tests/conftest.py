@@ -8,11 +8,13 @@ pytest.register_assert_rewrite("tests.support")
 pytest_plugins = [
     "tests.support.arvados.site",
     "tests.support.azure_cloud",
+    "tests.support.certificates",
     "tests.support.cloud",
     "tests.support.daemon",
     "tests.support.engines",
     "tests.support.lab",
     "tests.support.nvidia",
+    "tests.support.postgresql",
     "tests.support.s3",
     "tests.support.world",
 ]

@@ -149,3 +149,28 @@ def test_a_catalog_is_filtered_by_include_and_listed_types_overrule_it(load, tmp
 @pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/**/config*.yaml")), ids=lambda p: p.name)
 def test_the_example_configs_are_valid(path):
     assert load_config(path).rules.pools
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("listen: 0.0.0.0:9006", "add tls, or allow_plaintext: true"),
+        ("users: {ann: {}}", r"users\.ann\.token_file: is required"),
+        ("users: {ann: {token_file: missing}}", "missing: No such file"),
+        ("users: {ann: {token_file: short}}", "under 16 characters"),
+        ("users: {ann: {token_file: good}, bob: {token_file: good}}", "holds a token of ann"),
+        ("users: {admin: {role: viewer}}", "must be admin"),
+        ("users: {ann: {token_file: good, budget: {amount: 5, per: year}}}", "month"),
+        ("pools: {p: {driver: local, allow_processes: [amin]}}", "no user 'amin'.*admin"),
+        ("secrets: {s: {file: good, users: ann}}", "no user 'ann'"),
+        ("tls: {cert_file: good, key_file: good}", "as PEM"),
+        ("database: mysql://u:hunter2@host/name", "not a URL such as postgresql"),
+    ],
+)
+def test_a_mistake_in_access_is_named_and_gives_no_secret_away(tmp_path, text, message):
+    (tmp_path / "good").write_text("hunter2-0123456789\n")
+    (tmp_path / "short").write_text("hunter2")
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message) as refusal:
+        load_config(tmp_path / "config.yaml")
+    assert "hunter2" not in str(refusal.value)

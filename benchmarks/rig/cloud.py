@@ -3,6 +3,7 @@
 It is copied to where the daemon finds it, so it imports nothing from the benchmarks.
 """
 
+import json
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -26,7 +27,7 @@ class InstantOptions(DriverOptions):
     host_key: str
     key_file: str
     journal: str
-    """Gets a line for each instance: when it was asked for."""
+    """The cloud's state, which daemons share: a line of JSON for each call that changed it."""
 
 
 class InstantCloud:
@@ -35,46 +36,58 @@ class InstantCloud:
     listing_delay: ClassVar[float] = 0
     rate_limits: ClassVar[Mapping[str, tuple[int, float]]] = {}
 
-    location = "in the daemon's memory"
+    location = "in its journal"
 
     def __init__(self, options: InstantOptions, context: PoolContext) -> None:
         self._journal = options.journal
         self._endpoint = SshEndpoint(
             "127.0.0.1", options.port, "stub", options.host_key, options.key_file
         )
+        self._read = 0
         self._launched: dict[str, list[Instance]] = {}
         self._instances: dict[str, Instance] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def offers(self, instance_types: Sequence[InstanceType]) -> Sequence[Offer]:
         return [Offer(instance_type=each, price=each.price) for each in instance_types]
 
     def launch(self, launch: Launch) -> Sequence[Instance]:
         with self._lock:
+            self._catch_up()
             if launch.token not in self._launched:
-                with open(self._journal, "a") as journal:
-                    journal.write(f"{time.time()}\n" * launch.count)
-                made = [self._instance(launch, index) for index in range(launch.count)]
-                self._launched[launch.token] = made
-                self._instances.update((instance.id, instance) for instance in made)
+                self._record(token=launch.token, count=launch.count, tags=dict(launch.tags))
             return self._launched[launch.token]
 
     def instances(self) -> Sequence[Instance]:
         with self._lock:
+            self._catch_up()
             return list(self._instances.values())
 
     def tag(self, instance: str, tags: Mapping[str, str]) -> None:
-        with self._lock:
-            known = self._instances[instance]
-            self._instances[instance] = replace(known, tags={**known.tags, **tags})
+        self._record(tagged=instance, tags=dict(tags))
 
     def terminate(self, instances: Sequence[str]) -> None:
+        self._record(terminated=list(instances))
+
+    def _record(self, **call: object) -> None:
         with self._lock:
-            for id in instances:
+            with open(self._journal, "a") as journal:
+                journal.write(json.dumps({"at": time.time(), **call}) + "\n")
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        with open(self._journal, "a+") as journal:
+            journal.seek(self._read)
+            lines, self._read = journal.read().splitlines(), journal.tell()
+        for call in map(json.loads, lines):
+            if token := call.get("token"):
+                made = [self._instance(f"{token}-{n}", call["tags"]) for n in range(call["count"])]
+                self._launched[token] = made
+                self._instances.update((instance.id, instance) for instance in made)
+            elif known := self._instances.get(call.get("tagged")):
+                self._instances[known.id] = replace(known, tags={**known.tags, **call["tags"]})
+            for id in call.get("terminated", ()):
                 self._instances.pop(id, None)
 
-    def _instance(self, launch: Launch, index: int) -> Instance:
-        id = f"{launch.token}-{index}"
-        return Instance(
-            id=id, state=InstanceState.RUNNING, tags=launch.tags, endpoint=self._endpoint
-        )
+    def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
+        return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=self._endpoint)

@@ -26,6 +26,7 @@ class Daemon:
         self._log_file = run.directory / "daemon.log"
         self._process: subprocess.Popen[bytes] | None = None
         config = {"cluster": "bench", "listen": "127.0.0.1:0", "state_dir": str(self._state_dir)}
+        settings["database"] = run.database
         self._config_file.write_text(json.dumps({**config, **settings, "pools": {POOL: pool}}))
 
     def start(self) -> None:

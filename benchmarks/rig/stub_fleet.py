@@ -1,8 +1,9 @@
 """A daemon on the instant cloud, which reaches its stub workers over loopback SSH."""
 
 import contextlib
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from benchmarks.rows import Run
 @dataclass(frozen=True, slots=True)
 class StubFleet:
     daemon: Daemon
+    pool: Mapping[str, object]
     _stubs: Child
     _journal: Path
 
@@ -22,13 +24,14 @@ class StubFleet:
         return stubs.Tally(**self._stubs.ask())
 
     def launch_times(self) -> list[float]:
-        return [float(line) for line in self._journal.read_text().split()]
+        calls = map(json.loads, self._journal.read_text().splitlines())
+        return [call["at"] for call in calls for _ in range(call.get("count", 0))]
 
 
 @contextlib.contextmanager
 def stub_fleet(run: Run, warm: int, most: int) -> Iterator[StubFleet]:
     """Each worker has one slot."""
-    _install_driver(run.directory)
+    install_driver(run.directory)
     journal = run.directory / "launches"
     with child(stubs.__name__, run.directory / "key") as workers:
         pool = {
@@ -41,10 +44,10 @@ def stub_fleet(run: Run, warm: int, most: int) -> Iterator[StubFleet]:
         }
         with serving(run, pool) as daemon:
             daemon.await_workers(warm)
-            yield StubFleet(daemon, workers, journal)
+            yield StubFleet(daemon, pool, workers, journal)
 
 
-def _install_driver(directory: Path) -> None:
+def install_driver(directory: Path) -> None:
     shutil.copy(cloud.__file__, directory / "instant_cloud.py")
     (info := directory / "instant_cloud-0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: instant-cloud\nVersion: 0\n")

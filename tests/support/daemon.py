@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dispatcher.client import Client
 from tests.support.forked import Forked
+from tests.support.postgresql import database_for
 from tests.support.system import until
 
 DISPATCHER = [sys.executable, "-m", "dispatcher"]
@@ -23,6 +24,17 @@ THIS_MACHINE = {"pools": {"here": {"driver": "local", "allow_processes": True}}}
 
 def local_pool(types, **settings):
     return {"driver": "local", "allow_processes": True, "instance_types": types, **settings}
+
+
+def token_of(user):
+    return f"the-token-of-{user}-0123456789"
+
+
+def users(directory, **sections):
+    """The config's `users`, with their token files."""
+    for name in sections:
+        (directory / f"{name}.token").write_text(token_of(name))
+    return {n: {"token_file": str(directory / f"{n}.token"), **s} for n, s in sections.items()}
 
 
 def cli(*arguments, **options):
@@ -44,7 +56,10 @@ class Reply:
 
 
 class Daemon:
-    def __init__(self, directory, config):
+    ca_file = None
+
+    def __init__(self, directory, config, database=None):
+        self.database = database
         self.config_file = directory / "config.yaml"
         self.state_dir = directory / "state"
         self.log_file = directory / "daemon.log"
@@ -52,8 +67,8 @@ class Daemon:
         self.configure(config)
 
     def configure(self, config):
-        whole = {"listen": "127.0.0.1:0", "state_dir": str(self.state_dir), **config}
-        self.config_file.write_text(json.dumps(whole))
+        places = {"listen": "127.0.0.1:0", "state_dir": str(self.state_dir)}
+        self.config_file.write_text(json.dumps({**places, "database": self.database, **config}))
 
     def start(self, **options):
         url_file = self.state_dir / "url"
@@ -68,8 +83,11 @@ class Daemon:
         assert self.process.poll() is None, self.log_file.read_text()
         self.url = url_file.read_text().strip()
         self.token = (self.state_dir / "token").read_text().strip()
-        self.client = Client(self.url, self.token, outage=60)
+        self.client = self.client_for(self.token)
         return self
+
+    def client_for(self, token):
+        return Client(self.url, token, outage=60, ca_file=self.ca_file)
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
@@ -154,13 +172,14 @@ class Daemon:
 
 
 @pytest.fixture
-def serve(tmp_path):
+def serve(tmp_path, database):
+    """With PostgreSQL, all of a test's daemons share one store."""
     daemons = []
 
     def start(config=THIS_MACHINE, **options):
         directory = tmp_path / f"daemon-{len(daemons)}"
         directory.mkdir()
-        daemons.append(Daemon(directory, config))
+        daemons.append(Daemon(directory, config, database))
         return daemons[-1].start(**options)
 
     yield start
@@ -169,9 +188,10 @@ def serve(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
+def daemon(request, tmp_path_factory):
     """Shared by a module's tests: one worker with four CPUs. Tests must not stop it."""
     pool = local_pool({"four": {"cpus": 4, "memory": "8GiB", "price": 3.6}}, max_workers=1)
-    shared = Daemon(tmp_path_factory.mktemp("daemon"), {"pools": {"here": pool}}).start()
+    directory = tmp_path_factory.mktemp("daemon")
+    shared = Daemon(directory, {"pools": {"here": pool}}, database_for(request)).start()
     yield shared
     shared.clean_up()

@@ -14,6 +14,7 @@ _FORKS.set_forkserver_preload(
         "dispatcher.daemon",
         "dispatcher.arvados.serve",
         "drivers.ec2.driver",
+        "psycopg",
     ]
 )
 

@@ -50,7 +50,8 @@ def read_config(directory, pools, **scheduling):
 
 
 class World:
-    def __init__(self, directory, pools, scheduling):
+    def __init__(self, directory, pools, scheduling, database=None):
+        self.database = database
         self.now = 1_800_000_000.0
         self.instances = {}
         """By id: its pool and itself."""
@@ -73,18 +74,19 @@ class World:
         self.restart(pools)
 
     def _open(self):
-        self._engine = self._open_files.enter_context(open_database(self._directory / "state"))
+        opening = open_database(self._directory / "state", self.database)
+        self._engine = self._open_files.enter_context(opening)
         self.history = History(self._engine)
 
     def close(self):
         self._open_files.close()
 
     def back_up(self):
-        back_up(self._directory / "state", self._directory / "backup")
+        back_up(self._directory / "state", self._directory / "backup", self.database)
 
     def restore(self):
         self.close()
-        restore(self._directory / "backup", self._directory / "state", self.now)
+        restore(self._directory / "backup", self._directory / "state", self.now, self.database)
         self._open()
         self.restart()
 
@@ -270,11 +272,13 @@ class World:
         assert Counter(explainer.why(each).code for each in queued) == +explainer.tally()
 
 
-def open_world(directory, pools, **scheduling):
-    return contextlib.closing(World(directory, pools, scheduling))
+def open_world(directory, pools, database=None, **scheduling):
+    return contextlib.closing(World(directory, pools, scheduling, database))
 
 
 @pytest.fixture
-def make_world(tmp_path):
+def make_world(tmp_path, database):
     with contextlib.ExitStack() as stack:
-        yield lambda pools, **rules: stack.enter_context(open_world(tmp_path, pools, **rules))
+        yield lambda pools, **rules: stack.enter_context(
+            open_world(tmp_path, pools, database, **rules)
+        )

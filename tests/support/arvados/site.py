@@ -1,12 +1,9 @@
 """An Arvados site: the stand-in for its API, its real database, a cloud, and the real daemon."""
 
 import contextlib
-import glob
 import hashlib
 import json
 import secrets
-import shutil
-import tempfile
 from pathlib import Path
 
 import asyncssh
@@ -16,7 +13,7 @@ from tests.support.arvados.server import CLUSTER, ROOT_TOKEN, Server
 from tests.support.cloud import REGION, Cloud
 from tests.support.daemon import Daemon
 from tests.support.forked import Forked
-from tests.support.system import free_port, lacking, need, oldest_python, sh, until
+from tests.support.system import free_port, need, oldest_python, until
 
 CRUNCH_RUN = Path(__file__).with_name("crunch-run")
 MANAGEMENT_TOKEN = "themanagementtoken"
@@ -34,25 +31,6 @@ IMAGE = """
     echo 'Defaults !fqdn, !pam_session, !pam_acct_mgmt' >>/etc/sudoers.d/crunch
     echo "127.0.0.1 $(hostname)" >>/etc/hosts
 """
-
-
-@pytest.fixture(scope="session")
-def postgresql():
-    """Its port. It is Debian's, which keeps its programs off the path."""
-    need("runuser", root=True)
-    programs = max(glob.glob("/usr/lib/postgresql/*/bin"), default=None) or lacking("PostgreSQL")
-    shutil.chown(directory := tempfile.mkdtemp(prefix="postgresql-"), "postgres")
-    port = free_port()
-
-    def run(program, *arguments):
-        sh("runuser", "-u", "postgres", "--", f"{programs}/{program}", *arguments, cwd="/")
-
-    run("initdb", "--no-sync", "--auth=trust", directory)
-    options = f"-p {port} -h 127.0.0.1 -k {directory} -F"
-    run("pg_ctl", "start", "-D", directory, "-l", f"{directory}/log", "-o", options)
-    yield port
-    run("pg_ctl", "stop", "-D", directory, "-m", "immediate")
-    shutil.rmtree(directory)
 
 
 def merged(base, changes):

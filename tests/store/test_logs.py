@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from dispatcher.store.database import open_database
+from dispatcher.store.log_rows import LogRows
+from dispatcher.store.logs import LogFiles
+from tests.support.postgresql import both_stores
+
+pytestmark = both_stores
+
+ATTEMPT = "a-123456"
+
+
+@pytest.fixture
+def logs(tmp_path, database):
+    with open_database(tmp_path, database) as engine:
+        yield LogRows(engine) if database else LogFiles(tmp_path / "logs")
+
+
+def kept(logs, limit):
+    """Each byte, by its offset."""
+    found, (start, data) = {}, logs.read(ATTEMPT, "stdout", 0, limit)
+    while data:
+        assert len(data) <= limit
+        found.update(enumerate(data, start))
+        start, data = logs.read(ATTEMPT, "stdout", start + len(data), limit)
+    return found
+
+
+def test_writing_a_part_of_a_log_again_changes_nothing(logs):
+    for offset, data in [(0, b"one "), (4, b"two"), (0, b"one "), (2, b"e two\0")]:
+        logs.write(ATTEMPT, "stdout", offset, data, cap=1024)
+    logs.seal(ATTEMPT)
+    assert logs.read(ATTEMPT, "stdout", 0, 100) == (0, b"one two\0")
+    assert logs.read(ATTEMPT, "stderr", 0, 100) == (0, b"")
+    assert list(logs.last_outputs([ATTEMPT, "a-654321"])) == [ATTEMPT]
+    logs.remove(ATTEMPT)
+    assert logs.size(ATTEMPT, "stdout") == 0
+
+
+@pytest.mark.parametrize("largest", [60, 3000])
+def test_past_its_cap_a_log_keeps_its_head_and_its_latest_part(logs, largest):
+    chance, offset = random.Random(1), 0
+    whole = chance.randbytes(6000)
+    while data := whole[offset : offset + chance.randint(1, largest)]:
+        logs.write(ATTEMPT, "stdout", offset, data, cap=1024)
+        offset += len(data)
+
+    found = kept(logs, limit=100)
+    assert logs.size(ATTEMPT, "stdout") == 6000
+    assert all(whole[at] == byte for at, byte in found.items())
+    assert {*range(512), *range(6000 - 448, 6000)} <= found.keys()
+    assert len(found) <= 1024 + min(largest, 512)
