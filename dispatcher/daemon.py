@@ -5,7 +5,6 @@ import contextlib
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from dispatcher.model.users import ADMIN
 from dispatcher.node import Node
 from dispatcher.store.database import open_database
 from dispatcher.store.errors import StoreError
+from dispatcher.tasks import failing_together
 from dispatcher.telemetry import configure_logging
 from drivers.contract import Tenure
 
@@ -89,35 +89,26 @@ async def _main(node: Node, path: Path | None, private: bool) -> None:
     if private:
         running.add_reader(sys.stdin, stop.set)
     listener, left = Listener(node), []
-    with _ungrouped():
-        async with listener.listening(), asyncio.TaskGroup() as group:
-            duties = node.run(), _reloads(node, listener, path, hangup)
-            tasks = [group.create_task(duty) for duty in duties]
-            await node.settled.wait()
-            listener.publish()
-            state_dir = str(node.config.state_dir)
-            log.info("serving", url=listener.url, state_dir=state_dir, version=__version__)
-            systemd.notify("READY=1", f"STATUS=Serving at {listener.url}")
-            tasks.append(group.create_task(_feed_watchdog(node)))
-            await stop.wait()
-            log.info("stopping")
-            systemd.notify("STOPPING=1")
-            if private:
-                running.remove_reader(sys.stdin)
-                left = await _wind_down(node)
-            for task in tasks:
-                task.cancel()
+    async with listener.listening(), failing_together() as group:
+        duties = node.run(), _reloads(node, listener, path, hangup)
+        tasks = [group.create_task(duty) for duty in duties]
+        await node.settled.wait()
+        listener.publish()
+        state_dir = str(node.config.state_dir)
+        log.info("serving", url=listener.url, state_dir=state_dir, version=__version__)
+        systemd.notify("READY=1", f"STATUS=Serving at {listener.url}")
+        tasks.append(group.create_task(_feed_watchdog(node)))
+        await stop.wait()
+        log.info("stopping")
+        systemd.notify("STOPPING=1")
+        if private:
+            running.remove_reader(sys.stdin)
+            left = await _wind_down(node)
+        for task in tasks:
+            task.cancel()
     if left:
         names = ", ".join(worker.instance or f"launch {worker.launch}" for worker in left)
         raise StartError(f"these instances may still exist; terminate them yourself: {names}")
-
-
-@contextlib.contextmanager
-def _ungrouped() -> Iterator[None]:
-    try:
-        yield
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
 
 
 async def _feed_watchdog(node: Node) -> None:

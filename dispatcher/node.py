@@ -13,9 +13,11 @@ import structlog
 from sqlalchemy import Engine
 
 from dispatcher.config import Config
+from dispatcher.core.census import census
 from dispatcher.core.jobs import Refused
 from dispatcher.loop import Loop
 from dispatcher.statedir import LOGS_FOLDER
+from dispatcher.store import samples
 from dispatcher.store.errors import StoreError
 from dispatcher.store.history import History, Leader
 from dispatcher.store.log_rows import LogRows
@@ -23,6 +25,7 @@ from dispatcher.store.logs import LogFiles, LogStorage
 from dispatcher.store.postgresql import Candidate
 from dispatcher.store.retention import sweep
 from dispatcher.store.store import Store
+from dispatcher.tasks import failing_together
 from dispatcher.telemetry import Telemetry
 from dispatcher.watchers import Watchers
 
@@ -117,12 +120,10 @@ class Node:
         running = asyncio.get_running_loop()
         if store := await running.run_in_executor(self._thread, self._try_lead):
             try:
-                async with asyncio.TaskGroup() as duties:
+                async with failing_together() as duties:
                     duties.create_task(self._beat(store))
                     duties.create_task(self._lead(store))
                     duties.create_task(self._sweep(store))
-            except ExceptionGroup as group:
-                raise group.exceptions[0] from None
             finally:
                 self.loop = None
                 self._thread.submit(store.close)
@@ -144,7 +145,16 @@ class Node:
             self._become(loop, None, None)
         self.settled.set()
         log.info("leading", epoch=store.identity.epoch)
-        await loop.run()
+        async with failing_together() as duties:
+            duties.create_task(self._sample(loop))
+            await loop.run()
+
+    async def _sample(self, loop: Loop) -> NoReturn:
+        while True:
+            with contextlib.suppress(StoreError):  # The next commit will tell of it.
+                taken = census(loop.core.state)
+                await asyncio.to_thread(samples.record, loop.store, taken, time.time())
+            await asyncio.sleep(samples.INTERVAL - time.time() % samples.INTERVAL)
 
     async def _announce(self, store: Store) -> None:
         certificate = self.config.tls.fingerprint if self.config.tls else None

@@ -71,16 +71,29 @@ class Explainer:
 
     def tally(self) -> Counter[str]:
         """How many containers wait for each reason."""
-        queue = self._situation.queue
-        tally = Counter({"held": queue.held})
-        for group in queue.groups.values():
-            booked = group.bookings[: len(group)]
-            tally.update(_awaiting_code(room.worker) for room in booked)
-            if expected := min(group.expected, len(group) - len(booked)):
-                tally["slot_soon"] += expected
-            if group.uncovered > 0:
-                tally[self._stuck_code(group)] += group.uncovered
+        tally = Counter({"held": self._situation.queue.held})
+        for code, waiting, _, _ in self._runs():
+            tally[code] += waiting
         return tally
+
+    def examples(self) -> dict[str, Container]:
+        """For each reason but `held`, a container that waits for it."""
+        found: dict[str, Container] = {}
+        for code, _, group, position in self._runs():
+            if code not in found:
+                found[code] = group[position]
+        return found
+
+    def _runs(self) -> Iterator[tuple[str, int, Group, int]]:
+        """Containers in a row that wait for one reason: how many, and where the first is."""
+        for group in self._situation.queue.groups.values():
+            booked = group.bookings[: len(group)]
+            for position, room in enumerate(booked):
+                yield _awaiting_code(room.worker), 1, group, position
+            if expected := min(group.expected, len(group) - len(booked)):
+                yield "slot_soon", expected, group, len(booked)
+            if group.uncovered > 0:
+                yield self._stuck_code(group), group.uncovered, group, group.covered
 
     def _stuck_code(self, group: Group) -> str:
         """Shapes that the same types fit are stuck for the same kind of reason."""

@@ -279,6 +279,21 @@ quarantine = Table(
     Column("fault", Text, nullable=False),
 )
 
+# The queue and the fleet at intervals, for the dashboard's charts.
+samples = Table(
+    "samples",
+    metadata,
+    Column("at", BigInteger, primary_key=True, autoincrement=False),
+    Column("queued", Integer, nullable=False),
+    Column("running", Integer, nullable=False),
+    Column("workers", Integer, nullable=False),
+    Column("busy_workers", Integer, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("busy_gpus", Integer, nullable=False),
+    Column("hourly_cost", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 paused_pools = Table("paused_pools", metadata, Column("pool", Text, primary_key=True))
 
 # On workers whose rows have been deleted.

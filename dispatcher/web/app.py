@@ -4,7 +4,7 @@ from aiohttp import web
 
 from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.node import Node
-from dispatcher.web import apps, health, jobs, logs, pools, submissions, workers
+from dispatcher.web import apps, dashboard, health, jobs, logs, pools, submissions, summary, workers
 from dispatcher.web.forwarding import Forwarder
 from dispatcher.web.gate import Gate
 from dispatcher.web.gauges import Gauges
@@ -14,6 +14,8 @@ from dispatcher.web.tokens import Tokens
 
 _PARTS = (
     health,
+    dashboard,
+    summary,
     submissions,
     jobs,
     logs,

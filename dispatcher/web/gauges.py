@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dispatcher.core.attempts import wanted_by
+from dispatcher.core.census import running_containers
 from dispatcher.core.core import Core
 from dispatcher.core.state import State
 from dispatcher.model.states import JobState, WorkerState
@@ -35,10 +35,7 @@ class Gauges(Collector):
     def _of_core(self, core: Core, now: float) -> Iterator[Metric]:
         state = core.state
         waiting = core.explainer(now).tally()
-        running = len(
-            {a.container for a in state.attempts.values() if wanted_by(state, a)}
-            | state.publishing.keys()
-        )
+        running = running_containers(state)
         containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
         strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
         yield _gauge("containers", "Unfinished containers.", "state", containers)

@@ -11,6 +11,7 @@ from dispatcher.core.core import Core
 from dispatcher.model.conduct import RELIABLE
 from dispatcher.model.hardware import Gpu
 from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.shape import WHOLE_GPU
 from dispatcher.model.states import JobState, Reason
 from dispatcher.model.units import format_time, whole_cpus
 from dispatcher.node import Node
@@ -139,6 +140,8 @@ def worker_view(worker: Worker, now: float) -> dict[str, Any]:
         "cpus": whole_cpus(hardware.millicpus),
         "memory": hardware.usable_memory,
         "disk": hardware.disk,
+        "cpus_given": whole_cpus(sum(a.shape.millicpus for a in worker.attempts.values())),
+        "memory_given": sum(attempt.shape.memory for attempt in worker.attempts.values()),
         "engines": hardware.engines if measured else None,
         "cuda": hardware.cuda if measured else None,
         "driver_version": hardware.driver_version if measured else None,
@@ -158,6 +161,8 @@ def _gpu_view(worker: Worker, gpu: Gpu) -> dict[str, Any]:
     view = asdict(gpu)
     view["utilisation"], view["memory_used"] = worker.readings.get(gpu.uuid, (None, None))
     view["healthy"], view["quarantined"] = not gpu.fault, view.pop("lasting")
+    needs = (a.shape.gpu for a in worker.attempts.values() if gpu.uuid in a.gpus)
+    view["given"] = sum(need.share for need in needs if need) / WHOLE_GPU
     return view
 
 

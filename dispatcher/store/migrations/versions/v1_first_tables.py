@@ -201,4 +201,11 @@ def _create_books() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index("costs_by_day", "costs", ["day"])
+    op.create_table(
+        "samples",
+        Column("at", BigInteger, primary_key=True, autoincrement=False),
+        *_required(Integer, "queued running workers busy_workers gpus busy_gpus"),
+        *_required(Double, "hourly_cost"),
+        sqlite_with_rowid=False,
+    )
     op.create_table("accounts", _key("user"), *_required(Text, "account"))

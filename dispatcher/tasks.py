@@ -1,0 +1,15 @@
+"""Tasks that run and fail together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+
+@contextlib.asynccontextmanager
+async def failing_together() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that raises the first failure as it is, so that callers can catch it."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,0 +1,41 @@
+// Calls the daemon. The token is kept for this tab only, and is never a cookie.
+
+export class Refusal extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+export const token = {
+  get: () => sessionStorage.getItem("token"),
+  set: (value) => sessionStorage.setItem("token", value),
+  forget: () => sessionStorage.removeItem("token"),
+};
+
+export async function call(method, path, query = {}, signal = AbortSignal.timeout(30000)) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const headers = { Authorization: `Bearer ${token.get()}` };
+  let reply;
+  try {
+    reply = await fetch(`api/v1/${path}?${new URLSearchParams(given)}`, { method, headers, signal });
+  } catch {
+    throw new Refusal(0, "the daemon does not answer");
+  }
+  if (reply.ok) return reply;
+  const problem = await reply.json().catch(() => ({ detail: `HTTP ${reply.status}` }));
+  throw new Refusal(reply.status, problem.detail);
+}
+
+export const get = async (path, query) => (await call("GET", path, query)).json();
+
+const kept = new Map();
+
+/** For what is dear to work out, or changes slowly. */
+export async function getEvery(seconds, path, query) {
+  const key = JSON.stringify([token.get(), path, query]);
+  if (!(Date.now() < kept.get(key)?.until)) {
+    kept.set(key, { value: await get(path, query), until: Date.now() + seconds * 1000 });
+  }
+  return kept.get(key).value;
+}
