@@ -8,7 +8,9 @@ started         when the first step began
 uploading       when its outputs began their way
 process.json    the supervisor's running child, in case the supervisor dies
 tenant.json     by what its processes on a GPU are known
-image.json      an image to remove a container's files with, likewise
+entry.json      how a command can join the running step; it holds no secret
+guest-PID.json  an agent that runs such a command
+image.json      an image to remove a container's files with, if the supervisor dies
 strays.json     secret files that may lie outside this directory, likewise
 stdout, stderr  the logs, each a `LogFile`
 result.json     written last

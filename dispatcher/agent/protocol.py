@@ -32,6 +32,21 @@ From the agent:
     ended    attempt, ago, and a `Result`; follows the last of its logs
     notice                               the cloud is taking this machine back; once a connection
     pong
+
+A connection that begins with `exec` instead serves one command, beside the one that has the worker.
+
+    exec     protocol, store, epoch,     in that attempt's running step, or with null on the worker,
+             attempt, argv, terminal     where no words mean a shell. A `Terminal`, or null for pipes
+    input    data (base64)
+    eof
+    resize   rows, columns
+
+From the agent:
+
+    output   stream, data (base64)
+    pong                                 unasked, every `SHELL_HEARTBEAT` seconds
+    exited   code, message               the last; with a message if the program could not be run
+    refused  message                     instead, if it never began or was cut short
 """
 
 from __future__ import annotations
@@ -39,13 +54,26 @@ from __future__ import annotations
 import json
 from typing import Any, TypedDict
 
-VERSION = 1
+VERSION = 2
 
 STREAMS = ("stdout", "stderr")
 
 LOG_CHUNK = 256 * 1024
 LONGEST_LINE = 1024 * 1024
 """From an agent."""
+SHELL_CHUNK = 64 * 1024
+SHELL_HEARTBEAT = 15.0
+
+
+class Refused(Exception):
+    """Its text is the message of a `refused`."""
+
+
+class Terminal(TypedDict):
+    name: str
+    """For TERM."""
+    rows: int
+    columns: int
 
 
 class Step(TypedDict):

@@ -22,7 +22,8 @@ from .data.cache import Marks
 from .folder import Folder, remove_tree
 from .gpu.reports import GpuReports
 from .machine import ENGINES
-from .protocol import encode
+from .protocol import Refused, encode
+from .shell import places, relay
 from .switchboard import Switchboard
 
 _INPUT, _OUTPUT = 0, 1
@@ -32,10 +33,6 @@ _BACKLOG = 8 * protocol.LOG_CHUNK
 """More than logs alone leave unsent: the link has stalled."""
 
 
-class Refused(Exception):
-    pass
-
-
 def serve(base: Path) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children report through pipes, not exit codes.
     # Each running attempt takes two descriptors here, and jobs are better off with more too.
@@ -43,9 +40,42 @@ def serve(base: Path) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
         try:
-            Session(base).run()
+            received = b""
+            while b"\n" not in received:
+                if not (more := os.read(_INPUT, 2**18)):
+                    return
+                received += more
+            line, _, rest = received.partition(b"\n")
+            if (first := json.loads(line))["op"] == "exec":
+                _exec(base, first, rest)
+            else:
+                Session(base).run(received)
         except Refused as refusal:
             os.write(_OUTPUT, encode("refused", message=str(refusal)))
+
+
+def _exec(base: Path, request: dict[str, Any], received: bytes) -> None:
+    _check_protocol(request)
+    home, attempt = base / _plain(request["store"]), request["attempt"]
+    check_epoch = functools.partial(_check_epoch, Folder(home), request["epoch"])
+    check_epoch()
+    folder = attempt and Folder(home / "attempts" / _plain(attempt))
+    relay.serve(
+        places.place_of(folder) if folder else places.Place(), request, received, check_epoch
+    )
+
+
+def _check_protocol(first: dict[str, Any]) -> None:
+    if first.get("protocol") != protocol.VERSION:
+        raise Refused(
+            f"the agent speaks protocol {protocol.VERSION} and the dispatcher "
+            f"{first.get('protocol')}; run the same release of both"
+        )
+
+
+def _check_epoch(records: Folder, epoch: int) -> None:
+    if epoch < (highest := records.read("epoch") or 0):
+        raise Refused(f"a newer dispatcher has this worker (epoch {highest}; ours is {epoch})")
 
 
 def _plain(name: str) -> str:
@@ -57,15 +87,10 @@ def _plain(name: str) -> str:
 def _take_over(home: Path, epoch: int) -> None:
     """Becomes the one agent of this directory, unless a newer dispatcher has been here."""
     records = Folder(home)
-
-    def check_epoch() -> None:
-        if epoch < (highest := records.read("epoch") or 0):
-            raise Refused(f"a newer dispatcher has this worker (epoch {highest}; ours is {epoch})")
-
     lock = os.open(home / "lock", os.O_RDWR | os.O_CREAT, 0o600)  # Held until we exit.
     deadline = time.monotonic() + _TAKEOVER_LIMIT
     while True:
-        check_epoch()
+        _check_epoch(records, epoch)
         with contextlib.suppress(BlockingIOError, PermissionError):
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
@@ -76,7 +101,7 @@ def _take_over(home: Path, epoch: int) -> None:
         if time.monotonic() > deadline:
             raise Refused(f"an earlier agent (process {pid}) does not end")
         time.sleep(0.02)
-    check_epoch()
+    _check_epoch(records, epoch)
     for name, value in ("agent", [os.getpid(), processes.birth(os.getpid())]), ("epoch", epoch):
         records.write(name, value, durable=name == "epoch")
         records.reserve(name)  # A full disk must not lock out the dispatcher, which can free it.
@@ -100,8 +125,9 @@ class Session:
         self._received = bytearray()
         self._unsent = bytearray()
 
-    def run(self) -> None:
+    def run(self, received: bytes) -> None:
         os.set_blocking(_OUTPUT, False)
+        self._receive(received)
         while True:
             self._pass_on_notice()
             self._gather_news()
@@ -131,7 +157,7 @@ class Session:
             if _OUTPUT in ready:
                 with contextlib.suppress(BlockingIOError):
                     del self._unsent[: os.write(_OUTPUT, self._unsent)]
-            if _INPUT in ready and not self._receive():
+            if _INPUT in ready and not self._receive(os.read(_INPUT, 2**18)):
                 return
 
     def _pass_on_notice(self) -> None:
@@ -168,8 +194,8 @@ class Session:
     def _is_followed(self, id: str) -> bool:
         return id in self._attempts and self._attempts[id].is_followed
 
-    def _receive(self) -> bool:
-        self._received += (data := os.read(_INPUT, 2**18))
+    def _receive(self, data: bytes) -> bool:
+        self._received += data
         lines: list[bytearray] = []
         if b"\n" in data:  # An answer may be many reads long.
             *lines, self._received = self._received.split(b"\n")
@@ -201,11 +227,7 @@ class Session:
             self._forget(attempt)
 
     def _greet(self, hello: dict[str, Any]) -> None:
-        if hello.get("protocol") != protocol.VERSION:
-            raise Refused(
-                f"the agent speaks protocol {protocol.VERSION} and the dispatcher "
-                f"{hello.get('protocol')}; run the same release of both"
-            )
+        _check_protocol(hello)
         self._home = home = self._base / _plain(hello["store"])
         self._base.mkdir(parents=True, exist_ok=True)
         home.mkdir(mode=0o700, exist_ok=True)

@@ -237,6 +237,7 @@ class Supervisor:
         self._output.begin_step()
         self._meter.begin(container, own_tree=not command)
         child = runner.start()
+        self._folder.note("entry.json", [runner.entry(), child.pid, processes.birth(child.pid)])
         self._vigil.watch(child, self._output.write, self._signaller(runner), runner.lingers)
         self._output.end_step()
         code, out_of_memory = runner.exit_status(child.returncode, self._output.complaint())

@@ -76,6 +76,9 @@ class Agent:
             step["image"] = self.images.get(step["image"], step["image"])
         self.send("start", attempt=attempt, order=whole | limits | order)
 
+    def exec(self, attempt, argv, **options):
+        return Exec(self, attempt, argv, **options)
+
     def next(self, op):
         while (message := self.receive())["op"] != op:
             pass
@@ -109,6 +112,38 @@ class Agent:
         return result
 
 
+class Exec:
+    """A second agent, which runs one command."""
+
+    def __init__(self, agent, attempt, argv, epoch=1, terminal=None, launcher=()):
+        command = [*launcher, *agent.process.args]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.output = {"stdout": b"", "stderr": b""}
+        who = {"protocol": protocol.VERSION, "store": "store", "epoch": epoch}
+        self.send("exec", **who, attempt=attempt, argv=argv, terminal=terminal)
+
+    send = Agent.send
+
+    def type(self, data):
+        self.send("input", data=base64.b64encode(data).decode())
+
+    def receive(self):
+        message = json.loads(self.process.stdout.readline())
+        if message["op"] == "output":
+            self.output[message["stream"]] += base64.b64decode(message["data"])
+        return message
+
+    def printed(self, text):
+        while text not in self.output["stdout"]:
+            assert (message := self.receive())["op"] in ("output", "pong"), (message, self.output)
+
+    def result(self):
+        while (message := self.receive())["op"] not in ("exited", "refused"):
+            pass
+        self.process.communicate()
+        return message | self.output
+
+
 class Runs:
     """Shell scripts with data, each in an attempt of its own, under one engine or none."""
 
@@ -120,6 +155,9 @@ class Runs:
         step = {"image": self.engine and IMAGE, "argv": ["sh", "-c", script]} | (step or {})
         order = {"engine": self.engine and self.engine.name, **(order or {})}
         self.agent.start(step, attempt=self.attempt, data=counterpart.data(**data), **order)
+
+    def exec(self, *argv, **options):
+        return self.agent.exec(self.attempt, argv, **options)
 
     def __call__(self, script, step=None, order=None, **data):
         self.start(script, step, order, **data)

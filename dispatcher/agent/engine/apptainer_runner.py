@@ -18,7 +18,7 @@ from ..protocol import Order, Step
 from . import sif
 from .apptainer import Apptainer
 from .engines import Mount, SetupFailed, last_words
-from .runners import exit_code
+from .runners import Entry, exit_code
 
 _APPTAINER_FAILED = 255
 
@@ -37,6 +37,7 @@ class ApptainerRunner:
         self._reference = step["image"]
         self._image = Path(setting.images[self._reference])
         self._scratch = folder.path / "scratch" / "apptainer"
+        self._workdir = "/"
 
     def preparation(self) -> None:
         processes.adopt_orphans()
@@ -50,6 +51,7 @@ class ApptainerRunner:
         if not argv:
             raise SetupFailed(f"{self._reference} has no command of its own; give the job one.")
         workdir = step["workdir"] or self._setting.workdir or config.get("WorkingDir") or "/"
+        self._workdir = workdir
         options = [
             *self._place_options(workdir),
             *engine.limit_options(self._order, self._setting.gpus),
@@ -61,6 +63,15 @@ class ApptainerRunner:
             return processes.spawn(engine.exec_command(self._image, options, argv), "/", env)
         except OSError as error:
             raise SetupFailed(f"apptainer could not start: {error.strerror}.") from None
+
+    def entry(self) -> Entry:
+        return {
+            "engine": self._engine.name,
+            "container": None,
+            "workdir": self._workdir,
+            "env": {**self._setting.environment(self._step), **self._setting.gpus.variables()},
+            "secrets": list(self._setting.secret_env),
+        }
 
     def _place_options(self, workdir: str) -> list[str]:
         self._setting.make_workdir(workdir)

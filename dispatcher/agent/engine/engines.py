@@ -21,6 +21,15 @@ from ..protocol import Order, Step
 
 COMMAND_LIMIT = 120.0
 NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
+UNPRIVILEGED = (
+    "--security-opt=no-new-privileges",
+    "--cap-drop=ALL",
+    # What an image's root needs to install packages, and to hand over to another user.
+    *(
+        f"--cap-add={name}"
+        for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETUID", "SETGID")
+    ),
+)
 _SMALLEST_MEMORY_LIMIT = 16 * 2**20
 _SMALLEST_CPU_LIMIT = 0.01
 _LONGEST_ENV_LINE = 2**16 - 2
@@ -109,11 +118,20 @@ class Engine(ABC):
 class OciEngine(Engine):
     """One that keeps containers by name, and takes Docker's commands."""
 
+    no_detach_keys: ClassVar[str]
+    """A value for --detach-keys with which no input is taken for a wish to detach."""
+
     @abstractmethod
     def _own_options(self, step: Step, gpus: Grant, mounts: Sequence[Mount]) -> list[str]: ...
 
+    @staticmethod
     @abstractmethod
-    def exec_failure(self, program: str, code: int, output: str) -> str | None:
+    def init_command(details: Mapping[str, Any]) -> list[str]:
+        """The words that run a program below the init that this container has mounted."""
+
+    @staticmethod
+    @abstractmethod
+    def exec_failure(program: str, code: int, output: str) -> str | None:
         """Why `program` could not be run, if the container's init said that and nothing else."""
 
     @classmethod
@@ -161,6 +179,7 @@ class OciEngine(Engine):
         # With --init the job is not process 1, which would ignore TERM. /dev/shm counts as
         # memory, so it needs no lower limit of its own.
         options = [f"--name={container}", "--init", "--log-driver=none", f"--shm-size={memory}"]
+        options += UNPRIVILEGED
         if self.limits_memory:
             options += [f"--memory={memory}", f"--memory-swap={memory}"]
         if self.limits_cpus and order["cpus"]:
@@ -178,6 +197,7 @@ class OciEngine(Engine):
 
 class Docker(OciEngine):
     name = "docker"
+    no_detach_keys = "ctrl-^,ctrl-],ctrl-^,ctrl-_"  # It must have some. Nobody types these.
 
     @classmethod
     def detect(cls) -> Engine:
@@ -202,7 +222,12 @@ class Docker(OciEngine):
             *gpus.group_options(),
         ]
 
-    def exec_failure(self, program: str, code: int, output: str) -> str | None:
+    @staticmethod
+    def init_command(details: Mapping[str, Any]) -> list[str]:
+        return ["/sbin/docker-init", "-s", "--"]
+
+    @staticmethod
+    def exec_failure(program: str, code: int, output: str) -> str | None:
         pattern = rf"\[FATAL tini \(\d+\)\] exec {re.escape(program)} failed: (.*)\n"
         said = re.fullmatch(pattern, output)
         return said[1] if said and code in (1, 126, 127) else None
@@ -210,6 +235,7 @@ class Docker(OciEngine):
 
 class Podman(OciEngine):
     name = "podman"
+    no_detach_keys = ""
 
     @classmethod
     def detect(cls) -> Engine:
@@ -226,12 +252,19 @@ class Podman(OciEngine):
             options += [*gpus.node_options(), *groups]
         options += ["--env=NVIDIA_VISIBLE_DEVICES=void", "--http-proxy=false"]
         workdir = Path(step["workdir"] or "/")
-        if workdir != Path("/") and not any(workdir.is_relative_to(m.target) for m in mounts):
+        is_there = workdir == Path("/") or any(workdir.is_relative_to(m.target) for m in mounts)
+        # Before a colon comes a path on the host. Only an image's own workdir can hold one.
+        if not is_there and ":" not in str(workdir):
             # Unlike Docker, it does not make a missing workdir. A volume starts as a copy of one.
             options.append(f"--volume={step['workdir']}")
         return options
 
-    def exec_failure(self, program: str, code: int, output: str) -> str | None:
+    @staticmethod
+    def init_command(details: Mapping[str, Any]) -> list[str]:
+        return [details["Path"], "--"]
+
+    @staticmethod
+    def exec_failure(program: str, code: int, output: str) -> str | None:
         # The init and its child share stderr, and the init may add a line of its own.
         ours = r"ERROR \(catatonit:\d+\): "
         said = re.fullmatch(rf"{ours}failed to exec pid1: (.*)\n(?:{ours}.*\n)?", output)

@@ -12,7 +12,7 @@ from .. import processes
 from ..data.tree import Spot
 from ..folder import Folder, remove_tree
 from ..machine import ENGINES
-from .engines import Engine, EngineError, Mount, OciEngine
+from .engines import UNPRIVILEGED, Engine, EngineError, Mount, OciEngine
 
 _PROGRAMS = ("/usr", "/lib", "/lib64", "/bin")
 _TARGET = "/.dispatcher-files"
@@ -61,7 +61,7 @@ def open_up(
     mounts.append(Mount(str(directory), _TARGET, ours=False))
     options = ["--rm", "--user=0", "--network=none", "--security-opt=label=disable", "--workdir=/"]
     options += ["--env=LD_PRELOAD=", "--env=LD_LIBRARY_PATH=", "--env=NVIDIA_VISIBLE_DEVICES=void"]
-    options += [f"--entrypoint={chmod}", *map(engine.mount_option, mounts)]
+    options += [*UNPRIVILEGED, f"--entrypoint={chmod}", *map(engine.mount_option, mounts)]
     with contextlib.suppress(EngineError):  # It may have done enough, all the same.
         engine.run("run", *options, "--", image[1], "-R", mode, f"{_TARGET}/{below}")
     return True

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 from .. import processes
 from ..data.layout import Setting
@@ -19,12 +19,26 @@ from .remains import remove_container
 PLAIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
+class Entry(TypedDict):
+    """What a command needs to join a running step, and the engine does not keep itself."""
+
+    engine: str | None
+    container: str | None
+    workdir: str
+    env: dict[str, str]
+    secrets: list[str]
+    """The names of more variables, whose values are only in the step's processes."""
+
+
 class Runner(Protocol):
     def preparation(self) -> list[str] | None:
         """A command that must succeed first, and whose output is not the job's."""
 
     def start(self) -> subprocess.Popen[bytes]:
         """A child whose output is the step's, and which lasts as long as the step."""
+
+    def entry(self) -> Entry:
+        """Once it has started."""
 
     def signal(self, number: int) -> bool:
         """Signals every process of the step. False if there were none, as before it is up."""
@@ -51,18 +65,28 @@ class ProcessRunner:
         self._order = order
         self._step = step
         self._setting = setting
+        self._home = folder.file("scratch/home")
 
     def preparation(self) -> None:
         return None
 
+    def entry(self) -> Entry:
+        env = {"PATH": PLAIN_PATH, "HOME": self._home, **self._setting.environment(self._step)}
+        gpus = self._setting.gpus.variables()
+        return {
+            "engine": None,
+            "container": None,
+            "workdir": self._step["workdir"] or self._home,
+            "env": {**env, **gpus},
+            "secrets": [name for name in self._setting.secret_env if name not in gpus],
+        }
+
     def start(self) -> subprocess.Popen[bytes]:
-        home = self._folder.path / "scratch" / "home"
-        home.mkdir(parents=True, exist_ok=True)
-        env = {"PATH": PLAIN_PATH, "HOME": str(home), **self._setting.environment(self._step)}
-        env.update(self._setting.secret_env)
-        env.update(self._setting.gpus.variables())
+        os.makedirs(self._home, exist_ok=True)
+        entry = self.entry()
+        secrets = {name: self._setting.secret_env[name] for name in entry["secrets"]}
+        env, workdir = {**entry["env"], **secrets}, entry["workdir"]
         processes.adopt_orphans()
-        workdir = self._step["workdir"] or str(home)
         try:
             return processes.spawn(self._step["argv"], workdir, env)
         except OSError as error:
@@ -125,6 +149,10 @@ class ContainerRunner:
     def start(self) -> subprocess.Popen[bytes]:
         self._env_file.unlink(missing_ok=True)
         return processes.spawn([self._engine.name, "start", "--attach", self._name], "/")
+
+    def entry(self) -> Entry:
+        engine, name = self._engine.name, self._name
+        return {"engine": engine, "container": name, "workdir": "/", "env": {}, "secrets": []}
 
     def signal(self, number: int) -> bool:
         sent = processes.Delivery(0, 0)

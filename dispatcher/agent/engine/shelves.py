@@ -7,9 +7,11 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ..data.failures import Failure
 from ..folder import sync
 from ..protocol import Source
 from . import sif
@@ -17,6 +19,9 @@ from .apptainer import Apptainer
 from .engines import Docker, EngineError, OciEngine, Podman
 
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
+_LOCAL_TRANSPORT = re.compile(
+    r"(containers-storage|dir|docker-archive|docker-daemon|oci|oci-archive|ostree|sif|tarball):"
+)
 
 
 class Shelved(NamedTuple):
@@ -72,6 +77,8 @@ class OciShelf:
     ) -> tuple[list[str], dict[str, str]]:
         options, env = ["--quiet"], {}
         if self._engine is Podman:
+            if _LOCAL_TRANSPORT.match(source["reference"]):
+                raise Failure("it would take that name for a place on the worker; add a registry")
             # Docker has no such option: its daemon's settings say which registries are insecure.
             options += ["--tls-verify=false"] if source["insecure"] else []
             options += [f"--authfile={private}/config.json"] if login else []

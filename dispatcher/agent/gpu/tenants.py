@@ -20,7 +20,8 @@ _EXITING = 0x4
 
 class Tenant(NamedTuple):
     attempt: str
-    supervisor: int
+    ancestors: list[int]
+    """Its supervisor, and the agents that run commands in it."""
     gpus: list[str]
     containers: list[str]
 
@@ -72,7 +73,12 @@ def _tenants(base: Path) -> Iterable[Tenant]:
                         continue
                     pid, birth, gpus, containers = record
                     if processes.birth(pid) == birth and not folder.has("result.json"):
-                        yield Tenant(folder.attempt, pid, gpus, containers)
+                        yield Tenant(folder.attempt, [pid, *_guests(folder)], gpus, containers)
+
+
+def _guests(folder: Folder) -> list[int]:
+    records = filter(None, (folder.read(path.name) for path in folder.path.glob("guest-*.json")))
+    return [pid for pid, birth in records if processes.birth(pid) == birth]
 
 
 def _owner(pid: int, tenants: Sequence[Tenant]) -> str | None:
@@ -85,7 +91,8 @@ def _owner(pid: int, tenants: Sequence[Tenant]) -> str | None:
             marks += _read(f"/proc/{pid}/cmdline")
         pid = int(stat[1])
     for tenant in tenants:
-        if tenant.supervisor in line or any(id.encode() in marks for id in tenant.containers):
+        below = any(ancestor in line for ancestor in tenant.ancestors)
+        if below or any(id.encode() in marks for id in tenant.containers):
             return tenant.attempt
     return None
 

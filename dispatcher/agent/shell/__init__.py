@@ -1,0 +1,1 @@
+"""Commands that someone runs by hand, in an attempt or on the worker itself."""

@@ -1,0 +1,72 @@
+"""Joins a running Apptainer container, which has no command for that unless it is an instance."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
+_CAPABILITY_VERSION = 0x20080522
+
+
+def join(init: int, workdir: str) -> Callable[[], None]:
+    """Puts our later children among its processes. Such a child calls what this returns.
+
+    We keep the host's files, to go on watching the attempt. The child gives them up, with every
+    privilege, before it runs anything of the image's.
+    """
+    root = os.open(f"/proc/{init}/root", os.O_RDONLY | os.O_DIRECTORY)
+    spaces = {
+        kind: os.open(f"/proc/{init}/ns/{kind}", os.O_RDONLY)
+        for kind in ("user", "ipc", "uts", "net", "pid", "mnt")
+        if os.readlink(f"/proc/{init}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+    }
+    cgroups = _open_cgroups(init)
+    mounts = spaces.pop("mnt")
+    for space in spaces.values():
+        _check(_LIBC.setns(space, 0))
+    # Or else the job could reach the host through the child's entries in /proc.
+    _check(_LIBC.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
+
+    def enter() -> None:
+        for cgroup in cgroups:
+            with contextlib.suppress(OSError):
+                os.write(cgroup, b"0")
+        _check(_LIBC.setns(mounts, 0))
+        os.fchdir(root)
+        os.chroot(".")
+        _drop_privileges()
+        with contextlib.suppress(OSError):  # The job may have removed it.
+            os.chdir(workdir)
+
+    return enter
+
+
+def _open_cgroups(init: int) -> list[int]:
+    """Those that hold the job's limits, where we may add to them."""
+    theirs, ours = (Path(f"/proc/{pid}/cgroup").read_text().splitlines() for pid in (init, "self"))
+    opened = []
+    for line in set(theirs) - set(ours):
+        _, controllers, path = line.split(":", 2)
+        with contextlib.suppress(OSError):
+            opened.append(os.open(f"/sys/fs/cgroup/{controllers}{path}/cgroup.procs", os.O_WRONLY))
+    return opened
+
+
+def _drop_privileges() -> None:
+    _check(_LIBC.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    for capability in itertools.count():
+        if _LIBC.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
+            break  # Past the last that this kernel has.
+    header, none = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    _check(_LIBC.capset(header, none))
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))

@@ -1,0 +1,206 @@
+"""Serves a connection that begins with `exec`: runs one command, and carries its streams.
+
+Neither way is read faster than the other end takes it. The command ends with the connection.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import errno
+import json
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .. import processes
+from ..engine.runners import exit_code
+from ..protocol import SHELL_CHUNK, SHELL_HEARTBEAT, Refused, encode
+from .command import Command
+from .places import Place
+
+_INPUT, _OUTPUT = 0, 1
+_LOOK_INTERVAL = 0.1
+_LONGEST_COMPLAINT = 8192
+_MOST_LEFT_OVER = 2**20
+"""What a pipe can hold. Any more comes from processes that the command left behind."""
+_KILLED = 128 + signal.SIGKILL
+_CLOSING_TIME = 2.0
+"""From the death of a container's processes until its engine's client has ended."""
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+_HUNG_UP = select.POLLHUP | select.POLLERR
+
+
+class _Gone(Exception):
+    """Nobody is there any more."""
+
+
+def serve(
+    place: Place, request: dict[str, Any], received: bytes, check_epoch: Callable[[], None]
+) -> None:
+    """`received` is what came after the request."""
+    relay = _Relay(place, received, check_epoch)
+    try:
+        ending = relay.run(request["argv"], request["terminal"])
+    except _Gone:
+        return
+    except Refused as refusal:
+        ending = encode("refused", message=str(refusal))
+    finally:
+        place.leave()
+    with contextlib.suppress(_Gone):
+        relay.finish(ending)
+
+
+def _could_not_run(program: str, reason: str) -> bytes:
+    code = _NOT_FOUND if reason == os.strerror(errno.ENOENT) else _CANNOT_RUN
+    return encode("exited", code=code, message=f"{program!r} could not be run: {reason}")
+
+
+class _Relay:
+    def __init__(self, place: Place, received: bytes, check_epoch: Callable[[], None]) -> None:
+        self._place = place
+        self._check_epoch = check_epoch
+        self._received = received
+        self._unsent = bytearray()
+        self._input = bytearray()
+        self._input_ended = False
+        self._first_output = b""
+        self._beat_at = time.monotonic() + SHELL_HEARTBEAT
+        self._dismissed = False
+        self._signalled = processes.watch_children()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._dismiss)
+        os.set_blocking(_OUTPUT, False)
+
+    def run(self, argv: list[str], terminal: Any) -> bytes:
+        """Returns the last message."""
+        launch = self._place.launch(argv, terminal and terminal["name"])
+        program = (argv or launch.argv)[0]
+        try:
+            command = Command(launch, terminal)
+        except OSError as error:
+            if error.filename == launch.argv[0] == program:
+                return _could_not_run(program, error.strerror or "")
+            raise Refused(f"the command could not be started: {error}") from None
+        except subprocess.SubprocessError:
+            raise Refused("its container cannot be entered") from None
+        try:
+            code = self._attend(command)
+        except BaseException:
+            self._place.kill(command)
+            raise
+        said = self._first_output.decode(errors="replace")
+        if reason := self._place.exec_failure(program, code, said):
+            return _could_not_run(program, reason)
+        return encode("exited", code=code)
+
+    def finish(self, ending: bytes) -> None:
+        self._unsent += ending
+        while self._unsent:
+            self._wait({})
+
+    def _dismiss(self, *_: object) -> None:
+        self._dismissed = True
+
+    def _attend(self, command: Command) -> int:
+        while (returncode := command.process.poll()) is None:
+            self._check_epoch()
+            self._check_place()
+            self._obey(command)
+            self._carry(command)
+        for descriptor in list(command.outputs):
+            limit = len(self._unsent) + 2 * _MOST_LEFT_OVER
+            while len(self._unsent) < limit and self._read(command, descriptor):
+                pass
+        if (code := exit_code(returncode)) == _KILLED:
+            give_up = time.monotonic() + _CLOSING_TIME
+            while time.monotonic() < give_up:
+                self._check_place()
+                self._wait({})
+        return code
+
+    def _check_place(self) -> None:
+        if self._place.has_closed():
+            raise Refused("its program has ended, and so the command was killed")
+
+    def _obey(self, command: Command) -> None:
+        *lines, self._received = self._received.split(b"\n")
+        for message in map(json.loads, lines):
+            if message["op"] == "input" and not self._input_ended:
+                self._input += base64.b64decode(message["data"])
+            elif message["op"] == "resize":
+                command.resize(message["rows"], message["columns"])
+            elif message["op"] == "eof" and command.has_terminal:
+                self._input += b"\x04"
+            elif message["op"] == "eof":
+                self._input_ended = True
+        if self._input_ended and not self._input:
+            command.close_input()
+
+    def _carry(self, command: Command) -> None:
+        wanted = {}
+        if len(self._input) < SHELL_CHUNK:
+            wanted[_INPUT] = select.POLLIN
+        if len(self._unsent) < SHELL_CHUNK:
+            wanted.update(dict.fromkeys(command.outputs, select.POLLIN))
+        if self._input and command.input is not None:
+            wanted[command.input] = select.POLLOUT
+        ready = self._wait(wanted)
+        if _INPUT in ready:
+            with contextlib.suppress(BlockingIOError):  # A socket is one file with our output.
+                if not (data := os.read(_INPUT, 4 * SHELL_CHUNK)):
+                    raise _Gone
+                self._received += data
+        if command.input is not None and command.input in ready:
+            self._feed(command.input, ready[command.input])
+        for descriptor in ready.keys() & command.outputs.keys():
+            self._read(command, descriptor)
+
+    def _feed(self, descriptor: int, events: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not events & _HUNG_UP:
+                with contextlib.suppress(BrokenPipeError):
+                    del self._input[: os.write(descriptor, self._input)]
+                    return
+            self._input.clear()  # The command wants no more.
+            self._input_ended = True
+
+    def _read(self, command: Command, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, SHELL_CHUNK)
+        except BlockingIOError:
+            return False
+        except OSError:  # That is how a terminal ends.
+            data = b""
+        if not data:
+            command.close_output(descriptor)
+            return False
+        self._first_output += data[: _LONGEST_COMPLAINT - len(self._first_output)]
+        text = base64.b64encode(data).decode()
+        self._unsent += encode("output", stream=command.outputs[descriptor], data=text)
+        return True
+
+    def _wait(self, wanted: dict[int, int]) -> dict[int, int]:
+        """Sends what it can meanwhile. Returns the events, by descriptor."""
+        if time.monotonic() > self._beat_at and not self._unsent:
+            self._beat_at = time.monotonic() + SHELL_HEARTBEAT
+            self._unsent += encode("pong")
+        poller = select.poll()
+        # A hang-up is reported unasked, even behind input for which there is no room.
+        ours = {_INPUT: 0, _OUTPUT: select.POLLOUT if self._unsent else 0}
+        for descriptor, events in {**ours, self._signalled: select.POLLIN, **wanted}.items():
+            poller.register(descriptor, events)
+        ready = dict(poller.poll(_LOOK_INTERVAL * 1000))
+        if self._dismissed or (ready.get(_INPUT, 0) | ready.get(_OUTPUT, 0)) & _HUNG_UP:
+            raise _Gone
+        if self._signalled in ready:
+            os.read(self._signalled, 4096)
+        if _OUTPUT in ready:
+            with contextlib.suppress(BlockingIOError):
+                del self._unsent[: os.write(_OUTPUT, self._unsent)]
+        return ready
