@@ -56,6 +56,10 @@ class Fleet:
                 link = Link(effect, self._services, self._turnstile)
                 self._links[effect.worker] = link, self._spawn(link.keep())
 
+    def link_to(self, worker: str) -> Link | None:
+        """There is one from when it has an address until it is given up."""
+        return self._links[worker][0] if worker in self._links else None
+
     async def abandon(self) -> None:
         """Drops every link and stops waiting for drivers. Attempts and instances go on."""
         self._links.clear()

@@ -1,7 +1,9 @@
 """Keeps a connection to one worker's agent, making it again whenever it breaks."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import asyncssh
 import structlog
@@ -9,7 +11,7 @@ import tenacity
 
 from dispatcher.core import events
 from dispatcher.core.effects import AgentOrder, Connect
-from dispatcher.fleet import ssh, streams
+from dispatcher.fleet import shells, ssh, streams
 from dispatcher.fleet.boot import launch_secret
 from dispatcher.fleet.conversation import Conversation
 from dispatcher.fleet.services import Services
@@ -53,6 +55,24 @@ class Link:
         except ssh.BootScriptFailed as failure:
             self._services.tell(events.BootFailed(self._target.worker, str(failure)))
 
+    @asynccontextmanager
+    async def shell(
+        self, attempt: str | None, request: shells.Request
+    ) -> AsyncIterator[shells.Shell]:
+        """In that attempt, or on the worker itself. It has a connection of its own."""
+        endpoint = self._target.endpoint
+        if isinstance(endpoint, SshEndpoint) and not attempt:
+            login = self._login(endpoint)
+            try:
+                host_key = await self._proved_host_key(login)
+            except ssh.BootScriptFailed as failure:
+                host_key = failure.host_key  # Pinning it would pass the boot for a good one.
+            async with shells.over_ssh(login, host_key, request) as shell:
+                yield shell
+        else:
+            async with await self._open(signal.SIGTERM) as stream:  # It has a command to kill.
+                yield shells.AgentShell(stream, self._services.identity, attempt, request)
+
     async def _connect_once(self) -> None:
         worker = self._target.worker
         # Handshakes are dear. Links begin them one at a time, and more slowly the busier we are.
@@ -75,16 +95,15 @@ class Link:
             self._services.tell(events.LinkDown(worker, str(error) or type(error).__name__))
             raise LinkError from error
 
-    async def _open(self) -> AbstractAsyncContextManager[Stream]:
+    async def _open(self, ending: int = signal.SIGKILL) -> AbstractAsyncContextManager[Stream]:
         match endpoint := self._target.endpoint:
             case ProcessEndpoint():
-                return streams.open_process(endpoint)
+                return streams.open_process(endpoint, ending)
             case SocketEndpoint():
                 return streams.open_socket(endpoint)
             case SshEndpoint():
                 login = self._login(endpoint)
-                known = endpoint.host_key or self._host_key
-                return ssh.open_ssh(login, known or await self._pin_host_key(login))
+                return ssh.open_ssh(login, await self._proved_host_key(login))
 
     def _login(self, endpoint: SshEndpoint) -> ssh.Login:
         boot = self._target.offer.boot
@@ -94,7 +113,9 @@ class Link:
             key = asyncssh.import_private_key(self._services.identity.ssh_key)
         return ssh.Login(endpoint, endpoint.user or (boot.ssh_user if boot else "root"), key)
 
-    async def _pin_host_key(self, login: ssh.Login) -> str:
+    async def _proved_host_key(self, login: ssh.Login) -> str:
+        if known := login.endpoint.host_key or self._host_key:
+            return known
         secret = launch_secret(self._services.identity, self._target.launch)
         host_key = await ssh.prove_host(login, secret)
         await self._services.ask(events.HostKeyProved(self._target.worker, host_key))

@@ -170,6 +170,23 @@ class Pong(_Message):
     op: Literal["pong"]
 
 
+class Output(_Message):
+    op: Literal["output"]
+    stream: Literal["stdout", "stderr"]
+    data: Base64Bytes
+
+
+class Exited(_Message):
+    op: Literal["exited"]
+    code: Annotated[int, Field(ge=0, le=255)]
+    message: Words | None = None
+
+
+ShellMessage = Output | Exited | Refused | Pong
+SHELL_MESSAGE: TypeAdapter[ShellMessage] = TypeAdapter(
+    Annotated[ShellMessage, Field(discriminator="op")]
+)
+
 Message = (
     Hello
     | Refused

@@ -28,6 +28,10 @@ _Process = asyncssh.SSHClientProcess[bytes]
 class BootScriptFailed(Exception):
     """The instance is ours, and its pool's boot script failed."""
 
+    def __init__(self, message: str, host_key: str) -> None:
+        super().__init__(message)
+        self.host_key = host_key
+
 
 @dataclass(frozen=True, slots=True)
 class Login:
@@ -50,11 +54,12 @@ async def prove_host(login: Login, secret: str) -> str:
     shown, script_status, output = [*record.split(b"\n", 2), b"", b""][:3]
     if key is None or not hmac.compare_digest(shown, secret.encode()):
         raise LinkError(f"the host at {login.endpoint.host} does not know its launch's secret")
+    host_key = key.export_public_key().decode().strip()
     if script_status != b"0":
         raise BootScriptFailed(
-            f"boot_script exited with {in_words(script_status)}: {in_words(output)}"
+            f"boot_script exited with {in_words(script_status)}: {in_words(output)}", host_key
         )
-    return key.export_public_key().decode().strip()
+    return host_key
 
 
 @contextlib.asynccontextmanager

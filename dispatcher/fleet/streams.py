@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -47,11 +48,14 @@ async def open_socket(endpoint: SocketEndpoint) -> AsyncIterator[Stream]:
     try:
         yield Stream(reader, writer)
     finally:
-        writer.close()
+        writer.transport.abort()  # Closing would wait for an agent that may never read again.
 
 
 @contextlib.asynccontextmanager
-async def open_process(endpoint: ProcessEndpoint) -> AsyncIterator[Stream]:
+async def open_process(
+    endpoint: ProcessEndpoint, ending: int = signal.SIGKILL
+) -> AsyncIterator[Stream]:
+    """`ending` is the signal that the agent gets when we are done with it."""
     program = await asyncio.to_thread(_install, Path(endpoint.directory))
     agent = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-S", program, endpoint.directory),
@@ -65,7 +69,7 @@ async def open_process(endpoint: ProcessEndpoint) -> AsyncIterator[Stream]:
         yield Stream(agent.stdout, agent.stdin, agent.stderr)
     finally:
         with contextlib.suppress(ProcessLookupError):
-            agent.kill()
+            agent.send_signal(ending)
         await agent.communicate()
 
 

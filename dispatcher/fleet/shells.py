@@ -1,0 +1,169 @@
+"""A command that someone runs by hand: through an agent of its own, or straight over SSH."""
+
+import asyncio
+import base64
+import contextlib
+import shlex
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import asyncssh
+from pydantic import ValidationError
+
+from dispatcher.agent import protocol
+from dispatcher.fleet import messages, ssh
+from dispatcher.fleet.streams import LinkError, Reader, Stream
+from dispatcher.store.store import Identity
+
+_SILENT_BEATS = 4
+
+Sink = Callable[[str, bytes], Awaitable[None]]
+"""Takes a stream's name and some of its output. While it waits, the command is held up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    argv: Sequence[str]
+    """On a worker, no words mean a shell."""
+    terminal: protocol.Terminal | None
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    code: int | None
+    """None if the command never began, or was cut short."""
+    message: str | None = None
+
+
+class Shell(Protocol):
+    async def write(self, data: bytes) -> None:
+        """Waits while the command is behind. Input that it can no longer get is dropped."""
+
+    async def end_input(self) -> None: ...
+
+    async def resize(self, rows: int, columns: int) -> None: ...
+
+    async def follow(self, sink: Sink) -> Exit:
+        """Raises `LinkError` if the worker is lost first."""
+
+
+class AgentShell:
+    def __init__(
+        self, stream: Stream, identity: Identity, attempt: str | None, request: Request
+    ) -> None:
+        self._stream = stream
+        who = {"protocol": protocol.VERSION, "store": identity.store_id, "epoch": identity.epoch}
+        what = {"attempt": attempt, "argv": request.argv, "terminal": request.terminal}
+        stream.writer.write(protocol.encode("exec", **who, **what))
+
+    async def write(self, data: bytes) -> None:
+        for start in range(0, len(data), protocol.SHELL_CHUNK):
+            piece = data[start : start + protocol.SHELL_CHUNK]
+            await self._send("input", data=base64.b64encode(piece).decode())
+
+    async def end_input(self) -> None:
+        await self._send("eof")
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._send("resize", rows=rows, columns=columns)
+
+    async def follow(self, sink: Sink) -> Exit:
+        received = b""
+        while data := await self._read():
+            *lines, received = (received + data).split(b"\n")
+            if len(received) > protocol.LONGEST_LINE:
+                raise LinkError("the agent sent a line that is too long")
+            for line in lines:
+                match _parse(line):
+                    case messages.Output() as output:
+                        await sink(output.stream, output.data)
+                    case messages.Exited() as exited:
+                        return Exit(exited.code, exited.message)
+                    case messages.Refused() as refusal:
+                        return Exit(None, refusal.message)
+        raise LinkError("the connection closed")
+
+    async def _send(self, op: str, **fields: object) -> None:
+        # If the agent has ended, the reading side finds that out, and why.
+        with contextlib.suppress(OSError, asyncssh.Error):
+            await self._stream.writer.drain()
+            self._stream.writer.write(protocol.encode(op, **fields))
+
+    async def _read(self) -> bytes:
+        limit = _SILENT_BEATS * protocol.SHELL_HEARTBEAT
+        try:
+            async with asyncio.timeout(limit):
+                return await self._stream.reader.read(2**18)
+        except TimeoutError:
+            raise LinkError(f"the agent was silent for {limit:g}s") from None
+
+
+def _parse(line: bytes) -> messages.ShellMessage:
+    try:
+        return messages.SHELL_MESSAGE.validate_json(line)
+    except ValidationError:
+        raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
+
+
+@contextlib.asynccontextmanager
+async def over_ssh(login: ssh.Login, host_key: str, request: Request) -> AsyncIterator[Shell]:
+    """It needs no agent, and so serves where that is what will not start."""
+    terminal = request.terminal
+    async with ssh.connect(login, host_key) as connection:
+        connection.set_keepalive(protocol.SHELL_HEARTBEAT, _SILENT_BEATS)
+        async with asyncio.timeout(ssh.COMMAND_LIMIT):
+            process: asyncssh.SSHClientProcess[bytes] = await connection.create_process(
+                shlex.join(request.argv) or None,
+                encoding=None,
+                term_type=terminal["name"] if terminal else None,
+                term_size=(terminal["columns"], terminal["rows"]) if terminal else None,
+            )
+        try:
+            yield _SshShell(process, has_terminal=terminal is not None)
+        finally:
+            # Without a terminal, sshd leaves a command running when its client goes.
+            if process.returncode is None and not terminal:
+                with contextlib.suppress(OSError):
+                    process.kill()
+
+
+class _SshShell:
+    def __init__(self, process: asyncssh.SSHClientProcess[bytes], has_terminal: bool) -> None:
+        self._process = process
+        self._has_terminal = has_terminal
+
+    async def write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError, asyncssh.Error):
+            self._process.stdin.write(data)
+            await self._process.stdin.drain()
+
+    async def end_input(self) -> None:
+        if self._has_terminal:
+            await self.write(b"\x04")
+        else:
+            with contextlib.suppress(OSError):
+                self._process.stdin.write_eof()
+
+    async def resize(self, rows: int, columns: int) -> None:
+        with contextlib.suppress(OSError):
+            self._process.change_terminal_size(columns, rows)
+
+    async def follow(self, sink: Sink) -> Exit:
+        async def copy(name: str, reader: Reader) -> None:
+            while data := await reader.read(protocol.SHELL_CHUNK):
+                await sink(name, data)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(copy("stdout", self._process.stdout))
+                tasks.create_task(copy("stderr", self._process.stderr))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        await self._process.wait_closed()
+        if killed := self._process.exit_signal:
+            return Exit(128 + getattr(signal, f"SIG{killed[0]}", 127))
+        if self._process.exit_status is None:
+            raise LinkError("the connection closed")
+        return Exit(self._process.exit_status)
