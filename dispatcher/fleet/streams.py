@@ -70,7 +70,7 @@ async def open_process(
     finally:
         with contextlib.suppress(ProcessLookupError):
             agent.send_signal(ending)
-        await agent.communicate()
+        await asyncio.shield(agent.communicate())
 
 
 def _install(directory: Path) -> Path:

@@ -174,7 +174,9 @@ class _Container(_Step):
         return Launch([self._engine.name, "exec", *options, name, *init, *argv], relays=True)
 
     def exec_failure(self, program: str, code: int, output: str) -> str | None:
-        return self._engine.exec_failure(program, code, output.replace("\r\n", "\n"))
+        # Docker adds a line of its own when a command ends before its terminal has a size.
+        lines = [line for line in output.splitlines() if not line.startswith("failed to resize")]
+        return self._engine.exec_failure(program, code, "".join(f"{line}\n" for line in lines))
 
     def kill(self, command: Command) -> None:
         """The engine leaves a command running when its client goes, and may yet be starting it."""
