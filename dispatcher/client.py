@@ -18,7 +18,7 @@ import ssl
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -60,6 +60,15 @@ class Submission:
     id: str
     ids: list[str]
     """Of its jobs, in the order in which they were given."""
+
+
+@dataclass(frozen=True, slots=True)
+class Socket:
+    """What a WebSocket library needs to open a route."""
+
+    url: str
+    headers: dict[str, str] = field(repr=False)
+    tls: ssl.SSLContext | None
 
 
 class Selection(TypedDict, total=False):
@@ -262,6 +271,11 @@ class Client:
         path = f"pools/{action}" if name is None else f"pools/{_segment(name)}/{action}"
         return list(self._call("POST", path)["items"])
 
+    def socket(self, *path: str) -> Socket:
+        """As in `socket("jobs", id, "exec")`."""
+        url = f"{self.url}/api/v1/{'/'.join(map(_segment, path))}"
+        return Socket(url, {"Authorization": f"Bearer {self._token}"}, self._tls)
+
     def _patiently(self, call: Callable[[], T]) -> T:
         deadline = None
         while True:
@@ -311,7 +325,7 @@ class Client:
                 connection.request(method, target, content, sent)
                 response = connection.getresponse()
                 if response.status >= 300:
-                    raise _refusal(response)
+                    raise refusal(response.status, response.reason, response.read())
                 yield response
         except ssl.SSLCertVerificationError as error:
             raise ClientError(
@@ -366,12 +380,12 @@ def _locate(url: str | None, token: str | None) -> tuple[str, str, Path | None]:
     return url, token.strip(), certificate
 
 
-def _refusal(response: http.client.HTTPResponse) -> ApiError:
+def refusal(status: int, reason: str, body: bytes) -> ApiError:
     try:
-        problem = json.load(response)
-        return ApiError(response.status, problem["code"], problem["detail"])
+        problem = json.loads(body)
+        return ApiError(status, problem["code"], problem["detail"])
     except (ValueError, KeyError, TypeError):
-        return ApiError(response.status, "http", f"HTTP {response.status} {response.reason}")
+        return ApiError(status, "http", f"HTTP {status} {reason}")
 
 
 def _segment(id: str) -> str:

@@ -20,6 +20,7 @@ from dispatcher.core.jobs import Refused
 from dispatcher.data.depot import Depot
 from dispatcher.fleet.fleet import Fleet
 from dispatcher.fleet.intake import LogIntake
+from dispatcher.fleet.link import Link
 from dispatcher.fleet.services import Services
 from dispatcher.garbage import Collector
 from dispatcher.model.records import Attempt
@@ -89,6 +90,9 @@ class Loop:
     def storage_error(self) -> str | None:
         """Why new work is refused."""
         return self._ended or self._intake.error
+
+    def link_to(self, worker: str) -> Link | None:
+        return self._fleet.link_to(worker)
 
     def tell(self, event: events.Event) -> None:
         self._post(_Letter(event))

@@ -36,7 +36,7 @@ From the agent:
 A connection that begins with `exec` instead serves one command, beside the one that has the worker.
 
     exec     protocol, store, epoch,     in that attempt's running step, or with null on the worker,
-             attempt, argv, terminal     where no words mean a shell. A `Terminal`, or null for pipes
+             attempt, argv, terminal     where no words mean a shell. With no `Terminal`, on pipes
     input    data (base64)
     eof
     resize   rows, columns

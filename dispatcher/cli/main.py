@@ -19,6 +19,7 @@ from dispatcher.cli import (
     pools,
     run,
     services,
+    shells,
     simulate,
     trial,
     views,
@@ -43,9 +44,11 @@ app.command()(views.jobs)
 app.command()(views.show)
 app.command()(views.why)
 app.command()(logs.logs)
+app.command(context_settings={"allow_interspersed_args": False})(shells.exec)
 app.command()(jobs.wait)
 app.command()(jobs.cancel)
 app.command()(jobs.rerun)
+workers.app.command(context_settings={"allow_interspersed_args": False})(shells.ssh)
 app.add_typer(workers.app, name="workers")
 app.add_typer(pools.app, name="pools")
 app.command()(apps.apps)

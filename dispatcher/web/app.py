@@ -4,7 +4,7 @@ from aiohttp import web
 
 from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.node import Node
-from dispatcher.web import apps, health, jobs, logs, pools, submissions, workers
+from dispatcher.web import apps, health, jobs, logs, pools, shells, submissions, workers
 from dispatcher.web.forwarding import Forwarder
 from dispatcher.web.gate import Gate
 from dispatcher.web.gauges import Gauges
@@ -18,6 +18,7 @@ _PARTS = (
     jobs,
     logs,
     workers,
+    shells,
     pools,
     apps,
 )

@@ -37,19 +37,19 @@ async def list_workers(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/workers/{id}", OVERSEERS)
 async def get_worker(request: web.Request) -> web.Response:
-    worker = await _read_worker(request)
+    worker = await read_worker(request)
     console = await asyncio.to_thread(request.app[NODE].history.console, worker.id)
     return web.json_response({**worker_view(worker, time.time()), "console": console})
 
 
 @routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate|retest}", ADMINS)
 async def command_worker(request: web.Request) -> web.StreamResponse:
-    worker, action = await _read_worker(request), request.match_info["action"]
+    worker, action = await read_worker(request), request.match_info["action"]
     await loop_of(request.app[NODE]).ask(WorkerCommand(worker.id, cast(WorkerAction, action)))
     return await get_worker(request)
 
 
-async def _read_worker(request: web.Request) -> Worker:
+async def read_worker(request: web.Request) -> Worker:
     node, id = request.app[NODE], request.match_info["id"]
     stored = await asyncio.to_thread(node.history.workers, limit=1, id=id)
     if not stored:

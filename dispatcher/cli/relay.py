@@ -1,0 +1,132 @@
+"""Joins our standard streams, or our terminal, to a command at the far end of a WebSocket."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import CancelledError
+from typing import Any
+
+import aiohttp
+
+from dispatcher.client import ClientError, NoDaemon, Socket, refusal
+
+_CHUNK = 2**16
+_CONNECT_LIMIT = 30.0
+
+Ending = tuple[int | None, str | None]
+"""The command's exit code if it gave one, and what the dispatcher has to say."""
+
+
+def run(socket: Socket, command: list[str]) -> Ending:
+    # Going away is what kills the command, and this works even while a write of ours is stuck.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return asyncio.run(_run(socket, command))
+
+
+async def _run(socket: Socket, command: list[str]) -> Ending:
+    # A terminal at the far end would put a CR before each LF of output that goes to a file.
+    terminal = sys.platform != "win32" and os.isatty(0) and os.isatty(1)
+    limit = aiohttp.ClientTimeout(connect=_CONNECT_LIMIT)
+    try:
+        async with (
+            aiohttp.ClientSession(raise_for_status=_check, timeout=limit) as session,
+            session.ws_connect(socket.url, headers=socket.headers, ssl=socket.tls or True) as line,
+        ):
+            name = os.environ.get("TERM") or "xterm"
+            size = {"name": name, **_size()} if terminal else None
+            await line.send_json({"command": command, "terminal": size})
+            with _raw_terminal(line) if terminal else contextlib.nullcontext():
+                arguments = line, asyncio.get_running_loop()
+                threading.Thread(target=_send_input, args=arguments, daemon=True).start()
+                return await _print_output(line)
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise ClientError(
+            f"the certificate at {error.host} is not trusted: {error.certificate_error}; "
+            "if it is your lab's own, name its authority in DISPATCHER_CA_FILE"
+        ) from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        why = getattr(error, "strerror", None) or str(error) or "it took too long"
+        raise NoDaemon(f"no answer from the dispatcher at {socket.url}: {why}") from None
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status >= 300:
+        raise refusal(response.status, response.reason or "", await response.read())
+
+
+async def _print_output(line: aiohttp.ClientWebSocketResponse) -> Ending:
+    async for message in line:
+        if message.type is aiohttp.WSMsgType.BINARY:
+            descriptor, data = (2 if message.data[0] == 2 else 1), message.data[1:]
+            while data := data[os.write(descriptor, data) :]:
+                pass
+        elif message.type is aiohttp.WSMsgType.TEXT:
+            ending = json.loads(message.data)
+            return ending["exit_code"], ending["message"]
+    raise ClientError("the connection to the dispatcher was lost, which ends the command")
+
+
+def _send_input(line: aiohttp.ClientWebSocketResponse, loop: asyncio.AbstractEventLoop) -> None:
+    """In a thread, since stdin may be a file, or shared with programs that need it to block."""
+
+    def send(sending: Coroutine[Any, Any, None]) -> None:
+        with contextlib.closing(sending):
+            asyncio.run_coroutine_threadsafe(sending, loop).result()
+
+    with contextlib.suppress(OSError, RuntimeError, CancelledError):  # The command is over.
+        while data := _read_input():
+            send(line.send_bytes(data))
+        send(line.send_json({"op": "eof"}))
+
+
+def _read_input() -> bytes:
+    try:
+        return os.read(0, _CHUNK) if sys.stdin else b""
+    except OSError:  # As under nohup.
+        return b""
+
+
+def _size() -> dict[str, int]:
+    columns, rows = os.get_terminal_size(1)
+    return {"rows": rows or 24, "columns": columns or 80}
+
+
+@contextlib.contextmanager
+def _raw_terminal(line: aiohttp.ClientWebSocketResponse) -> Iterator[None]:
+    """Each key goes to the far terminal as it is typed, Ctrl-C too, and so does each new size."""
+    import termios
+    import tty
+
+    loop, sending = asyncio.get_running_loop(), set()
+
+    async def resize() -> None:
+        with contextlib.suppress(OSError):
+            await line.send_json({"op": "resize", **_size()})
+
+    def on_resize() -> None:
+        sending.add(task := loop.create_task(resize()))
+        task.add_done_callback(sending.discard)
+
+    def restore() -> None:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+    def die(number: int, _: object) -> None:
+        restore()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    before = termios.tcgetattr(0)
+    loop.add_signal_handler(signal.SIGWINCH, on_resize)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, die)
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        restore()

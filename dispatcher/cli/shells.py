@@ -1,0 +1,43 @@
+"""The commands that open a command in a running job, and a shell on a worker."""
+
+from typing import Annotated, NoReturn
+
+import typer
+
+from dispatcher.cli.output import fail
+from dispatcher.cli.run import NO_EXIT_CODE
+from dispatcher.cli.views import JobId
+from dispatcher.cli.workers import WorkerId
+from dispatcher.client import Client, ClientError
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="-- CMD...", show_default=False)]
+
+
+def exec(id: JobId, command: Words = None) -> None:
+    """Run a command in a running job, with its files, variables and GPUs."""
+    if not (words := _without_dashes(command)):
+        fail(f"give a command, as in: dispatcher exec {id} -- sh")
+    _open("jobs", id, "exec", words)
+
+
+def ssh(id: WorkerId, command: Words = None) -> None:
+    """Open a shell on it, or run a command there."""
+    _open("workers", id, "ssh", _without_dashes(command))
+
+
+def _without_dashes(command: list[str] | None) -> list[str]:
+    """Options end at the id, so the parser takes a `--` after it for a word."""
+    words = command or []
+    return words[1:] if words[:1] == ["--"] else words
+
+
+def _open(kind: str, id: str, action: str, command: list[str]) -> NoReturn:
+    from dispatcher.cli import relay  # aiohttp would slow the start of every other command.
+
+    try:
+        code, message = relay.run(Client().socket(kind, id, action), command)
+    except ClientError as error:
+        fail(error, NO_EXIT_CODE)
+    if message:
+        fail(message, NO_EXIT_CODE if code is None else code)
+    raise typer.Exit(code or 0)

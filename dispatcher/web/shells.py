@@ -1,0 +1,191 @@
+"""The WebSockets that carry a command in a running job, and a shell on a worker."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar, cast
+
+import asyncssh
+import structlog
+from aiohttp import WSMessage, WSMsgType, web
+from pydantic import Field, TypeAdapter, ValidationError
+
+from dispatcher.agent import protocol
+from dispatcher.fleet.shells import Exit, Request, Shell
+from dispatcher.fleet.streams import LinkError
+from dispatcher.loop import Loop
+from dispatcher.model import fields
+from dispatcher.model.fields import Section
+from dispatcher.model.spec import Command
+from dispatcher.model.states import Phase
+from dispatcher.store.errors import StoreError
+from dispatcher.web.problems import Problem
+from dispatcher.web.requests import NODE, caller, loop_of, read_job
+from dispatcher.web.routes import ADMINS, SUBMITTERS, Routes
+from dispatcher.web.workers import read_worker
+
+log = structlog.get_logger()
+routes = Routes()
+
+T = TypeVar("T")
+
+OPENING_LIMIT = 30.0
+HEARTBEAT = 2.0
+CLOSING_LIMIT = 24 * 3600.0
+"""A client may be far behind, as in a pager, and closing first could lose it the rest."""
+_STREAM_BYTES = {"stdout": b"\x01", "stderr": b"\x02"}
+
+Cells = Annotated[int, Field(ge=1, lt=2**16)]
+
+
+class Terminal(Section):
+    name: Annotated[fields.Text, fields.matching(r"[!-~]{1,64}", "a terminal's name")] = "xterm"
+    rows: Cells
+    columns: Cells
+
+
+class Opening(Section):
+    command: Command = ()
+    terminal: Terminal | None = None
+
+
+class Resize(Section):
+    op: Literal["resize"]
+    rows: Cells
+    columns: Cells
+
+
+class Eof(Section):
+    op: Literal["eof"]
+
+
+_OPENING = TypeAdapter(Opening)
+_CONTROL: TypeAdapter[Resize | Eof] = TypeAdapter(
+    Annotated[Resize | Eof, Field(discriminator="op")]
+)
+
+
+class _BadMessage(Exception):
+    pass
+
+
+@routes.get("/api/v1/jobs/{id}/exec", SUBMITTERS, audited=True)
+async def exec_in_job(request: web.Request) -> web.StreamResponse:
+    job, loop = await read_job(request), loop_of(request.app[NODE])
+    container = loop.core.state.containers.get(job.container or "")
+    if job.ended_at or not container or not container.running:
+        why = f"it has ended as {job.state}" if job.ended_at else f"see `dispatcher why {job.id}`"
+        raise Problem(409, "not_running", f"job {job.id} is not running; {why}")
+    across_users = request.app[NODE].config.data.reuse.across_users
+    if container.share and across_users and caller(request).confined_to:
+        detail = f"other users may reuse the result of job {job.id}, so only an admin may enter it"
+        raise Problem(403, "forbidden", detail)
+    attempt = next((each for each in container.running if each.phase is Phase.RUN), None)
+    if not attempt:
+        early = container.running[0].phase is Phase.PREPARE
+        why = "is still being prepared; try again" if early else "has ended"
+        raise Problem(409, "not_running", f"the program of job {job.id} {why}")
+    return await _serve(request, loop, attempt.worker, attempt.id)
+
+
+@routes.get("/api/v1/workers/{id}/ssh", ADMINS, audited=True)
+async def ssh_to_worker(request: web.Request) -> web.StreamResponse:
+    worker = await read_worker(request)
+    if worker.state.leaving:
+        raise Problem(409, "not_running", f"worker {worker.id} is {worker.state}")
+    return await _serve(request, loop_of(request.app[NODE]), worker.id, None)
+
+
+async def _serve(
+    request: web.Request, loop: Loop, worker: str, attempt: str | None
+) -> web.StreamResponse:
+    if not (link := loop.link_to(worker)):
+        raise Problem(409, "not_running", f"worker {worker} has no address yet; try again")
+    line = web.WebSocketResponse(timeout=CLOSING_LIMIT, compress=False)
+    if not line.can_prepare(request).ok:
+        raise Problem(426, "not_a_websocket", "this route takes a WebSocket", Upgrade="websocket")
+    await line.prepare(request)
+    id, node = request.match_info["id"], request.app[NODE]
+    try:
+        wanted = await _read_opening(line, needs_command=attempt is not None)
+        # The audit line comes only at the end, which a crash may never reach.
+        where = {"worker": worker, **({"job": id, "attempt": attempt} if attempt else {})}
+        log.info("shell opened", user=caller(request).name, command=list(wanted.argv), **where)
+        async with link.shell(attempt, wanted) as shell:
+            ending = await _relay(line, shell, lambda: node.loop is loop)
+    except _BadMessage as mistake:
+        ending = Exit(None, str(mistake))
+    except (LinkError, OSError, StoreError, asyncssh.KeyImportError) as error:
+        ending = Exit(None, f"no contact with the machine: {str(error) or 'no answer'}")
+    if ending:
+        message = ending.message and f"{'job' if attempt else 'worker'} {id}: {ending.message}"
+        with contextlib.suppress(OSError):
+            await line.send_json({"exit_code": ending.code, "message": message})
+            await line.close()
+    return line
+
+
+async def _read_opening(line: web.WebSocketResponse, needs_command: bool) -> Request:
+    try:
+        async with asyncio.timeout(OPENING_LIMIT):
+            opening = _parse(_OPENING, await line.receive())
+    except TimeoutError:
+        raise _BadMessage(f"no first message came within {OPENING_LIMIT:g}s") from None
+    if needs_command and not opening.command:
+        raise _BadMessage("the first message has no command")
+    terminal = opening.terminal and opening.terminal.model_dump()
+    return Request(opening.command, cast(protocol.Terminal | None, terminal))
+
+
+def _parse(kind: TypeAdapter[T], message: WSMessage) -> T:
+    if message.type is not WSMsgType.TEXT:
+        raise _BadMessage("the first message must be JSON, as text")
+    try:
+        return kind.validate_json(message.data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "a message"
+        raise _BadMessage(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+async def _relay(
+    line: web.WebSocketResponse, shell: Shell, leads: Callable[[], bool]
+) -> Exit | None:
+    """None if the client went first."""
+
+    async def send(stream: str, data: bytes) -> None:
+        await line.send_bytes(_STREAM_BYTES[stream] + data)
+
+    works = shell.follow(send), _take_input(line, shell), _beat(line, leads)
+    tasks: list[asyncio.Task[Exit | None]] = [asyncio.create_task(work) for work in works]
+    try:
+        return await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _take_input(line: web.WebSocketResponse, shell: Shell) -> None:
+    async for message in line:
+        if message.type is WSMsgType.BINARY:
+            await shell.write(message.data)
+        elif message.type is not WSMsgType.TEXT:
+            return
+        elif isinstance(control := _parse(_CONTROL, message), Resize):
+            await shell.resize(control.rows, control.columns)
+        else:
+            await shell.end_input()
+
+
+async def _beat(line: web.WebSocketResponse, leads: Callable[[], bool]) -> Exit | None:
+    """While a command takes no input we do not read, and only a write shows that the client went.
+
+    A pong needs no answer, which would be stuck behind that input.
+    """
+    with contextlib.suppress(OSError):
+        while leads():
+            await line.pong()
+            await asyncio.sleep(HEARTBEAT)
+        return Exit(None, "the dispatcher no longer leads, and so the command was killed")
+    return None
