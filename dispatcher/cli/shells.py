@@ -10,7 +10,7 @@ from dispatcher.cli.views import JobId
 from dispatcher.cli.workers import WorkerId
 from dispatcher.client import Client, ClientError
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="-- CMD...", show_default=False)]
+Words = Annotated[list[str] | None, typer.Argument(metavar="CMD", help="A program and its words.")]
 
 
 def exec(id: JobId, command: Words = None) -> None:
