@@ -45,7 +45,7 @@ def test_a_command_has_all_that_its_job_has_and_ends_with_its_client_or_its_job(
     runs.agent.until(lambda: runs.agent.logs["stdout"].endswith(b"here\n"))
     # Under Docker an agent is seldom root, and then cannot signal what is in a container.
     in_docker = runs.engine and runs.engine.name == "docker"
-    launcher = [need("setpriv"), "--bounding-set=-sys_ptrace,-kill,-chown"] if in_docker else ()
+    launcher = [need("setpriv"), "--bounding-set=-all"] if in_docker else ()
     abandoned, outliving = Stubborn(runs, launcher), Stubborn(runs)
     missing = runs.exec("--no-such-program")
     command = runs.exec("sh", "-c", f"{SURROUNDINGS}; cat >&2; exit 7")
