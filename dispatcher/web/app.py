@@ -4,7 +4,18 @@ from aiohttp import web
 
 from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.node import Node
-from dispatcher.web import apps, dashboard, health, jobs, logs, pools, submissions, summary, workers
+from dispatcher.web import (
+    apps,
+    dashboard,
+    health,
+    jobs,
+    logs,
+    pools,
+    shells,
+    submissions,
+    summary,
+    workers,
+)
 from dispatcher.web.forwarding import Forwarder
 from dispatcher.web.gate import Gate
 from dispatcher.web.gauges import Gauges
@@ -20,6 +31,7 @@ _PARTS = (
     jobs,
     logs,
     workers,
+    shells,
     pools,
     apps,
 )

@@ -1,0 +1,99 @@
+"""Commands in a running attempt, under each real engine and none."""
+
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from tests.support.system import need, until
+
+STATUS = "grep -E '^(Cap|NoNewPrivs)' /proc/self/status"
+SURROUNDINGS = f'{STATUS}; echo "$PWD $HOME $PATH $PLAIN $TOKEN" | md5sum; cat made-by-the-job'
+
+
+class Stubborn:
+    """A command that ignores TERM, and leaves its variables and its session behind."""
+
+    def __init__(self, runs, launcher=()):
+        self._child = f"sleep {uuid.uuid4().int % 10**9}"
+        script = f"trap '' TERM HUP; setsid {self._child} & wait"
+        self.command = runs.exec("env", "-i", "/bin/sh", "-c", script, launcher=launcher)
+
+    def is_running(self):
+        return not subprocess.call(["pgrep", "-xf", self._child], stdout=subprocess.DEVNULL)
+
+
+def has_a_terminal_that_follows_its_window(runs):
+    sized = "until [ \"$(stty size)\" = '{}' ]; do sleep 0.02; done; echo {}"
+    script = f"{sized.format('30 100', '$TERM')}; {sized.format('40 120', 'resized')}; read x"
+    terminal = {"name": "vt220", "rows": 30, "columns": 100}
+    shell = runs.exec("sh", "-c", f"{script}; exit $x", terminal=terminal)
+    shell.printed(b"vt220\r\n")
+    shell.send("resize", rows=40, columns=120)
+    shell.printed(b"resized\r\n")
+    shell.type(b"5\r")
+    assert shell.result()["code"] == 5
+
+
+@pytest.mark.parametrize("under", [None, "docker", "podman", "apptainer"], indirect=True)
+def test_a_command_has_all_that_its_job_has_and_ends_with_its_client_or_its_job(runs, daemon):
+    daemon.secret_values["token"] = b"s3cret-value"
+    secrets = [{"name": "token", "env": "TOKEN", "path": None}]
+    step = {"env": {"PLAIN": "a b"}, "workdir": "/new/place" if runs.engine else None}
+    runs.start(f"echo here >made-by-the-job; {SURROUNDINGS}; sleep 600", step, secrets=secrets)
+    runs.agent.until(lambda: runs.agent.logs["stdout"].endswith(b"here\n"))
+    # Under Docker an agent is seldom root, and then cannot signal what is in a container.
+    in_docker = runs.engine and runs.engine.name == "docker"
+    launcher = [need("setpriv"), "--bounding-set=-all"] if in_docker else ()
+    abandoned, outliving = Stubborn(runs, launcher), Stubborn(runs)
+    missing = runs.exec("--no-such-program")
+    command = runs.exec("sh", "-c", f"{SURROUNDINGS}; cat >&2; exit 7")
+    command.type(everything := bytes(range(256)) + b"\x10\x11")
+    command.send("eof")
+
+    has_a_terminal_that_follows_its_window(runs)
+    same = runs.agent.logs["stdout"]
+    assert command.result() == {"op": "exited", "code": 7, "stdout": same, "stderr": everything}
+    result = missing.result()
+    assert result["code"] == 127
+    assert result["message"] == "'--no-such-program' could not be run: No such file or directory"
+    assert b"s3cret" not in (runs.agent.attempts / runs.attempt / "entry.json").read_bytes()
+
+    until(lambda: abandoned.is_running() and outliving.is_running())
+    abandoned.command.process.communicate()
+    until(lambda: not abandoned.is_running(), timeout=10)
+    assert outliving.is_running()
+
+    runs.agent.send("stop", attempt=runs.attempt)
+    assert "its program has ended" in outliving.command.result()["message"]
+    assert not outliving.is_running()
+    assert runs.agent.result()["outcome"] == "cancelled"
+
+
+def test_a_dispatcher_that_has_been_replaced_can_neither_open_a_command_nor_keep_one(runs, connect):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    earlier = runs.exec("sh", "-c", "echo up; sleep 600")
+    earlier.printed(b"up")
+
+    connect(epoch=2)
+
+    for command in earlier, runs.exec("true"):
+        assert "a newer dispatcher has this worker" in command.result()["message"]
+
+
+def test_a_command_on_its_jobs_gpu_is_no_stranger_there(nvidia, watchful):
+    uuids = nvidia.install(2)
+    (agent := watchful()).measure()
+    agent.start("echo up; sleep 600", gpus=uuids[:1])
+    agent.line()
+    command = agent.exec("a-1", ["sh", "-c", "echo $$ $CUDA_VISIBLE_DEVICES; cat"])
+    command.printed(b"\n")
+    pid, visible = command.output["stdout"].decode().split()
+    assert visible == uuids[0]
+
+    nvidia.set(0, processes=f"{pid} 1")
+    nvidia.set(1, processes=f"{os.getpid()} 1")
+    assert not agent.gpus_once(lambda readings: readings[1]["busy"])[0]["busy"]
+    command.process.communicate()
