@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import socket
 import time
 from collections.abc import AsyncIterator
 
@@ -15,6 +16,7 @@ from dispatcher.store.errors import StoreError
 from dispatcher.store.history import Leader
 from dispatcher.web.problems import Problem, unsure
 from dispatcher.web.requests import CALLER, RETRY_KEY, read_body
+from dispatcher.web.shells import CLOSING_LIMIT, HEARTBEAT
 from dispatcher.web.tokens import peer_token
 
 USER_HEADER = "Dispatcher-User"
@@ -128,10 +130,30 @@ def _no_leader(node: Node, why: str) -> Exception:
 async def _relay(
     request: web.Request, theirs: aiohttp.ClientWebSocketResponse
 ) -> web.StreamResponse:
-    ours = web.WebSocketResponse()
+    ours = web.WebSocketResponse(timeout=CLOSING_LIMIT, compress=False)
     await ours.prepare(request)
-    await asyncio.gather(_pump(ours, theirs), _pump(theirs, ours))
+    works = _pump(ours, theirs), _pump(theirs, ours), _beat(ours)
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        # A polite close would wait behind input that the command does not take.
+        if line := theirs.get_extra_info("socket"):
+            with contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+        await asyncio.wait(tasks)
+    await ours.close()
     return ours
+
+
+async def _beat(ours: web.WebSocketResponse) -> None:
+    """While we do not read, only a write shows that the client went."""
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            await ours.pong()
 
 
 async def _pump(source: _Socket, target: _Socket) -> None:
@@ -141,4 +163,3 @@ async def _pump(source: _Socket, target: _Socket) -> None:
                 await target.send_str(message.data)
             elif message.type is aiohttp.WSMsgType.BINARY:
                 await target.send_bytes(message.data)
-    await target.close()

@@ -14,6 +14,7 @@ import pytest
 
 from dispatcher.client import Client
 from tests.support.daemon import DISPATCHER, Daemon, local_pool
+from tests.support.postgresql import only_postgresql
 from tests.support.system import alive, gate, until
 
 ADA = "ada" * 8
@@ -132,7 +133,7 @@ def test_a_user_cannot_reach_into_a_result_that_others_may_reuse(daemon):
     assert (reply.status, "only an admin" in reply.json["detail"]) == (403, True)
 
 
-def test_neither_way_is_buffered_without_end_and_the_command_goes_with_its_client(daemon, tmp_path):
+def is_not_buffered_without_end_and_goes_with_its_client(daemon, tmp_path):
     script = f"echo $$ >{tmp_path}/pid; exec yes"
     client = start(daemon, "exec", running_job(daemon), "sh", "-c", script)
     assert client.stdout.readline() == b"y\n"
@@ -148,6 +149,17 @@ def test_neither_way_is_buffered_without_end_and_the_command_goes_with_its_clien
     client.kill()
     client.communicate()
     until(lambda: not alive(pid), timeout=30)
+
+
+def test_neither_way_is_buffered_without_end_and_the_command_goes_with_its_client(daemon, tmp_path):
+    is_not_buffered_without_end_and_goes_with_its_client(daemon, tmp_path)
+
+
+@only_postgresql
+def test_a_follower_relays_a_command_as_faithfully(serve, tmp_path):
+    _leader, follower = serve(), serve()
+    carries_bytes_and_words(follower, "exec", running_job(follower))
+    is_not_buffered_without_end_and_goes_with_its_client(follower, tmp_path)
 
 
 def test_a_lab_machine_is_entered_over_ssh_and_so_are_its_jobs(lab, serve):
