@@ -112,8 +112,14 @@ class Client:
         idempotency_key: str | None = None,
     ) -> Submission:
         """One job, a list, or the content of a YAML, JSON or JSON Lines file. All or nothing."""
-        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
-        reply = self._call("POST", "jobs", body=jobs, headers=headers)
+        headers = {"Idempotency-Key": idempotency_key or os.urandom(16).hex()}
+        send = partial(self._call, "POST", "jobs", body=jobs, headers=headers)
+        try:
+            reply = send()
+        except ApiError as error:
+            if error.code != "unsure":
+                raise
+            reply = self._patiently(send)
         return Submission(reply["submission"], reply["ids"])
 
     def job(self, id: str, *, wait: float = 0) -> dict[str, Any]:

@@ -92,11 +92,9 @@ async def _main(node: Node, path: Path | None, private: bool) -> None:
     async with listener.listening(), failing_together() as group:
         duties = node.run(), _reloads(node, listener, path, hangup)
         tasks = [group.create_task(duty) for duty in duties]
-        await node.settled.wait()
-        listener.publish()
-        state_dir = str(node.config.state_dir)
-        log.info("serving", url=listener.url, state_dir=state_dir, version=__version__)
-        systemd.notify("READY=1", f"STATUS=Serving at {listener.url}")
+        await _either(node.settled, stop)
+        if not stop.is_set():
+            _say_ready(node, listener)
         tasks.append(group.create_task(_feed_watchdog(node)))
         await stop.wait()
         log.info("stopping")
@@ -109,6 +107,18 @@ async def _main(node: Node, path: Path | None, private: bool) -> None:
     if left:
         names = ", ".join(worker.instance or f"launch {worker.launch}" for worker in left)
         raise StartError(f"these instances may still exist; terminate them yourself: {names}")
+
+
+def _say_ready(node: Node, listener: Listener) -> None:
+    listener.publish()
+    log.info("serving", url=listener.url, state_dir=str(node.config.state_dir), version=__version__)
+    systemd.notify("READY=1", f"STATUS=Serving at {listener.url}")
+
+
+async def _either(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    for wait in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
+        wait.cancel()
 
 
 async def _feed_watchdog(node: Node) -> None:

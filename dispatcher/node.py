@@ -5,6 +5,7 @@ With SQLite it is alone, and follows only while its store fails.
 
 import asyncio
 import contextlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
@@ -13,6 +14,7 @@ import structlog
 from sqlalchemy import Engine
 
 from dispatcher.config import Config
+from dispatcher.core import pools
 from dispatcher.core.census import census
 from dispatcher.core.jobs import Refused
 from dispatcher.loop import Loop
@@ -92,7 +94,11 @@ class Node:
         """Raises `Refused` or `StoreError`, and then nothing has changed."""
         async with self._configuring:
             if loop := self.loop:
+                await asyncio.to_thread(_share_local_pools, config, loop.store)
                 await loop.reconfigure(config)
+            else:
+                with contextlib.suppress(StoreError):  # A reload may be what mends that.
+                    await asyncio.to_thread(self._check_could_lead, config)
             self.config = config
             if loop and config.database:
                 with contextlib.suppress(StoreError):  # Then the next epoch announces itself.
@@ -105,7 +111,7 @@ class Node:
                 pause = CAMPAIGN_INTERVAL
                 try:
                     await self._take_turn()
-                except (StoreError, Refused) as error:
+                except (StoreError, Refused, OSError) as error:
                     if not self.settled.is_set():
                         raise
                     self._become(None, None, str(error))
@@ -127,8 +133,14 @@ class Node:
             finally:
                 self.loop = None
                 self._thread.submit(store.close)
+        if not self.settled.is_set():
+            await running.run_in_executor(self._thread, self._check_could_lead, self.config)
         self._become(None, await running.run_in_executor(self._thread, self.history.leader), None)
         self.settled.set()
+
+    def _check_could_lead(self, config: Config) -> None:
+        """Now is a better time to hear of it than when the leader is lost."""
+        pools.refuse_to_strand(self.history.present_workers(), config.rules)
 
     def _try_lead(self) -> Store | None:
         if not self._candidate:
@@ -139,6 +151,7 @@ class Node:
     async def _lead(self, store: Store) -> NoReturn:
         self._become(None, None, self._trouble)
         async with self._configuring:
+            await asyncio.to_thread(_share_local_pools, self.config, store)
             parts = self.history, self.logs, self.telemetry, self.watchers
             loop = await asyncio.to_thread(Loop, self.config, store, *parts)
             await self._announce(store)
@@ -176,3 +189,14 @@ class Node:
             except (StoreError, OSError) as error:
                 log.error("old jobs and logs could not be deleted", error=str(error))
             await asyncio.sleep(max(1, min(SWEEP_INTERVAL, retention.jobs, retention.logs)))
+
+
+def _share_local_pools(config: Config, store: Store) -> None:
+    """A local pool's workers are directories, which all daemons on one host must see."""
+    home = store.home(config.state_dir)
+    for name, pool in config.rules.pools.items() if store.shared else ():
+        ours, theirs = (each / "pools" / name for each in (config.state_dir, home))
+        if pool.driver == "local" and ours != theirs and not os.path.lexists(ours):
+            for directory in ours.parent, theirs:
+                directory.mkdir(parents=True, exist_ok=True)
+            ours.symlink_to(theirs)

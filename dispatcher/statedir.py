@@ -6,6 +6,7 @@ from pathlib import Path
 STORE_FILE = "store.db"
 CERTIFICATE_FILE = "certificate.pem"
 LOGS_FOLDER = "logs"
+MOVED_FILE = f"{STORE_FILE}.moved"
 TOKEN_FILE = "token"
 URL_FILE = "url"
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable
 
 import structlog
+from aiohttp.http import HttpProcessingError
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -47,6 +48,15 @@ def configure_logging() -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """The error for a malformed header quotes it, and it may hold a token."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "a malformed request was refused: %s", (type(error).__name__,)
+        record.exc_info = None
+    return True
 
 
 class Telemetry:

@@ -1,5 +1,7 @@
 """Keeps each pool in step with its config and with what its driver lists."""
 
+from collections.abc import Iterable
+
 from dispatcher.core import accounts, listings, workers
 from dispatcher.core.effects import ListInstances, ListOffers, TerminateInstances
 from dispatcher.core.events import InstancesListed, OffersListed
@@ -27,15 +29,7 @@ def configure(state: State, rules: Rules) -> None:
             raise Refused(
                 f"pools.{name}: it is still terminating {', '.join(sorted(pool.orphans))}"
             )
-    stranded = [w for w in state.workers.values() if locations.get(w.pool) != w.location]
-    if at_risk := [worker for worker in stranded if worker.attempts or not worker.owned]:
-        name = at_risk[0].pool
-        raise Refused(
-            f"pools.{name}: it still has {count(sum(w.pool == name for w in at_risk), 'worker')} "
-            f"at {at_risk[0].location}; keep the pool as it was, with max_workers: 0, "
-            "until `dispatcher workers` shows none"
-        )
-    for worker in stranded:
+    for worker in refuse_to_strand(state.workers.values(), rules):
         workers.leave(state, worker, Reason("pool_removed", "its pool left the config"))
         workers.forget(state, worker, worker.reason)
     state.launches = {t: each for t, each in state.launches.items() if _is_live(state, each, rules)}
@@ -49,6 +43,20 @@ def configure(state: State, rules: Rules) -> None:
     for name in rules.pools:
         _drain_misfits(state, name)
     accounts.review_budgets(state)
+
+
+def refuse_to_strand(present: Iterable[Worker], rules: Rules) -> list[Worker]:
+    """Returns those that the rules have no pool for, if losing them does no harm."""
+    locations = {name: pool.location for name, pool in rules.pools.items()}
+    stranded = [worker for worker in present if locations.get(worker.pool) != worker.location]
+    if at_risk := [worker for worker in stranded if worker.attempts or not worker.owned]:
+        name = at_risk[0].pool
+        raise Refused(
+            f"pools.{name}: it still has {count(sum(w.pool == name for w in at_risk), 'worker')} "
+            f"at {at_risk[0].location}; keep the pool as it was, with max_workers: 0, "
+            "until `dispatcher workers` shows none"
+        )
+    return stranded
 
 
 def _drain_misfits(state: State, name: str) -> None:

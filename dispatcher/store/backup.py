@@ -12,7 +12,7 @@ from dispatcher.core import ids
 from dispatcher.statedir import STORE_FILE
 from dispatcher.store import formats, postgresql, sqlite
 from dispatcher.store.copying import copy_rows, save_as_file
-from dispatcher.store.database import holds_store, locked
+from dispatcher.store.database import locked, store_id
 from dispatcher.store.errors import StoreError, translating_errors
 
 _JOURNALS = ("-wal", "-shm")
@@ -91,7 +91,7 @@ def _restore_rows(draft: Path, url: str, kept: Path) -> None:
         file.begin() as source,
     ):
         postgresql.take_alone(target)
-        if holds_store(server):
+        if store_id(server):
             back_up(draft.parent, kept, url)
         copy_rows(source, target, source)
 

@@ -20,7 +20,15 @@ def copy_rows(source: Connection, target: Connection, file: Connection) -> None:
         target.execute(delete(table))
         rows = source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE))
         for some in rows.mappings().partitions():
-            target.execute(insert(table), list(map(dict, some)))
+            target.execute(
+                insert(table),
+                [{key: _without_nul(value) for key, value in row.items()} for row in some],
+            )
+
+
+def _without_nul(value: object) -> object:
+    """SQLite's text may hold it, and PostgreSQL's may not."""
+    return value.replace("\0", "\ufffd") if isinstance(value, str) else value
 
 
 def save_as_file(source: Connection, revision: str, path: Path) -> None:

@@ -8,30 +8,31 @@ from pathlib import Path
 
 from sqlalchemy import Engine, select
 
-from dispatcher.statedir import STORE_FILE
+from dispatcher.statedir import MOVED_FILE, STORE_FILE
 from dispatcher.store import postgresql, schema, sqlite
 from dispatcher.store.errors import InUse, StoreError, translating_errors
 
 
 @contextmanager
 def open_database(state_dir: Path, url: str | None = None) -> Iterator[Engine]:
+    """Another store would take the old one's instances for strangers, and never end them."""
     file = state_dir / STORE_FILE
-    with (
-        locked(state_dir),
-        postgresql.open_server(url, state_dir) if url else sqlite.open_file(file) as engine,
-    ):
-        if url and file.exists() and not holds_store(engine):
-            # A new store would take the old one's instances for strangers, and never end them.
-            raise StoreError(
-                f"the database is empty, and there is a store in {file}; "
-                "move it with `dispatcher move-store`, or remove it to begin anew"
-            )
-        yield engine
+    with locked(state_dir):
+        if not url and not file.exists() and (state_dir / MOVED_FILE).exists():
+            fix = f"put `database` back in the config, or remove {MOVED_FILE} to begin anew"
+            raise StoreError(f"the store of {state_dir} was moved to PostgreSQL; {fix}")
+        with postgresql.open_server(url, state_dir) if url else sqlite.open_file(file) as engine:
+            if url and file.exists():
+                with sqlite.reading(file) as left:
+                    if store_id(left) not in (None, store_id(engine)):
+                        fix = "`dispatcher move-store` moves it into an empty one; or remove it"
+                        raise StoreError(f"{file} holds a store that the database does not; {fix}")
+            yield engine
 
 
-def holds_store(engine: Engine) -> bool:
+def store_id(engine: Engine) -> str | None:
     with translating_errors(), engine.begin() as db:
-        return bool(db.scalar(select(schema.identity.c.store_id)))
+        return db.execute(select(schema.identity.c.store_id)).scalar()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, bindparam, func, selec
 from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.sameness import Pin
 from dispatcher.model.spec import JobSpec
-from dispatcher.model.states import JobState, Reason
+from dispatcher.model.states import JobState, Phase, Reason, WorkerState
 from dispatcher.store import ledger, rows
 from dispatcher.store.errors import translating_errors
 from dispatcher.store.pins import load_pin
@@ -240,6 +240,16 @@ class History:
         with self.reading() as db:
             found = db.execute(query.where(workers.c.id == id) if id else query).mappings()
             return [rows.WORKERS.load(row) for row in found][::-1]
+
+    def present_workers(self) -> list[Worker]:
+        """Those that are not gone, with the attempts that are on them."""
+        present = select(workers).where(workers.c.state != WorkerState.GONE)
+        on_workers = attempts.c.phase.in_([Phase.PREPARE, Phase.RUN, Phase.UPLOAD])
+        with self.reading() as db:
+            found = {row["id"]: rows.WORKERS.load(row) for row in db.execute(present).mappings()}
+            for row in db.execute(select(attempts).where(on_workers)).mappings():
+                found[row["worker"]].attempts[row["id"]] = rows.ATTEMPTS.load(row)
+        return list(found.values())
 
     def console(self, worker: str) -> str | None:
         with self.reading() as db:

@@ -7,11 +7,11 @@ from pathlib import Path
 from sqlalchemy import Connection, func, insert, select
 
 from dispatcher.agent.protocol import STREAMS
-from dispatcher.statedir import LOGS_FOLDER, STORE_FILE
+from dispatcher.statedir import LOGS_FOLDER, MOVED_FILE, STORE_FILE
 from dispatcher.store import postgresql, schema
 from dispatcher.store.backup import give_to_owner, set_aside
 from dispatcher.store.copying import copy_rows
-from dispatcher.store.database import holds_store, open_database
+from dispatcher.store.database import open_database, store_id
 from dispatcher.store.errors import StoreError, translating_errors
 from dispatcher.store.logs import LogFiles
 
@@ -28,7 +28,7 @@ class Moved:
 
 def move_store(state_dir: Path, url: str) -> Moved:
     """All or nothing. It stays the same store, so its workers and their attempts are kept."""
-    file, kept = state_dir / STORE_FILE, state_dir / f"{STORE_FILE}.moved"
+    file, kept = state_dir / STORE_FILE, state_dir / MOVED_FILE
     if not file.exists():
         raise StoreError(f"there is no store to move in {state_dir}")
     with open_database(state_dir) as sqlite:
@@ -43,8 +43,9 @@ def move_store(state_dir: Path, url: str) -> Moved:
             sqlite.begin() as source,
         ):
             postgresql.take_alone(target)
-            if holds_store(server):
-                raise StoreError(f"{postgresql.NAME} holds a store already; name an empty one")
+            if store_id(server):
+                why = "holds a store already, as once a daemon has started on it"
+                raise StoreError(f"{postgresql.NAME} {why}; name an empty one")
             copy_rows(source, target, source)
             log_bytes = _copy_logs(source, LogFiles(state_dir / LOGS_FOLDER), target)
             jobs = target.execute(select(func.count()).select_from(schema.jobs)).scalar_one()

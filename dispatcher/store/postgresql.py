@@ -31,38 +31,24 @@ _DEPOSE_SILENT = text(f"""
       AND application_name = current_setting('application_name')
 """)
 
-# Without these, a call to a server that has vanished would hang for a quarter of an hour.
-_DEFAULTS = {
-    "connect_timeout": 5,
-    "tcp_user_timeout": 10_000,
-    "keepalives_idle": 5,
-    "keepalives_interval": 1,
-    "keepalives_count": 5,
-}
+
+_LONGEST_CALL, _LONGEST_CALL_OF_A_LEADER = 120.0, 15.0
+"""For a daemon. A proxy or pooler that has frozen keeps the connection alive and never answers."""
 
 
 @contextmanager
-def connect(url: str, application: str = "dispatcher command") -> Iterator[Engine]:
+def connect(url: str, daemon: bool = False) -> Iterator[Engine]:
     """The URL goes to libpq as it is, so all of its settings work, and several hosts."""
     try:
-        import psycopg
+        from dispatcher.store.libpq import connector
     except ImportError:
         raise StoreError("PostgreSQL needs psycopg; install dispatcher[postgres]") from None
-    try:
-        settings: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
-    except psycopg.Error:  # Its message may quote the password.
-        raise StoreError("database is not a URL that libpq takes; check its spelling") from None
-    settings |= {"application_name": application, "client_encoding": "UTF8"}
-
-    def new_connection() -> Any:
-        connection = psycopg.connect(**settings)
-        connection.execute("SET jit = off")
-        connection.commit()
-        return connection
-
+    # Only a daemon's silence gets it deposed, and by its name the others know it for one.
+    name, limit = ("dispatcher", _LONGEST_CALL) if daemon else ("dispatcher command", None)
     engine = create_engine(
         "postgresql+psycopg://",
-        creator=new_connection,
+        creator=connector(url, name, limit),
+        pool_pre_ping=True,
         hide_parameters=True,
         isolation_level="REPEATABLE READ",  # As in SQLite, a transaction reads one moment's state.
         pool_size=8,
@@ -78,14 +64,23 @@ def connect(url: str, application: str = "dispatcher command") -> Iterator[Engin
 def open_server(url: str, state_dir: Path) -> Iterator[Engine]:
     """In today's format. If that takes a migration, a copy is made first, in `state_dir`."""
     with connect(url) as engine, translating_errors(), own_connection(engine) as db, db.begin():
+        _check_suitable(db)
         db.execute(text(f"SELECT pg_advisory_xact_lock({_SET_UP}, {_SCHEMA}::int)"))
         if (current := formats.format_of(db, NAME)) != formats.latest():
             take_alone(db, "this release has a newer format, so stop every daemon first")
             if current:
                 save_as_file(db, current, state_dir / f"{STORE_FILE}.format-{current}")
             formats.migrate(db)
-    with connect(url, "dispatcher") as engine:
+    with connect(url, daemon=True) as engine:
         yield engine
+
+
+def _check_suitable(db: Connection) -> None:
+    if (encoding := db.scalar(text("SHOW server_encoding"))) != "UTF8":
+        fix = "make one with `createdb --encoding=UTF8 --template=template0`"
+        raise StoreError(f"{NAME} has the encoding {encoding}, which not all text fits; {fix}")
+    if not db.scalar(text("SELECT current_schema()")):
+        raise StoreError(f"{NAME} has no schema of the search_path that this role may use")
 
 
 def own_connection(engine: Engine) -> Connection:
@@ -112,7 +107,7 @@ class Candidate:
         """The connection that holds the lock, which is the caller's to close."""
         try:
             with translating_errors():
-                db = self._connection = self._connection or own_connection(self._engine)
+                db = self._connection = self._connection or self._connect()
                 with db.begin():
                     if not db.scalar(_TRY_LEAD):
                         db.execute(_DEPOSE_SILENT)
@@ -125,6 +120,12 @@ class Candidate:
             self.close()
             raise
         self._connection = None
+        return db
+
+    def _connect(self) -> Connection:
+        db = own_connection(self._engine)
+        impatient: Any = db.connection.dbapi_connection
+        impatient.limit = _LONGEST_CALL_OF_A_LEADER
         return db
 
     def close(self) -> None:

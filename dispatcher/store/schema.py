@@ -41,6 +41,7 @@ identity = Table(
     # The ids that were given out between the last backup and its restore.
     Column("missed_from", BigInteger),
     Column("missed_until", BigInteger),
+    Column("home", Text),  # The state directory of its first daemon.
     # Where the daemon of this epoch serves, and the SHA-256 of its certificate.
     Column("leader_url", Text),
     Column("leader_certificate", Text),

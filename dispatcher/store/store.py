@@ -1,10 +1,12 @@
 """Commits the core's changes, and loads what is unfinished. Its methods block."""
 
+import os
 import secrets
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import asyncssh
@@ -100,6 +102,15 @@ class Store:
         with self.writing() as db:
             if db.scalar(select(schema.identity.c.epoch)) != self.identity.epoch:
                 raise StoreError(_DEPOSED)
+
+    def home(self, ours: Path) -> Path:
+        """The state directory of the first daemon to ask, for as long as that is on this host."""
+        with self.writing() as db:
+            first = db.scalar(select(schema.identity.c.home))
+            if not (first and os.access(first, os.W_OK)):
+                db.execute(update(schema.identity).values(home=str(ours)))
+                return ours
+        return Path(first)
 
     def announce(self, url: str, certificate: str | None) -> None:
         """Where the other daemons find us."""

@@ -25,7 +25,7 @@ LEADER_WAIT = 15.0
 
 _ASKING = ("Content-Type", "Accept")
 _ANSWERING = ("Content-Type", "Content-Disposition", "Retry-After", "WWW-Authenticate")
-_MISDIRECTED = 421
+_MISDIRECTED, _UNAVAILABLE = 421, 503
 _SUBMITTING = "POST", "/api/v1/jobs"
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -114,6 +114,10 @@ class Forwarder:
         async with asking as answer:
             if answer.status == _MISDIRECTED:
                 raise _NotTaken("it no longer leads")
+            if answer.status == _UNAVAILABLE and RETRY_KEY in request:
+                problem = await answer.json(content_type=None)
+                if problem["code"] == "unsure":  # Only we know the key with which to repeat it.
+                    raise _NoAnswer(problem["detail"].partition(";")[0])
             kept = {name: answer.headers[name] for name in _ANSWERING if name in answer.headers}
             return web.Response(status=answer.status, headers=kept, body=await answer.read())
 

@@ -35,7 +35,7 @@ class Gate:
                 passed_on = await self._forwarder.forward(request, route.by is By.LEADER)
                 if passed_on is not None:
                     return passed_on
-            return await (_audited(route, request) if route.audited else route.handler(request))
+            return await _audited(route, request)
 
         return handle if route.roles else route.handler
 
@@ -82,7 +82,8 @@ async def _audited(route: Route, request: web.Request) -> web.StreamResponse:
         status = (problem_of(error) or Problem(500, "", "")).status
         raise
     finally:
-        _audit(request, status)
+        if route.audited or status == 403:
+            _audit(request, status)
 
 
 def _audit(request: web.Request, status: int | None) -> None:

@@ -45,7 +45,7 @@ def body_too_large() -> Problem:
 
 
 def unsure(why: str) -> Problem:
-    advice = "it may or may not have been done, so look, or repeat it with the same Idempotency-Key"
+    advice = "it may or may not have been done, so look, or repeat it if it had an Idempotency-Key"
     return Problem(503, "unsure", f"{why}; {advice}", Retry_After="2")
 
 

@@ -1,6 +1,7 @@
 import contextlib
 from dataclasses import replace
 
+import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
@@ -87,8 +88,39 @@ def test_one_daemon_leads_and_cannot_write_once_its_lock_is_gone(tmp_path, datab
             assert (store.shared, store.identity.epoch, store.load().last_id) == (True, 2, 0)
 
 
-@pytest.mark.parametrize("url", ["u:hunter2@127.0.0.1:9/x", "u:hunter2%zz@127.0.0.1:9/x"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "u:hunter2@127.0.0.1:9/x",
+        "u:hunter2%zz@127.0.0.1:9/x",
+        "u:a@hunter2@127.0.0.1:9/x",
+        "127.0.0.1:hunter2/a@127.0.0.1:9/x",
+    ],
+)
 def test_a_database_that_cannot_be_opened_is_reported_without_its_password(tmp_path, url):
     with pytest.raises(StoreError) as refusal, open_database(tmp_path, f"postgresql://{url}"):
         pass
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_database_that_cannot_hold_all_text_is_refused(tmp_path, postgresql):
+    url = f"postgresql://postgres@127.0.0.1:{postgresql}"
+    with psycopg.connect(url, autocommit=True) as db:
+        db.execute(
+            "CREATE DATABASE old ENCODING SQL_ASCII LOCALE 'C' "
+            "LOCALE_PROVIDER libc TEMPLATE template0"
+        )
+    with pytest.raises(StoreError, match="SQL_ASCII"), open_database(tmp_path, f"{url}/old"):
+        pass
+
+
+@only_postgresql
+def test_a_leader_that_gets_no_answer_gives_up(tmp_path, database):
+    with open_database(tmp_path, database) as engine:
+        store = Store(engine, lock := Candidate(engine).try_lead())
+        lock.connection.dbapi_connection.limit = 0.2
+        with engine.begin() as db, pytest.raises(StoreError, match="has not answered"):
+            db.exec_driver_sql("LOCK TABLE identity")
+            store.check()
+        with pytest.raises(StoreError, match="has ended"):
+            store.check()

@@ -147,6 +147,8 @@ def test_a_store_moves_into_postgresql_whole_and_only_once(world, tmp_path, post
         for offset in (0, 5100):
             log = attempt, "stderr", offset, 1000
             assert LogRows(engine).read(*log) == files.read(*log)
+    with pytest.raises(StoreError, match="was moved"), open_database(state):
+        pass
     moved.kept.rename(state / "store.db")
     with pytest.raises(StoreError, match="holds a store already"):
         move_store(state, url)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dispatcher.client import ApiError
-from tests.support.daemon import Daemon, token_of, users
+from tests.support.daemon import THIS_MACHINE, Daemon, token_of, users
 from tests.support.postgresql import only_postgresql
 from tests.support.system import gate, until
 
@@ -103,3 +103,21 @@ def test_a_follower_serves_each_user_as_the_leader_would_over_tls(
         ("bob", 200),
         ("admin", 200),
     ]
+
+
+@pytest.mark.parametrize("kind", ["static", "local"])
+def test_jobs_on_the_labs_own_machines_outlive_their_leader(serve, request, kind):
+    lab = kind == "static" and request.getfixturevalue("lab")
+    config = lab.config(lab.add_host()) if lab else THIS_MACHINE
+    leader, follower = serve(config), serve(config)
+    leader.printed(id := leader.submit("echo up; sleep 600"), "up")
+
+    follower.configure({"pools": {"renamed": next(iter(config["pools"].values()))}})
+    assert "it still has 1 worker" in follower.reload()["error"]
+    leader.stop(signal.SIGKILL)
+
+    until(lambda: follower.metric("driver_operations_total", operation="instances"))
+    until(lambda: follower.client.workers()[0]["state"] == "ready")
+    assert follower.client.cancel(ids=[id]) == 1
+    until(lambda: follower.client.job(id)["attempts"][0]["ended_at"])
+    assert [each["outcome"] for each in follower.client.job(id)["attempts"]] == ["cancelled"]

@@ -1,6 +1,7 @@
 """Every route, with every role, with no token, and with another user's job."""
 
 import re
+import socket
 
 import pytest
 
@@ -138,6 +139,9 @@ def test_a_follower_cannot_be_impersonated(lab):
 def test_actions_and_refusals_are_logged_with_who_asked_and_no_token(lab):
     for user in "root", "ann", "nobody":
         lab.http("POST", "/api/v1/pools/reset", Authorization=f"Bearer {token_of(user)}")
+    with socket.create_connection(("127.0.0.1", int(lab.url.rpartition(":")[2]))) as raw:
+        raw.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {lab.token}\r\r\n\r\n".encode())
+        assert b" 400 " in raw.recv(100)
     logged = [(each["user"], each["path"], each["status"]) for each in lab.log("audit")[-2:]]
     assert logged == [("root", "/api/v1/pools/reset", 200), ("ann", "/api/v1/pools/reset", 403)]
     assert not re.search(f"the-token-of|{lab.token}", lab.log_file.read_text())

@@ -45,7 +45,7 @@ def upgrade() -> None:
         *_required(BigInteger, "epoch last_id"),
         *_required(Text, "ssh_key secret"),
         *_optional(BigInteger, "missed_from missed_until"),
-        *_optional(Text, "leader_url leader_certificate"),
+        *_optional(Text, "home leader_url leader_certificate"),
     )
     _create_queue()
     _create_work()

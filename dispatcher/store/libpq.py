@@ -1,0 +1,61 @@
+"""Connections to PostgreSQL that never wait for ever. It takes the extra `postgres`."""
+
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import psycopg
+
+from dispatcher.store.errors import StoreError
+
+_DEFAULTS = {
+    "target_session_attrs": "read-write",  # Of several hosts, the primary.
+    # Without these, a call to a server that has vanished would hang for a quarter of an hour.
+    "connect_timeout": 5,
+    "tcp_user_timeout": 10_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 1,
+    "keepalives_count": 5,
+}
+
+
+class _Connection(psycopg.Connection[Any]):
+    limit: float | None = None
+    """In seconds, on a wait in which the server says nothing."""
+
+    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        return super().wait(
+            self._limited(gen, self.limit) if self.limit else gen, *arguments, **options
+        )
+
+    def _limited(self, steps: Generator[Any, Any, Any], limit: float) -> Generator[Any, Any, Any]:
+        """psycopg resumes this when the socket is ready, and with nothing a few times a second."""
+        try:
+            wanted, heard_at = next(steps), time.monotonic()
+            while (ready := (yield wanted)) or time.monotonic() < heard_at + limit:
+                wanted, heard_at = steps.send(ready), time.monotonic() if ready else heard_at
+        except StopIteration as done:
+            return done.value
+        self.pgconn.finish()
+        raise psycopg.OperationalError(f"the database has not answered for {limit:g}s")
+
+
+def connector(url: str, application: str, limit: float | None) -> Callable[[], Any]:
+    """No error quotes the URL, which may hold a password."""
+    try:
+        settings: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
+    except psycopg.Error:
+        raise StoreError("database is not a URL that libpq takes; check its spelling") from None
+    authority = url.partition("://")[2].partition("?")[0]
+    if "@" in authority and (authority.count("@") > 1 or "/" in authority.partition("@")[0]):
+        raise StoreError("database has @ or / in its user or password; write %40 or %2F for that")
+    settings |= {"application_name": application, "client_encoding": "UTF8"}
+
+    def connect() -> Any:
+        connection = _Connection.connect(**settings)
+        connection.limit = limit
+        connection.execute("SET jit = off")
+        connection.commit()
+        return connection
+
+    return connect
