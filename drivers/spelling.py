@@ -4,7 +4,7 @@ import re
 
 from pydantic import AfterValidator, BeforeValidator
 
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str])
 
 
 def like(pattern: str, example: str) -> AfterValidator:

@@ -20,6 +20,10 @@ pytest_plugins = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, default=400, help="requests that schemathesis makes up")
+
+
 def pytest_configure():
     """No test or fixture, of any scope, finds a real daemon, cloud account or metadata service."""
     prefixes = "AWS_", "AZURE_", "MSAL_", "DISPATCHER_"

@@ -18,6 +18,7 @@ from dispatcher.cli import (
     offline,
     pools,
     run,
+    schema,
     services,
     shells,
     simulate,
@@ -54,6 +55,7 @@ app.add_typer(pools.app, name="pools")
 app.command()(apps.apps)
 app.command()(offline.explain)
 app.command()(offline.check_config)
+app.command()(schema.schema)
 app.command()(offline.probe)
 app.command()(simulate.simulate)
 app.command()(cloud.catalog)

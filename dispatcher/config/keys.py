@@ -63,6 +63,7 @@ def _fits_user_data(script: str) -> str:
     return script
 
 
+_Address = Annotated[Address, PlainValidator(_address, json_schema_input_type=str)]
 _Period = Annotated[fields.Duration, Field(gt=0)]
 _Price = Annotated[fields.Number, Field(ge=0)]
 
@@ -133,7 +134,7 @@ class PoolSection(Section):
     min_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.min_workers
     max_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.max_workers
     engine: Annotated[Literal["auto", "docker", "podman", "apptainer"], fields.Lowercase] = "auto"
-    allow_processes: Annotated[tuple[fields.Name, ...] | None, BeforeValidator(_allowed)] = None
+    allow_processes: Annotated[tuple[fields.Name, ...] | None, BeforeValidator(_allowed), fields.or_as("boolean", "string")] = None
     """None is nobody. Otherwise the admins, and these."""
     boot_script: Annotated[str, fields.scalar(_fits_user_data)] | None = None
     boot_timeout: _Period = _POOL.boot_timeout
@@ -172,12 +173,12 @@ class RetentionSection(Section):
 
 class ConfigFile(DataSettings):
     cluster: fields.Name | None = None
-    listen: Annotated[Address, PlainValidator(_address)] = Address("127.0.0.1", 9006)
-    advertise: Annotated[Address, PlainValidator(_address)] | None = None
+    listen: _Address = Field(Address("127.0.0.1", 9006), json_schema_extra={"default": "127.0.0.1:9006"})
+    advertise: _Address | None = None
     tls: TlsSection | None = None
     allow_plaintext: bool = False
     state_dir: HostPath | None = None
-    database: Annotated[str, PlainValidator(_database)] | None = Field(None, repr=False)
+    database: Annotated[str, PlainValidator(_database, json_schema_input_type=str)] | None = Field(None, repr=False)
     users: dict[fields.Name, UserSection] = Field(default_factory=dict)
     scheduling: SchedulingSection = SchedulingSection()
     retention: RetentionSection = RetentionSection()

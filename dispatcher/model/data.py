@@ -52,13 +52,6 @@ Url = Annotated[str, fields.scalar(str.strip), Field(max_length=8192)]
 """The spec checks it, once an array's parameters are filled in."""
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, dict) else value
-
-
-Entries = BeforeValidator(_as_list)
-
-
 def bare(path: str) -> str:
     return path.rstrip("/")
 

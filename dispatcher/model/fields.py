@@ -5,6 +5,7 @@ Documents reach these with their scalars as text, spelt as the user wrote them.
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -13,6 +14,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     PlainSerializer,
     model_validator,
 )
@@ -74,6 +77,42 @@ def _text(value: object) -> str:
     return text
 
 
+Schema = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Spelt:
+    """For JSON Schema: the ways in which users may write what the annotations before it take."""
+
+    schema: Callable[[Schema], Schema]
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Schema:
+        return self.schema(handler(core))
+
+
+def or_as(*types: str) -> Spelt:
+    return Spelt(lambda schema: {"anyOf": [schema, *({"type": each} for each in types)]})
+
+
+def _typed(*types: str, **about: Any) -> Spelt:
+    return Spelt(lambda schema: schema | {"type": list(types), **about})
+
+
+@dataclass(frozen=True, slots=True)
+class _OneForList:
+    """Takes one value of this kind for a list of it."""
+
+    kind: type
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        listing = BeforeValidator(lambda value: [value] if isinstance(value, self.kind) else value)
+        return listing.__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Schema:
+        several = handler(core)
+        return {"anyOf": [several, several["items"]]}
+
+
 def scalar(parse: Callable[[str], T]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(_text(value)))
 
@@ -94,7 +133,7 @@ def _arch(text: str) -> str:
     return {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}.get(spelling, spelling)
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(_text), _typed("string", "number", "boolean")]
 ShortText = Annotated[Text, Field(max_length=256)]
 Name = Annotated[
     Text,
@@ -107,14 +146,15 @@ Lowercase = scalar(lambda text: text.strip().lower())
 Whole = Annotated[int, scalar(str)]
 Number = Annotated[float, scalar(str)]
 # Written back with a unit, since a small bare number is refused.
-Size = Annotated[int, scalar(units.parse_size), PlainSerializer("{}B".format, str, "json")]
-Duration = Annotated[float, scalar(units.parse_duration)]
-Version = Annotated[str, scalar(versions.check_version)]
-VersionRange = Annotated[str, scalar(versions.check_range)]
+Size = Annotated[int, scalar(units.parse_size), PlainSerializer("{}B".format, str, "json"), _typed("string", "integer", examples=["16GiB"])]
+Duration = Annotated[float, scalar(units.parse_duration), _typed("string", "number", examples=["1h30m"])]
+Version = Annotated[str, scalar(versions.check_version), _typed("string", "number")]
+VersionRange = Annotated[str, scalar(versions.check_range), _typed("string", "number", examples=[">=8.0,<9"])]
 Arch = Annotated[Literal["amd64", "arm64"], scalar(_arch)]
 Stack = Annotated[Literal["cuda", "rocm"], Lowercase]
 LabelKey = Annotated[
     Text, matching(r"[^\s=,]{1,128}", "a label name; use up to 128 characters, no space, = or ,")
 ]
 Labels = Annotated[dict[LabelKey, ShortText], Field(max_length=64)]
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+OneOrMore = _OneForList(str)
+Entries = _OneForList(dict)

@@ -65,7 +65,7 @@ class Resources(Section):
     memory: Annotated[fields.Size, Field(gt=0)] = 512 * MiB
     disk: fields.Size = 0
     arch: fields.Arch | None = None
-    gpu: Annotated[GpuRequest, BeforeValidator(as_count)] = GpuRequest()
+    gpu: Annotated[GpuRequest, BeforeValidator(as_count), fields.or_as("number")] = GpuRequest()
 
 
 class Requires(Section):

@@ -17,8 +17,8 @@ from pydantic import (
 )
 
 from dispatcher.model import arrays, data, fields
-from dispatcher.model.data import MOST_ENTRIES, Entries, EnvName
-from dispatcher.model.fields import Section, ShortText, Text
+from dispatcher.model.data import MOST_ENTRIES, EnvName
+from dispatcher.model.fields import Entries, Section, ShortText, Text
 from dispatcher.model.places import Place, mark_of, parse_url
 from dispatcher.model.requests import Replicas, Requires, Resources, as_count
 from dispatcher.model.rules import Build
@@ -147,7 +147,7 @@ class JobSpec(Section):
     max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
     stop_grace: fields.Duration = 10
     labels: fields.Labels = Field(default_factory=dict)
-    array: Annotated[int | tuple[arrays.Element, ...], PlainValidator(_array)] | None = None
+    array: Annotated[int | tuple[arrays.Element, ...], PlainValidator(_array, json_schema_input_type=int | list[dict[str, Text]])] | None = None
     after: Annotated[tuple[ShortText, ...], fields.OneOrMore] = ()
     inputs: Annotated[tuple[data.Input, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
     outputs: Annotated[tuple[data.Output, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
@@ -160,10 +160,10 @@ class JobSpec(Section):
     reuse: bool = False
     variants: Annotated[tuple[Variant, ...], Entries, Field(max_length=16)] = ()
     expected_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
-    deadline: Annotated[float | datetime, fields.scalar(_deadline)] | None = None
+    deadline: Annotated[float | datetime, fields.scalar(_deadline), fields.or_as("string")] | None = None
     optimize: Annotated[Literal["cost", "time"], fields.Lowercase] = "cost"
     beta: bool = False
-    replicas: Annotated[Replicas, BeforeValidator(as_count)] | None = None
+    replicas: Annotated[Replicas, BeforeValidator(as_count), fields.or_as("integer")] | None = None
 
     @model_validator(mode="after")
     def _goes_together(self) -> Self:

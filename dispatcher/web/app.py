@@ -1,5 +1,9 @@
 """The HTTP server, put together from its routes."""
 
+import asyncio
+from functools import cache
+from typing import Any
+
 from aiohttp import web
 
 from dispatcher.documents.parse import MAX_BYTES
@@ -21,6 +25,8 @@ from dispatcher.web.gate import Gate
 from dispatcher.web.gauges import Gauges
 from dispatcher.web.problems import as_problems
 from dispatcher.web.requests import NODE
+from dispatcher.web.openapi import document
+from dispatcher.web.routes import EVERYONE, By, Routes
 from dispatcher.web.tokens import Tokens
 
 _PARTS = (
@@ -35,7 +41,20 @@ _PARTS = (
     pools,
     apps,
 )
-ROUTES = [route for part in _PARTS for route in part.routes]
+_own = Routes()
+
+
+@cache
+def openapi() -> dict[str, Any]:
+    return document(ROUTES)
+
+
+@_own.get("/openapi.json", EVERYONE, By.ANY)
+async def get_openapi(_request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(openapi))
+
+
+ROUTES = [*_own, *(route for part in _PARTS for route in part.routes)]
 
 
 def make_app(node: Node, tokens: Tokens) -> web.Application:

@@ -127,7 +127,7 @@ class AzureOptions(DriverOptions):
         | None
     ) = None
     dangling_after: Annotated[
-        float, BeforeValidator(_duration), Field(ge=0, allow_inf_nan=False)
+        float, BeforeValidator(_duration, json_schema_input_type=str | float), Field(ge=0, allow_inf_nan=False)
     ] = 300
     # Azure allows 50, and the dispatcher adds its own.
     tags: Annotated[Tags, Field(max_length=40)] = Field(default_factory=dict)

@@ -23,6 +23,7 @@ TABLE = {
     "GET /metrics": OPEN,
     "GET /": OPEN,
     "GET /dashboard/main.js": OPEN,
+    "GET /openapi.json": READ,
     "GET /api/v1/me": READ,
     "GET /api/v1/summary": OVERSEE,
     "GET /api/v1/samples": OVERSEE,

@@ -14,7 +14,7 @@ export const overview = ({ me, query }) => (me.role === "user" ? ownWork() : who
 
 async function costToday() {
   const report = await getEvery(15, "cost", { since: new Date().toISOString().slice(0, 10), by: "day" });
-  return report.total;
+  return report.total.total;
 }
 
 const tile = (name, value, note, href) =>
@@ -103,7 +103,7 @@ const userTable = (users) => table("Users", [
   ["User", (user) => link(user.name, "jobs", { user: user.name })],
   ["Share", (user) => number(user.share), "number"],
   ["Running", (user) => number(user.running.containers), "number"],
-  ["Budget", ({ budget }) => budget
-    ? meter(budget.spent + budget.at_stake, budget.amount, `${dollars(budget.spent)} spent of ${dollars(budget.amount)} a ${budget.per}`)
+  ["Budget", ({ budget, spent, at_stake }) => budget
+    ? meter(spent + at_stake, budget.amount, `${dollars(spent)} spent of ${dollars(budget.amount)} a ${budget.per}`)
     : "none"],
 ], users.filter((user) => user.role !== "viewer"), "There are no users.");

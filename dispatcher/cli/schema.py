@@ -1,0 +1,23 @@
+"""`schema`: the JSON Schemas of the config and of jobs, and the API's OpenAPI document."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from dispatcher.cli.output import AsJson, print_json
+
+
+class Kind(enum.StrEnum):
+    CONFIG = "config"
+    JOB = "job"
+    API = "api"
+
+
+def schema(kind: Annotated[Kind, typer.Argument(case_sensitive=False)], _: AsJson = True) -> None:
+    """Print the JSON Schema of the config or of a job file, or the API's OpenAPI document."""
+    from dispatcher import schemas
+    from dispatcher.web.app import openapi
+
+    makers = {Kind.CONFIG: schemas.config_schema, Kind.JOB: schemas.job_schema, Kind.API: openapi}
+    print_json(makers[kind]())

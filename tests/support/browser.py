@@ -1,0 +1,28 @@
+"""Chromium, driven by Playwright."""
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.system import need
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """It can find no host by name, so it reaches nothing but loopback."""
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=need("chromium"), args=offline)
+
+
+@pytest.fixture
+def page(browser):
+    """A script's error, a breach of the page's policy or a request to elsewhere fails the test."""
+    page, faults, hosts = browser.new_page(), [], set()
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: "Security Policy" in message.text and faults.append(message))
+    page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
+    yield page
+    page.close()
+    assert (faults, len(hosts)) == ([], 1)
