@@ -254,6 +254,29 @@ class Client:
     def apps(self) -> list[dict[str, Any]]:
         return list(self._call("GET", "apps")["items"])
 
+    def cost(
+        self,
+        by: Sequence[str] = (),
+        *,
+        since: str | None = None,
+        until: str | None = None,
+        user: str | None = None,
+        app: str | None = None,
+        pool: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> dict[str, Any]:
+        """The report's `items` and `total`; by default by user, for this month."""
+        query = {"since": since, "until": until, "user": user, "app": app, "pool": pool}
+        if empty := [key for key, value in query.items() if value == ""]:
+            raise ClientError(f"{empty[0]} is empty; fill it in, or leave it out")
+        label = [f"{key}={value}" for key, value in (labels or {}).items()]
+        rest = {"by": _listed(by), "label": label, "limit": limit}
+        return dict(self._call("GET", "cost", {**query, **rest}))
+
+    def users(self) -> list[dict[str, Any]]:
+        return list(self._call("GET", "users")["items"])
+
     def pools(self) -> list[dict[str, Any]]:
         return list(self._call("GET", "pools")["items"])
 

@@ -13,6 +13,7 @@ from dispatcher.cli import (
     apps,
     backup,
     cloud,
+    cost,
     jobs,
     logs,
     offline,
@@ -21,6 +22,7 @@ from dispatcher.cli import (
     services,
     simulate,
     trial,
+    users,
     views,
     workers,
 )
@@ -49,6 +51,8 @@ app.command()(jobs.rerun)
 app.add_typer(workers.app, name="workers")
 app.add_typer(pools.app, name="pools")
 app.command()(apps.apps)
+app.command()(cost.cost)
+app.command()(users.users)
 app.command()(offline.explain)
 app.command()(offline.check_config)
 app.command()(offline.probe)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dispatcher.model.money import day_of
 from dispatcher.model.shape import Shape
 from dispatcher.model.users import ADMIN, Limits, Role, User
 from drivers.contract import InstanceType
@@ -84,6 +85,10 @@ class Retention:
     logs: float = 30 * 86400
     costs: float = 400 * 86400
     log_size: int = 100 * 2**20
+
+    def first_cost_day(self, now: float) -> int:
+        """A job that is kept keeps its cost."""
+        return day_of(now - max(self.costs, self.jobs))
 
 
 @dataclass(frozen=True, slots=True)

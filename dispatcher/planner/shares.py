@@ -8,7 +8,7 @@ from dispatcher.model.rules import Rules
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason
 from dispatcher.model.units import format_duration
-from dispatcher.model.users import Account
+from dispatcher.model.users import Account, Budget
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.usage import Tally
 
@@ -17,6 +17,7 @@ OWED = 0.8
 worth a boot, or a reservation that comes to nothing."""
 
 _NEW = Account()
+_NO_BUDGET = Budget(math.inf)
 
 
 def stake_of(rules: Rules, shape: Shape, price: float, hardware: Hardware) -> float:
@@ -52,12 +53,10 @@ class Shares:
         return self.standing(user) < OWED * self.standing(by)
 
     def spent(self, user: str) -> float:
-        """In the budget's period, on attempts that have ended."""
-        budget, account = (
-            self._situation.rules.user(user).budget,
-            self._situation.accounts.get(user),
-        )
-        return account.spent_in(budget.days(self._situation.now)) if budget and account else 0
+        """On attempts that have ended, in the budget's period, or else this month."""
+        situation = self._situation
+        budget = situation.rules.user(user).budget or _NO_BUDGET
+        return situation.accounts.get(user, _NEW).spent_in(budget.days(situation.now))
 
     def at_stake(self, user: str) -> float:
         return max(0, sum(tally.of(("users", user)).stake for tally in self._tallies))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, Select, delete, exists, insert, select, update
 
-from dispatcher.model.money import day_of
 from dispatcher.model.rules import Retention
 from dispatcher.model.states import Phase, WorkerState
 from dispatcher.store import schema
@@ -43,7 +42,7 @@ def sweep(store: Store, logs: LogStorage, retention: Retention, now: float) -> i
             len(expired)
             or _delete_jobs(db, cutoff)
             or _delete_workers(db, cutoff)
-            or _delete_costs(db, day_of(now - max(retention.costs, retention.jobs)))
+            or _delete_costs(db, retention.first_cost_day(now))
         )
 
 

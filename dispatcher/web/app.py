@@ -4,7 +4,7 @@ from aiohttp import web
 
 from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.node import Node
-from dispatcher.web import apps, health, jobs, logs, pools, submissions, workers
+from dispatcher.web import apps, costs, health, jobs, logs, pools, submissions, users, workers
 from dispatcher.web.forwarding import Forwarder
 from dispatcher.web.gate import Gate
 from dispatcher.web.gauges import Gauges
@@ -20,6 +20,8 @@ _PARTS = (
     workers,
     pools,
     apps,
+    costs,
+    users,
 )
 ROUTES = [route for part in _PARTS for route in part.routes]
 

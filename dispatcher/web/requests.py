@@ -59,13 +59,14 @@ def _label(text: str) -> tuple[str, str]:
     return key, value
 
 
-_CommaSeparated = BeforeValidator(lambda texts: [w for text in texts for w in text.split(",")])
+Label = Annotated[tuple[str, str], fields.scalar(_label)]
+CommaSeparated = BeforeValidator(lambda texts: [w for text in texts for w in text.split(",")])
 
 
 class SelectionQuery(Section):
-    id: Annotated[tuple[fields.Text, ...], _CommaSeparated] = ()
-    state: Annotated[tuple[Annotated[JobState, fields.Lowercase], ...], _CommaSeparated] = ()
-    label: tuple[Annotated[tuple[str, str], fields.scalar(_label)], ...] = ()
+    id: Annotated[tuple[fields.Text, ...], CommaSeparated] = ()
+    state: Annotated[tuple[Annotated[JobState, fields.Lowercase], ...], CommaSeparated] = ()
+    label: tuple[Label, ...] = ()
     app: fields.Text | None = None
     submission: fields.Text | None = None
     user: fields.Text | None = None

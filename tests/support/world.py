@@ -42,7 +42,8 @@ def static_pool(directory, *addresses):
 
 
 def read_config(directory, pools, **scheduling):
-    path, settings = directory / "config.json", {"apps": scheduling.pop("apps", {})}
+    path = directory / "config.json"
+    settings = {key: scheduling.pop(key, {}) for key in ("apps", "users")}
     path.write_text(
         json.dumps({"cluster": "lab", **settings, "scheduling": scheduling, "pools": pools})
     )
@@ -174,7 +175,9 @@ class World:
             self.now += min(step, seconds - elapsed)
             self.send(events.Tick())
 
-    def submit(self, count=1, priority=100, spot="never", retries=0, job=(), **resources):
+    def submit(
+        self, count=1, priority=100, spot="never", retries=0, job=(), user="admin", **resources
+    ):
         """One id, or a list of them."""
         spec = JobSpec(
             image="x",
@@ -184,9 +187,8 @@ class World:
             resources=resources,
             **dict(job),
         )
-        jobs = self.send(
-            events.Submitted("admin", [events.NewJob.of(spec, now=self.now)] * count)
-        ).jobs
+        new = events.NewJob.of(spec, now=self.now, user=user)
+        jobs = self.send(events.Submitted(user, [new] * count)).jobs
         return jobs if count > 1 else jobs[0]
 
     def workers(self, *states):

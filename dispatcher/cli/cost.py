@@ -1,0 +1,84 @@
+"""`dispatcher cost`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli.output import AsJson, fail, print_json, print_table, say
+from dispatcher.cli.selection import ByApp, ByLabel, ByUser, pairs
+from dispatcher.client import Client
+from dispatcher.model.money import dollars
+from dispatcher.model.spreadsheet import as_csv
+from dispatcher.model.units import count
+
+_By = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="A,B", help="user (the default), app, label, label:KEY, pool, day or job."
+    ),
+]
+_Since = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DAY", help="Such as 2027-01-15, 2027-01 or 7d. Default: the month's 1st."
+    ),
+]
+_Until = Annotated[
+    str | None, typer.Option(metavar="DAY", help="The last day or month to count. Default: today.")
+]
+_Pool = Annotated[str | None, typer.Option(metavar="NAME", help="In this pool.")]
+_Limit = Annotated[
+    int | None, typer.Option(metavar="N", help="Only the N dearest rows. Default: 10000.")
+]
+
+
+def cost(
+    *,
+    by: _By = None,
+    since: _Since = None,
+    until: _Until = None,
+    user: ByUser = None,
+    app: ByApp = None,
+    label: ByLabel = None,
+    pool: _Pool = None,
+    limit: _Limit = None,
+    as_json: AsJson = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show where the money went: on jobs' work, on boots, and on idle room. Days are UTC's."""
+    if as_json and csv:
+        fail("give --json or --csv, not both")
+    labels = pairs("--label", label or ())
+    report = Client().cost(
+        by or (),
+        since=since,
+        until=until,
+        user=user,
+        app=app,
+        pool=pool,
+        labels=labels,
+        limit=limit,
+    )
+    if as_json:
+        print_json(report)
+    elif csv:
+        sys.stdout.buffer.write(as_csv(report["columns"], report["items"]).encode())
+    else:
+        _print(report)
+    if report["truncated"] and not limit:
+        shown = count(len(report["items"]), "dearest row")
+        say(f"these are only the {shown}; ask for less, or raise --limit")
+
+
+def _print(report: dict[str, Any]) -> None:
+    columns, amounts = report["columns"], report["total"]
+    total = {columns[0]: "total", **amounts}
+    print(f"From {report['since']} to {report['until']}, UTC.")
+    print_table(
+        columns,
+        (
+            [dollars(row[name]) if name in amounts else row.get(name) for name in columns]
+            for row in (*report["items"], total)
+        ),
+    )

@@ -1,0 +1,23 @@
+"""Writes CSV in which no user's text is taken for a formula."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+# A spreadsheet may skip white space, and split cells at a semicolon, a tab or a line's end.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s\0-\x1f\ufeff\u200b"]*[-=+@])|^(?=\s*[\t\r])""")
+
+
+def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row[column]) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    return _FORMULA.sub("'", value) if isinstance(value, str) else value

@@ -1,0 +1,187 @@
+"""Adds up, in the database, where the money went: the ledger, and what is still running."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    FromClause,
+    Select,
+    Text,
+    and_,
+    case,
+    cast,
+    func,
+    literal,
+    null,
+    select,
+    text,
+    union_all,
+)
+
+from dispatcher.model.money import Charge, spell_day
+from dispatcher.model.states import Phase, WorkerState
+from dispatcher.store import rows
+from dispatcher.store.schema import attempts, costs, jobs, labels, workers
+
+AMOUNTS = "work", "boot", "idle", "total"
+KEYS = "user", "app", "label", "pool", "day", "job"
+"""And `label:KEY`."""
+
+_OF_WORKERS = "pool", "day"
+"""The only keys that boot and idle time have."""
+_NOISE = 1e-9
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    days: range
+    by: Sequence[str] = ()
+    user: str | None = None
+    app: str | None = None
+    pool: str | None = None
+    labels: Sequence[tuple[str, str]] = ()
+    limit: int = 10_000
+
+    @property
+    def has_overhead(self) -> bool:
+        """Boot and idle time are no job's."""
+        return self.user is None and self.app is None and not self.labels
+
+    @property
+    def columns(self) -> list[str]:
+        keys = (name for key in self.by for name in ((key, "name") if key == "job" else (key,)))
+        return [*keys, *AMOUNTS]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    items: list[dict[str, Any]]
+    """By day if that is a key, and then dearest first."""
+    total: dict[str, float]
+    """Of all that was asked about, with each dollar counted once."""
+    truncated: bool
+    """The cheapest rows were left out."""
+
+
+def report(db: Connection, question: Question, now: float) -> Report:
+    """One transaction sees each charge either in the ledger or as live, and never as both."""
+    charges = _charges(db, question, now)
+    sums = db.execute(select(*_sums(charges, question))).one()
+    total = _amounts(*(each or 0 for each in sums))
+    if not question.by:
+        return Report([total], total, False)
+    found = db.execute(_grouped(charges, question)).all()
+    items = [_item(question, row) for row in found[: question.limit]]
+    if "day" in question.by:
+        items.sort(key=lambda item: item["day"])
+    return Report(items, total, len(found) > question.limit)
+
+
+def _live(db: Connection, now: float) -> Iterator[Charge]:
+    present = workers.c.state.in_([each for each in WorkerState if each != WorkerState.GONE])
+    found = db.execute(select(workers).where(present)).mappings()
+    fleet = {row["id"]: rows.WORKERS.load(row) for row in found}
+    for worker in fleet.values():
+        yield from worker.charges(now)
+    unended = attempts.c.phase.in_([phase for phase in Phase if phase is not Phase.ENDED])
+    for row in db.execute(
+        select(attempts).where(unended, attempts.c.ended_at.is_(None))
+    ).mappings():
+        yield from fleet[row["worker"]].charges_for(rows.ATTEMPTS.load(row), now)
+
+
+def _as_table(db: Connection, live: list[Charge]) -> FromClause:
+    """They go in as one parameter, so that a reader writes nothing, not even a temporary table."""
+    if db.dialect.name == "sqlite":
+        source, cell = "json_each(:live)", "json_extract(value, '$[{}]')"
+    else:
+        source, cell = "jsonb_array_elements(CAST(:live AS jsonb))", "value->>{}"
+    kinds = {"day": "INTEGER", "dollars": "DOUBLE PRECISION"}
+    cells = (
+        f'CAST({cell.format(at)} AS {kinds.get(name, "TEXT")}) AS "{name}"'
+        for at, name in enumerate(Charge._fields)
+    )
+    query = text(f"SELECT {', '.join(cells)} FROM {source}").bindparams(live=json.dumps(live))
+    return query.columns(**{name: costs.c[name].type for name in Charge._fields}).subquery()
+
+
+def _charges(db: Connection, question: Question, now: float) -> FromClause:
+    def asked_about(table: FromClause) -> Select[Any]:
+        query = select(*(table.c[name] for name in Charge._fields))
+        query = query.where(table.c.day >= question.days.start, table.c.day < question.days.stop)
+        for name in ("user", "app", "pool"):
+            if (wanted := getattr(question, name)) is not None:
+                query = query.where(table.c[name] == wanted)
+        for key, value in question.labels:
+            labelled = select(labels.c.job).where(labels.c.key == key, labels.c.value == value)
+            query = query.where(table.c.subject.in_(labelled))
+        return query
+
+    live = _as_table(db, list(_live(db, now)))
+    return union_all(asked_about(costs), asked_about(live)).subquery()
+
+
+def _sums(charges: FromClause, question: Question) -> list[ColumnElement[Any]]:
+    work, boot, ready = (
+        func.sum(case((charges.c.use == use, charges.c.dollars), else_=0.0))
+        for use in ("work", "boot", "ready")
+    )
+    return [work, boot, ready - work if question.has_overhead else literal(0.0)]
+
+
+def _work(charges: FromClause, question: Question) -> Select[Any]:
+    source, keys = charges, list[ColumnElement[Any]]()
+    for key in question.by:
+        kind, _, label = key.partition(":")
+        if kind != "label":
+            keys.append(charges.c["subject" if key == "job" else key])
+            continue
+        own = labels.alias()
+        which = [own.c.key == label] if label else []
+        source = source.outerjoin(own, and_(own.c.job == charges.c.subject, *which))
+        keys.append(own.c.value if label else own.c.key + "=" + own.c.value)
+    named = [key.label(f"key{at}") for at, key in enumerate(keys)]
+    amounts = func.sum(charges.c.dollars), literal(0.0), literal(0.0)
+    query = select(
+        *named, *(each.label(name) for each, name in zip(amounts, AMOUNTS, strict=False))
+    )
+    return query.select_from(source).where(charges.c.use == "work").group_by(*named)
+
+
+def _overhead(charges: FromClause, question: Question) -> Select[Any]:
+    keys = [charges.c[k] if k in _OF_WORKERS else cast(null(), Text) for k in question.by]
+    _, boot, idle = _sums(charges, question)
+    query = select(*keys, literal(0.0), boot, idle).having(boot + idle > _NOISE)
+    return query.group_by(*(charges.c[key] for key in question.by if key in _OF_WORKERS))
+
+
+def _grouped(charges: FromClause, question: Question) -> Select[Any]:
+    """The keys, the amounts, and for a job its name, which is gone when the job is."""
+    overhead = [_overhead(charges, question)] if question.has_overhead else []
+    parts = union_all(_work(charges, question), *overhead).subquery()
+    keys = list(parts.c)[: len(question.by)]
+    work, boot, idle = (func.sum(parts.c[name]) for name in AMOUNTS[:3])
+    query = select(*keys, work, boot, idle).group_by(*keys)
+    if "job" in question.by:
+        name = select(jobs.c.name).where(jobs.c.id == keys[question.by.index("job")])
+        query = query.add_columns(name.scalar_subquery())
+    order = (work + boot + idle).desc(), *(key.nulls_last() for key in keys)
+    return query.order_by(*order).limit(question.limit + 1)
+
+
+def _item(question: Question, row: Sequence[Any]) -> dict[str, Any]:
+    item = {}
+    for key, value in zip(question.by, row, strict=False):
+        item[key] = spell_day(value) if key == "day" else value
+        if key == "job":
+            item["name"] = row[-1]
+    return item | _amounts(*row[len(question.by) :][:3])
+
+
+def _amounts(work: float, boot: float, idle: float) -> dict[str, float]:
+    amounts = work, boot, max(0, idle), work + boot + max(0, idle)
+    return {name: round(float(each), 9) for name, each in zip(AMOUNTS, amounts, strict=True)}

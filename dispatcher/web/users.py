@@ -1,0 +1,50 @@
+"""`GET /api/v1/users`: what each user may have, has now, and has spent."""
+
+import time
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+
+from dispatcher.model.money import SECONDS_PER_DAY
+from dispatcher.model.shape import WHOLE_GPU
+from dispatcher.model.units import MILLICPUS, format_time
+from dispatcher.planner.shares import Shares
+from dispatcher.planner.situation import Situation
+from dispatcher.web.requests import NODE, caller, loop_of
+from dispatcher.web.routes import EVERYONE, Routes
+
+routes = Routes()
+
+
+@routes.get("/api/v1/users", EVERYONE)
+async def list_users(request: web.Request) -> web.Response:
+    situation = loop_of(request.app[NODE]).core.state.situation(time.time())
+    own, queued = caller(request).confined_to, Counter[str]()
+    for group in situation.queue.groups.values():
+        queued[group.shape.user] += len(group)
+    names = [own] if own else sorted(situation.rules.users)
+    return web.json_response({"items": [_view(situation, name, queued[name]) for name in names]})
+
+
+def _view(situation: Situation, name: str, queued: int) -> dict[str, Any]:
+    user, held = situation.rules.user(name), situation.usage.of(("users", name))
+    shares, budget = Shares(situation), user.budget
+    renews_at = budget and format_time(budget.days(situation.now).stop * SECONDS_PER_DAY)
+    return {
+        "name": name,
+        "role": user.role,
+        "share": user.share,
+        "limits": user.limits and asdict(user.limits),
+        "running": {
+            "containers": held.containers,
+            "cpus": held.cpus / MILLICPUS,
+            "gpus": held.gpus / WHOLE_GPU,
+        },
+        "queued": queued,
+        "recent_use": shares.recent_use(name) / MILLICPUS,
+        "budget": budget and asdict(budget) | {"renews_at": renews_at},
+        "spent": shares.spent(name),
+        "at_stake": shares.at_stake(name) if budget else None,
+    }
