@@ -21,7 +21,9 @@ pytest_plugins = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=400, help="requests that schemathesis makes up")
+    parser.addoption(
+        "--examples", type=int, default=400, help="requests that schemathesis makes up"
+    )
 
 
 def pytest_configure():

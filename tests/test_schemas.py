@@ -25,7 +25,9 @@ def examples():
     return list(map(yaml.safe_load, texts))
 
 
-@pytest.mark.parametrize(("schema", "sign"), [(CONFIG, {"pools", "listen"}), (JOB, {"command", "image"})])
+@pytest.mark.parametrize(
+    ("schema", "sign"), [(CONFIG, {"pools", "listen"}), (JOB, {"command", "image"})]
+)
 def test_our_own_examples_meet_the_schemas(schema, sign):
     chosen = [each for each in examples() if sign & set(each[0] if type(each) is list else each)]
     assert len(chosen) >= 3
@@ -41,7 +43,11 @@ def test_our_own_examples_meet_the_schemas(schema, sign):
         (JOB, "{command: echo hello}", False),
         (JOB, "{image: a, priority: -1}", False),
         (JOB, "{image: a, resources: {cpu: 1}}", False),
-        (CONFIG, "{scheduling: {idle_timeout: auto}, pools: {p: {driver: local, allow_processes: true}}}", True),
+        (
+            CONFIG,
+            "{scheduling: {idle_timeout: auto}, pools: {p: {driver: local, allow_processes: true}}}",
+            True,
+        ),
         (CONFIG, "pools: {p: {driver: ec2, options: {region: a, subnets: one}}}", True),
         (CONFIG, "pools: {p: {driver: ec2, options: {regoin: a}}}", False),
         (CONFIG, "users: {a: {role: boss}}", False),

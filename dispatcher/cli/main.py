@@ -13,6 +13,7 @@ from dispatcher.cli import (
     apps,
     backup,
     cloud,
+    cost,
     jobs,
     logs,
     offline,
@@ -23,6 +24,7 @@ from dispatcher.cli import (
     shells,
     simulate,
     trial,
+    users,
     views,
     workers,
 )
@@ -53,6 +55,8 @@ workers.app.command(context_settings={"allow_interspersed_args": False})(shells.
 app.add_typer(workers.app, name="workers")
 app.add_typer(pools.app, name="pools")
 app.command()(apps.apps)
+app.command()(cost.cost)
+app.command()(users.users)
 app.command()(offline.explain)
 app.command()(offline.check_config)
 app.command()(schema.schema)

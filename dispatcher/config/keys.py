@@ -134,7 +134,9 @@ class PoolSection(Section):
     min_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.min_workers
     max_workers: Annotated[fields.Whole, Field(ge=0, le=100_000)] = _POOL.max_workers
     engine: Annotated[Literal["auto", "docker", "podman", "apptainer"], fields.Lowercase] = "auto"
-    allow_processes: Annotated[tuple[fields.Name, ...] | None, BeforeValidator(_allowed), fields.or_as("boolean", "string")] = None
+    allow_processes: Annotated[
+        tuple[fields.Name, ...] | None, BeforeValidator(_allowed), fields.or_as("boolean", "string")
+    ] = None
     """None is nobody. Otherwise the admins, and these."""
     boot_script: Annotated[str, fields.scalar(_fits_user_data)] | None = None
     boot_timeout: _Period = _POOL.boot_timeout
@@ -173,12 +175,16 @@ class RetentionSection(Section):
 
 class ConfigFile(DataSettings):
     cluster: fields.Name | None = None
-    listen: _Address = Field(Address("127.0.0.1", 9006), json_schema_extra={"default": "127.0.0.1:9006"})
+    listen: _Address = Field(
+        Address("127.0.0.1", 9006), json_schema_extra={"default": "127.0.0.1:9006"}
+    )
     advertise: _Address | None = None
     tls: TlsSection | None = None
     allow_plaintext: bool = False
     state_dir: HostPath | None = None
-    database: Annotated[str, PlainValidator(_database, json_schema_input_type=str)] | None = Field(None, repr=False)
+    database: Annotated[str, PlainValidator(_database, json_schema_input_type=str)] | None = Field(
+        None, repr=False
+    )
     users: dict[fields.Name, UserSection] = Field(default_factory=dict)
     scheduling: SchedulingSection = SchedulingSection()
     retention: RetentionSection = RetentionSection()

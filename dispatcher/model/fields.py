@@ -146,10 +146,19 @@ Lowercase = scalar(lambda text: text.strip().lower())
 Whole = Annotated[int, scalar(str)]
 Number = Annotated[float, scalar(str)]
 # Written back with a unit, since a small bare number is refused.
-Size = Annotated[int, scalar(units.parse_size), PlainSerializer("{}B".format, str, "json"), _typed("string", "integer", examples=["16GiB"])]
-Duration = Annotated[float, scalar(units.parse_duration), _typed("string", "number", examples=["1h30m"])]
+Size = Annotated[
+    int,
+    scalar(units.parse_size),
+    PlainSerializer("{}B".format, str, "json"),
+    _typed("string", "integer", examples=["16GiB"]),
+]
+Duration = Annotated[
+    float, scalar(units.parse_duration), _typed("string", "number", examples=["1h30m"])
+]
 Version = Annotated[str, scalar(versions.check_version), _typed("string", "number")]
-VersionRange = Annotated[str, scalar(versions.check_range), _typed("string", "number", examples=[">=8.0,<9"])]
+VersionRange = Annotated[
+    str, scalar(versions.check_range), _typed("string", "number", examples=[">=8.0,<9"])
+]
 Arch = Annotated[Literal["amd64", "arm64"], scalar(_arch)]
 Stack = Annotated[Literal["cuda", "rocm"], Lowercase]
 LabelKey = Annotated[

@@ -147,7 +147,13 @@ class JobSpec(Section):
     max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
     stop_grace: fields.Duration = 10
     labels: fields.Labels = Field(default_factory=dict)
-    array: Annotated[int | tuple[arrays.Element, ...], PlainValidator(_array, json_schema_input_type=int | list[dict[str, Text]])] | None = None
+    array: (
+        Annotated[
+            int | tuple[arrays.Element, ...],
+            PlainValidator(_array, json_schema_input_type=int | list[dict[str, Text]]),
+        ]
+        | None
+    ) = None
     after: Annotated[tuple[ShortText, ...], fields.OneOrMore] = ()
     inputs: Annotated[tuple[data.Input, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
     outputs: Annotated[tuple[data.Output, ...], Entries, Field(max_length=MOST_ENTRIES)] = ()
@@ -160,7 +166,9 @@ class JobSpec(Section):
     reuse: bool = False
     variants: Annotated[tuple[Variant, ...], Entries, Field(max_length=16)] = ()
     expected_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
-    deadline: Annotated[float | datetime, fields.scalar(_deadline), fields.or_as("string")] | None = None
+    deadline: (
+        Annotated[float | datetime, fields.scalar(_deadline), fields.or_as("string")] | None
+    ) = None
     optimize: Annotated[Literal["cost", "time"], fields.Lowercase] = "cost"
     beta: bool = False
     replicas: Annotated[Replicas, BeforeValidator(as_count), fields.or_as("integer")] | None = None

@@ -10,6 +10,7 @@ from dispatcher.documents.parse import MAX_BYTES
 from dispatcher.node import Node
 from dispatcher.web import (
     apps,
+    costs,
     dashboard,
     health,
     jobs,
@@ -18,14 +19,15 @@ from dispatcher.web import (
     shells,
     submissions,
     summary,
+    users,
     workers,
 )
 from dispatcher.web.forwarding import Forwarder
 from dispatcher.web.gate import Gate
 from dispatcher.web.gauges import Gauges
+from dispatcher.web.openapi import document
 from dispatcher.web.problems import as_problems
 from dispatcher.web.requests import NODE
-from dispatcher.web.openapi import document
 from dispatcher.web.routes import EVERYONE, By, Routes
 from dispatcher.web.tokens import Tokens
 
@@ -40,6 +42,8 @@ _PARTS = (
     shells,
     pools,
     apps,
+    costs,
+    users,
 )
 _own = Routes()
 

@@ -26,14 +26,18 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
     """Of all routes but the dashboard's, and those of TES, which has a document of its own."""
     models = (m for each in OPERATIONS.values() for m in (each.reply, each.query, each.body) if m)
     references, schemas = definitions([Problem, *models], "#/components/schemas")
-    queries = {each.query: schemas[each.query.__name__] for each in OPERATIONS.values() if each.query}
+    queries = {
+        each.query: schemas[each.query.__name__] for each in OPERATIONS.values() if each.query
+    }
     paths: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for route in (route for route in routes if route.handler in OPERATIONS):
         operation = OPERATIONS[route.handler]
         query = queries[operation.query]["properties"] if operation.query else {}
         for path in _paths(route.path):
             paths[path][route.method.lower()] = {
-                "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", path.removeprefix("/api/v1"))]),
+                "operationId": "_".join(
+                    [route.method.lower(), *re.findall(r"\w+", path.removeprefix("/api/v1"))]
+                ),
                 "summary": operation.summary,
                 "description": f"For: {', '.join(sorted(route.roles)) or 'anyone'}.",
                 "security": [{"token": []}] if route.roles else [],
@@ -80,7 +84,10 @@ def _responses(operation: Operation, references: Mapping[Any, Any]) -> dict[str,
         content = {"application/json": {"schema": references[operation.reply]}} | content
     problem = {"content": {"application/problem+json": {"schema": references[Problem]}}}
     return {
-        str(operation.status): {"description": HTTPStatus(operation.status).phrase, "content": content},
+        str(operation.status): {
+            "description": HTTPStatus(operation.status).phrase,
+            "content": content,
+        },
         "4XX": {"description": "It is refused.", **problem},
         "503": {"description": "The store fails, or no daemon leads.", **problem},
     }

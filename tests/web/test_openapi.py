@@ -50,7 +50,9 @@ def lab(tmp_path_factory, nvidia_library):
         "storage": {"file_roots": [str(directory / "data")]},
     }
     (directory / "data").mkdir()
-    daemon = Daemon(directory, config).start(env=os.environ | {"LD_LIBRARY_PATH": str(driver.directory)})
+    daemon = Daemon(directory, config).start(
+        env=os.environ | {"LD_LIBRARY_PATH": str(driver.directory)}
+    )
     output = {"path": "out", "url": f"file://{directory}/data/out"}
     job = daemon.run("echo >out", app="a", reuse=True, outputs=[output], resources={"gpu": 1})
     assert job["state"] == "succeeded"
@@ -84,7 +86,11 @@ def test_the_replies_about_what_exists_are_as_the_document_says(lab):
 def test_no_request_gets_a_server_error_or_a_reply_outside_the_document(lab, request):
     """For a longer search, raise --examples."""
     tame = [each for label, each in OPERATIONS_BY_LABEL.items() if "resume" not in label]
-    cases = [each.as_strategy(generation_mode=mode) for each in tame for mode in schemathesis.GenerationMode]
+    cases = [
+        each.as_strategy(generation_mode=mode)
+        for each in tame
+        for mode in schemathesis.GenerationMode
+    ]
 
     @hypothesis.settings(
         max_examples=request.config.getoption("--examples"),
