@@ -8,6 +8,7 @@ from benchmarks import (
     fleet,
     latency,
     planner,
+    soak,
     submits,
     throughput,
     transfers,
@@ -27,6 +28,7 @@ _MODULES = (
     planner,
     bill,
     variants,
+    soak,
 )
 
 ROWS: dict[str, Row] = {row.name: row for module in _MODULES for row in module.ROWS}

@@ -45,7 +45,7 @@ def test_our_own_examples_meet_the_schemas(schema, sign):
         (JOB, "{image: a, resources: {cpu: 1}}", False),
         (
             CONFIG,
-            "{scheduling: {idle_timeout: auto}, pools: {p: {driver: local, allow_processes: true}}}",
+            "{scheduling: {idle_timeout: auto}, pools: {p: {driver: local, allow_processes: on}}}",
             True,
         ),
         (CONFIG, "pools: {p: {driver: ec2, options: {region: a, subnets: one}}}", True),

@@ -21,16 +21,16 @@ POOL = "bench"
 class Daemon:
     def __init__(self, run: Run, pool: Mapping[str, object], **settings: object) -> None:
         self._run = run
-        self._state_dir = run.directory / "state"
+        self.state_dir = run.directory / "state"
         self._config_file = run.directory / "config.yaml"
         self._log_file = run.directory / "daemon.log"
         self._process: subprocess.Popen[bytes] | None = None
-        config = {"cluster": "bench", "listen": "127.0.0.1:0", "state_dir": str(self._state_dir)}
+        config = {"cluster": "bench", "listen": "127.0.0.1:0", "state_dir": str(self.state_dir)}
         settings["database"] = run.database
-        self._config_file.write_text(json.dumps({**config, **settings, "pools": {POOL: pool}}))
+        self._config_file.write_text(json.dumps({**config, "pools": {POOL: pool}, **settings}))
 
     def start(self) -> None:
-        url_file = self._state_dir / "url"
+        url_file = self.state_dir / "url"
         url_file.unlink(missing_ok=True)
         # The run's directory may hold a plug-in driver.
         path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(self._run.directory)]))
@@ -41,7 +41,7 @@ class Daemon:
             )
         self.until(url_file.exists, "the daemon to listen", interval=0.01)
         self.url = url_file.read_text().strip()
-        self.token = (self._state_dir / "token").read_text().strip()
+        self.token = (self.state_dir / "token").read_text().strip()
         self.client = Client(self.url, self.token)
 
     def kill(self) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.rig import cloud, stubs
 from benchmarks.rig.children import Child, child
-from benchmarks.rig.daemon import Daemon, serving
+from benchmarks.rig.daemon import POOL, Daemon, serving
 from benchmarks.rows import Run
 
 
@@ -29,8 +29,10 @@ class StubFleet:
 
 
 @contextlib.contextmanager
-def stub_fleet(run: Run, warm: int, most: int) -> Iterator[StubFleet]:
-    """Each worker has one slot."""
+def stub_fleet(
+    run: Run, warm: int, most: int, beside: Mapping[str, object] | None = None, **settings: object
+) -> Iterator[StubFleet]:
+    """Each worker has one slot. `beside` has more pools, by name."""
     install_driver(run.directory)
     journal = run.directory / "launches"
     with child(stubs.__name__, run.directory / "key") as workers:
@@ -42,7 +44,7 @@ def stub_fleet(run: Run, warm: int, most: int) -> Iterator[StubFleet]:
             "min_workers": warm,
             "max_workers": most,
         }
-        with serving(run, pool) as daemon:
+        with serving(run, pool, pools={POOL: pool, **(beside or {})}, **settings) as daemon:
             daemon.await_workers(warm)
             yield StubFleet(daemon, pool, workers, journal)
 

@@ -19,5 +19,5 @@ def schema(kind: Annotated[Kind, typer.Argument(case_sensitive=False)], _: AsJso
     from dispatcher import schemas
     from dispatcher.web.app import openapi
 
-    makers = {Kind.CONFIG: schemas.config_schema, Kind.JOB: schemas.job_schema, Kind.API: openapi}
-    print_json(makers[kind]())
+    of_files = {Kind.CONFIG: schemas.config_schema, Kind.JOB: schemas.job_schema}
+    print_json(openapi() if kind is Kind.API else of_files[kind]())

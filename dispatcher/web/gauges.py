@@ -1,5 +1,6 @@
 """The metrics that describe the present. They are read off the core at each scrape."""
 
+import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,7 @@ class Gauges(Collector):
         yield _gauge("leader", "1 if this daemon leads.", "", {(): bool(loop)})
         failing = {(): bool(self._node.trouble)}
         yield _gauge("store_failing", "1 while new work is refused.", "", failing)
+        yield _gauge("tasks", "In the event loop.", "", {(): len(asyncio.all_tasks())})
         if loop:
             yield from self._of_core(loop.core, time.time())
 

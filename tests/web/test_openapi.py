@@ -39,7 +39,7 @@ OPERATIONS_BY_LABEL = {each.ok().label: each.ok() for each in API.get_all_operat
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, nvidia_library):
-    """With something of each kind for the replies to show, and paused, so that nothing made up runs."""
+    """With something of each kind to show. It is paused, so that no made-up job runs."""
     directory = tmp_path_factory.mktemp("lab")
     driver = FakeDriver(directory / "nvidia", nvidia_library)
     driver.install(1)

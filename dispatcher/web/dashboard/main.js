@@ -75,7 +75,7 @@ function signIn(complaint) {
   turn++;
   show(header, h("strong", "dispatcher"));
   show(trouble);
-  show(main, h("form.sign-in", { onsubmit },
+  main.replaceChildren(h("form.sign-in", { onsubmit },
     h("h1", "Sign in"),
     h("label", "Token", h("input", { name: "token", type: "password", required: true, pattern: " *[!-~]+ *", autocomplete: "current-password" })),
     h("p.quiet", "The admin's is in the file named token in the daemon's state directory."),

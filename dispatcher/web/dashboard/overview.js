@@ -103,7 +103,7 @@ const userTable = (users) => table("Users", [
   ["User", (user) => link(user.name, "jobs", { user: user.name })],
   ["Share", (user) => number(user.share), "number"],
   ["Running", (user) => number(user.running.containers), "number"],
-  ["Budget", ({ budget, spent, at_stake }) => budget
-    ? meter(spent + at_stake, budget.amount, `${dollars(spent)} spent of ${dollars(budget.amount)} a ${budget.per}`)
+  ["Budget spent or at stake", ({ budget, spent, at_stake }) => budget
+    ? meter(spent + at_stake, budget.amount, `${dollars(spent + at_stake)} of ${dollars(budget.amount)} a ${budget.per}`)
     : "none"],
 ], users.filter((user) => user.role !== "viewer"), "There are no users.");

@@ -60,7 +60,7 @@ const workerTable = (workers, me) => table("Workers", [
 
 const gpuTable = (gpus) => table("GPUs", [
   ["Worker", (gpu) => gpu.worker.id, "whole"],
-  ["GPU", (gpu) => gpu.uuid, "name"],
+  ["GPU", (gpu) => gpu.uuid],
   ["Model", (gpu) => gpu.model, "whole"],
   ["Health", (gpu) => badge(gpu.quarantined ? "quarantined" : gpu.healthy ? "healthy" : "faulty")],
   ["Given to jobs", (gpu) => meter(gpu.given, 1, `${Math.round(gpu.given * 100)}%`)],
