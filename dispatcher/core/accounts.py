@@ -62,14 +62,15 @@ def review_budgets(state: State) -> None:
     budgets = {name: user.budget for name, user in state.rules.users.items() if user.budget}
     running = [a for a in state.attempts.values() if a.shape.user in budgets] if budgets else []
     so_far = dict.fromkeys(budgets, 0.0)
+    stakes = {name: state.usage.of(("users", name)).stake for name in budgets}
     for attempt in running:
         so_far[attempt.shape.user] += _restake(state, attempt, budgets[attempt.shape.user])
     for name, budget in budgets.items():
-        spent = state.accounts.get(name, Account()).spent_in(budget.days(state.now))
-        left = budget.amount - spent - state.usage.of(("users", name)).stake
-        if left > state.budgets_left.get(name, left) + 1e-6:
+        days, stake = budget.days(state.now), state.usage.of(("users", name)).stake
+        if days != state.budget_periods.get(name) or stake < stakes[name] - 1e-6:
             state.usage.eased.add(("users", name))
-        state.budgets_left[name] = left
+        state.budget_periods[name] = days
+        spent = state.accounts.get(name, Account()).spent_in(days)
         if budget.stop_running and spent + so_far[name] >= budget.amount:
             _stop(state, [attempt for attempt in running if attempt.shape.user == name])
 
@@ -90,4 +91,5 @@ def _stop(state: State, attempts: list[Attempt]) -> None:
     """Again at each review, since an order to a worker that is out of reach is dropped."""
     for attempt in attempts:
         if state.workers[attempt.worker].offer.price:
+            attempt.over_budget = True
             state.effects.append(StopAttempt(attempt.worker, attempt.id))

@@ -29,7 +29,7 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         (replicas.cast if container.vote else publishing.begin)(state, container, attempt)
     elif ending.blameless:
         _again(state, container, shape)
-    elif outcome is Outcome.CANCELLED and state.rules.user(shape.user).budget:
+    elif outcome is Outcome.CANCELLED and _stopped_by_budget(state, attempt):
         attempt.message = "It was stopped, since its user's budget was spent."
         _again(state, container, shape)
     elif attempt.trial and not outcome.fault:
@@ -58,6 +58,11 @@ def conclude(state: State, container: Container, attempt: Attempt, ending: Endin
         attempt.uploaded *= not attempt.shape.replicas  # No other agrees with what it left.
         jobs.dissolve_vote(state, container)
         publishing.begin(state, container, attempt)
+
+
+def _stopped_by_budget(state: State, attempt: Attempt) -> bool:
+    """A reload may have lifted the budget since, or a restart forgotten the order."""
+    return attempt.over_budget or bool(state.rules.user(attempt.shape.user).budget)
 
 
 def _again(state: State, container: Container, shape: Shape) -> None:

@@ -109,7 +109,7 @@ class State:
         self.usage = Tally()
         self.accounts = dict(stored.accounts)
         self.budgets_due = now
-        self.budgets_left: dict[str, float] = {}
+        self.budget_periods: dict[str, range] = {}
         """By user, at the last review."""
         self.quarantine = dict(stored.quarantine)
         self.witnesses: dict[Work, dict[str, deque[bool]]] = {}

@@ -196,6 +196,8 @@ class Attempt:
     """Not stored: see `Forecast.pace`."""
     stake: float = 0
     """Not stored: what it has cost and may yet cost, if its user has a budget."""
+    over_budget: bool = False
+    """Not stored: it has been told to stop for that reason."""
 
     @property
     def proven_at(self) -> float:

@@ -35,6 +35,8 @@ _OF_WORKERS = "pool", "day"
 """The only keys that boot and idle time have."""
 _NOISE = 1e-9
 
+_Query = Select[*tuple[Any, ...]]
+
 
 @dataclass(frozen=True, slots=True)
 class Question:
@@ -110,7 +112,7 @@ def _as_table(db: Connection, live: list[Charge]) -> FromClause:
 
 
 def _charges(db: Connection, question: Question, now: float) -> FromClause:
-    def asked_about(table: FromClause) -> Select[Any]:
+    def asked_about(table: FromClause) -> _Query:
         query = select(*(table.c[name] for name in Charge._fields))
         query = query.where(table.c.day >= question.days.start, table.c.day < question.days.stop)
         for name in ("user", "app", "pool"):
@@ -133,7 +135,7 @@ def _sums(charges: FromClause, question: Question) -> list[ColumnElement[Any]]:
     return [work, boot, ready - work if question.has_overhead else literal(0.0)]
 
 
-def _work(charges: FromClause, question: Question) -> Select[Any]:
+def _work(charges: FromClause, question: Question) -> _Query:
     source, keys = charges, list[ColumnElement[Any]]()
     for key in question.by:
         kind, _, label = key.partition(":")
@@ -152,14 +154,14 @@ def _work(charges: FromClause, question: Question) -> Select[Any]:
     return query.select_from(source).where(charges.c.use == "work").group_by(*named)
 
 
-def _overhead(charges: FromClause, question: Question) -> Select[Any]:
+def _overhead(charges: FromClause, question: Question) -> _Query:
     keys = [charges.c[k] if k in _OF_WORKERS else cast(null(), Text) for k in question.by]
     _, boot, idle = _sums(charges, question)
     query = select(*keys, literal(0.0), boot, idle).having(boot + idle > _NOISE)
     return query.group_by(*(charges.c[key] for key in question.by if key in _OF_WORKERS))
 
 
-def _grouped(charges: FromClause, question: Question) -> Select[Any]:
+def _grouped(charges: FromClause, question: Question) -> _Query:
     """The keys, the amounts, and for a job its name, which is gone when the job is."""
     overhead = [_overhead(charges, question)] if question.has_overhead else []
     parts = union_all(_work(charges, question), *overhead).subquery()
