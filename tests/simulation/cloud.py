@@ -38,6 +38,7 @@ class Cloud:
         self.image = "image-1"
         self.bad_images = set()
         self.quota = 1000
+        self.spot_factor = 1
         self.down_until = 0
         self._by_token = {}
 
@@ -81,9 +82,11 @@ class Cloud:
         if pool == "lab":
             unmeasured = (InstanceType(name=name, cpus=0, memory=0, price=0) for name in self.hosts)
             return [Offer(instance_type=each, price=0, tenure=Tenure.OWNED) for each in unmeasured]
+        offers = listed_offers(self.sim.rules.pools[pool].instance_types)
+        offers = [replace(o, price=o.price * self.spot_factor) if o.spot else o for o in offers]
         return [
             replace(offer, zone=zone, image=self.image, quota_group="all")
-            for offer in listed_offers(self.sim.rules.pools[pool].instance_types)
+            for offer in offers
             for zone in "ab"
         ]
 

@@ -5,14 +5,14 @@ from collections import Counter
 
 import pytest
 
-from dispatcher.model.money import cost_of
 from dispatcher.model.shape import WHOLE_GPU
 from dispatcher.model.states import JobState, Outcome, WorkerState
 from dispatcher.planner.fit import suits
 from drivers import contract
+from tests.simulation.books import Books
 from tests.support.oracle import check_nothing_is_overlooked
 
-_COMMITTED = "jobs attempts bindings outputs containers _latest _leaving _leads _priorities"
+_COMMITTED = "jobs attempts bindings outputs containers _latest _leaving _leads _priorities books"
 
 
 class Promises:
@@ -30,11 +30,12 @@ class Promises:
         self.cancelled, self.uploaded_for, self.spoilt_at = set(), {}, None
         self._latest = {}
         self._leads, self._priorities, self._spot = {}, {}, {}
-        self._shapes = {}
+        self._shapes, self._founders = {}, {}
         self._executed = set()
         self._real_outcomes = {}
         self._leaving = set()
         self._workers = set()
+        self.books = Books()
 
     def back_up(self):
         self._backup = {name: copy.copy(getattr(self, name)) for name in _COMMITTED.split()}
@@ -56,7 +57,10 @@ class Promises:
         for container in changes.containers.values():
             self._container_changed(container)
         self.outputs |= {job: files[0].sha256 for job, files in changes.outputs.items()}
+        self.books.enter(changes, core.state.now)
         for attempt in changes.attempts.values():
+            if attempt.id not in self.attempts and not (attempt.outcome or self.restored):
+                self.books.check_start(attempt, core.state)
             self._attempt_changed(attempt, changes)
         for job, status in changes.jobs.items():
             assert not self.jobs[job].final, "1: a job changed after its final state"
@@ -93,6 +97,7 @@ class Promises:
             assert not self._sim.storage.intact_success(key), "reuse: a success was overlooked"
         self.containers[container.id] = key, container.state
         self._leads[container.id] = container.lead
+        self._founders.setdefault(container.id, container.shape.user)
 
     def _job_changed(self, job, state):
         assert state is not JobState.CANCELLED or job in self.cancelled, "1: nobody cancelled it"
@@ -127,7 +132,8 @@ class Promises:
             for job in container.jobs:
                 assert self._spot[job] in ("prefer", container.shape.spot), "reuse: spot policy"
             if container.id not in state.publishing and container.shape.spot != "prefer":
-                kinds[container.share.key, container.shape.spot] += 1
+                # No job joins a container that waits on another user's budget or limits.
+                kinds[container.share.key, container.shape.spot, self._founders[container.id]] += 1
         assert max(kinds.values(), default=1) == 1, "reuse: identical jobs run side by side"
 
     def _attempt_changed(self, attempt, changes):
@@ -166,11 +172,12 @@ class Promises:
 
     def _check_bill(self, worker, rental):
         costs = worker.costs(worker.since)
-        bill = cost_of(worker.offer.price, worker.launched_at, worker.since)
+        bill = self.books.bill(worker.id, worker.launched_at, worker.since)
         jobs = sum(a.cost for a in self.attempts.values() if a.worker == worker.id)
         assert jobs + costs["boot"] + costs["idle"] == pytest.approx(bill, abs=1e-9), "8"
+        self.books.check_charges(worker, self.attempts.values())
         if not worker.adopted:
-            assert bill >= cost_of(worker.offer.price, rental.born, rental.ended) - 1e-9, "8"
+            assert bill >= self.books.bill(worker.id, rental.born, rental.ended) - 1e-9, "8"
 
     def _check_state(self, core):
         state = core.state
@@ -184,6 +191,15 @@ class Promises:
             shapes = [a.shape for a in state.attempts.values() if a.shape.app == app]
             assert len(shapes) <= limits.containers, "an app is over its limit"
             assert sum(shape.gpu_share for shape in shapes) <= limits.gpus * WHOLE_GPU
+        for name, user in state.rules.users.items() if not self.restored else ():
+            shapes = [a.shape for a in state.attempts.values() if a.shape.user == name]
+            amounts = {
+                "containers": len(shapes),
+                "cpus": sum(shape.millicpus for shape in shapes) / 1000,
+                "gpus": sum(shape.gpu_share for shape in shapes) / WHOLE_GPU,
+            }
+            for key, has in amounts.items() if user.limits else ():
+                assert has <= (getattr(user.limits, key) or has), "a user is over a limit"
         assert max(tries.values(), default=1) == 1, "3: a container has two attempts"
         open_jobs = {job for job, job_state in self.jobs.items() if not job_state.final}
         known = [*state.container_of, *state.unbound, *state.deliveries]

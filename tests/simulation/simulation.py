@@ -4,6 +4,7 @@ python -m tests.simulation.simulation FIRST COUNT
 
 From seed 1,000,000 on, jobs ask for reuse and have outputs. From 2,000,000 on they have apps,
 variants, deadlines and replicas instead, and some machines fail everything or compute wrongly.
+From 3,000,000 on, seeds take turns at those three kinds, and add users, budgets and moving prices.
 """
 
 import random
@@ -16,7 +17,7 @@ from dispatcher.model.rules import OrphanTimeout, PoolRules, Rules
 from dispatcher.model.shape import GpuNeed, Replication, Shape, either
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
-from dispatcher.model.users import Limits
+from dispatcher.model.users import Budget, Limits, User
 from dispatcher.sim.clock import Clock
 from drivers import contract
 from drivers.contract import GpuListing, InstanceType, Offer
@@ -26,7 +27,8 @@ from tests.simulation.promises import Promises
 from tests.simulation.storage import Storage
 from tests.simulation.store import MemoryStore
 
-SHARING_FROM, VARIANTS_FROM = 1_000_000, 2_000_000
+SHARING_FROM, VARIANTS_FROM, USERS_FROM = 1_000_000, 2_000_000, 3_000_000
+USERS = "ann", "bob", "cy"
 STORM, CALM = 1800, 6 * 3600
 ORPHAN_TIMEOUT = OrphanTimeout(idle=900, with_results=2700)
 
@@ -57,16 +59,19 @@ GPU_NEEDS = (
 class Simulation:
     def __init__(self, seed, store=None):
         self.random = rng = random.Random(seed)
-        self.clock = Clock(1_800_000_000.0)
+        self._has_users = seed >= USERS_FROM
+        kind = seed % 3 * SHARING_FROM if self._has_users else seed
+        # With users, a day ends in mid-storm.
+        self.clock = Clock(1_800_056_700.0 if self._has_users else 1_800_000_000.0)
         self.store = store or MemoryStore()
         self.store_id = self.store.load().store_id
         self.faultiness = rng.choice([0.3, 1, 2])
         self.crash_rate = rng.choice([0, 0.02, 0.1])
         self.ssh_down_until = 0
-        self._varied = seed >= VARIANTS_FROM
+        self._varied = kind >= VARIANTS_FROM
         self.promises = Promises(self)
         self.storage = Storage(self)
-        self._kinds = [] if SHARING_FROM <= seed < VARIANTS_FROM else None
+        self._kinds = [] if SHARING_FROM <= kind < VARIANTS_FROM else None
         """Of the jobs that have been submitted."""
         self.cloud = Cloud(self, HOSTS[: rng.choice([0, 0, 1, 2])])
         self.rules = self._first_rules = self._make_rules()
@@ -92,7 +97,31 @@ class Simulation:
         pools = {"cloud": cloud, **lab}
         if self._varied:
             tuning["app_limits"] = {"limited": Limits(containers=rng.choice([1, 3]), gpus=2)}
+        if self._has_users:
+            tuning |= {"users": self._make_users(), "default_max_runtime": 600}
         return Rules(pools, max_hourly_cost=cap, unplaceable_timeout=600, **tuning)
+
+    def _make_users(self):
+        rng = self.random
+        limits = rng.choice([None, Limits(containers=2), Limits(cpus=4, gpus=2)])
+        return {
+            "ann": User(share=2, budget=self._make_budget()),
+            "bob": User(limits=limits, budget=rng.choice([None, self._make_budget()])),
+            "cy": User(),
+        }
+
+    def _make_budget(self):
+        return Budget(self.random.choice([0, 0.02, 0.1, 0.5]), "day", self.random.random() < 0.5)
+
+    def _with_budgets(self, rules, budget):
+        users = {n: replace(u, budget=u.budget and budget) for n, u in rules.users.items()}
+        return replace(rules, users=users)
+
+    def _change_budgets(self):
+        self.daemon.tell(events.Configured(self._with_budgets(self.rules, self._make_budget())))
+
+    def _move_prices(self):
+        self.cloud.spot_factor = self.random.choice([0.5, 1, 2.5])
 
     def chance(self, probability):
         return self.random.random() < probability * self.faultiness
@@ -114,6 +143,8 @@ class Simulation:
             faults += [self._submit, self._submit, self._fault_cancel, self._spoil_outputs]
         if self._varied:
             faults += [self._submit, self._submit, self._break_a_machine, self._use_a_gpu]
+        if self._has_users:
+            faults += [self._submit, self._submit, self._change_budgets, self._move_prices]
         for _ in range(rng.randint(3, 25)):
             self.clock.after(rng.uniform(0, STORM), rng.choice(faults))
         self.clock.advance_to(self.clock.now + STORM)
@@ -132,6 +163,9 @@ class Simulation:
         for host in self.cloud.hosts.values():
             host.broken = False
             host.silent_until = min(host.silent_until, self.clock.now + 1200)
+        if self._has_users:
+            ample = self.random.choice([None, Budget(1000)])
+            self._first_rules = self._with_budgets(self._first_rules, ample)
         self._undo_operators_holds()
 
     def _undo_operators_holds(self):
@@ -183,7 +217,9 @@ class Simulation:
                 self._kinds[kind], spot=rng.choice([shape.spot, self._kinds[kind].spot])
             )
             job = replace(job, shape=shape, name=f"kind {kind}", reuse=True)
-        self.daemon.tell(events.Submitted("admin", [job] * rng.randint(1, 5)))
+        user = rng.choice(USERS) if self._has_users else "admin"
+        job = replace(job, shape=job.shape.changed(user=user))
+        self.daemon.tell(events.Submitted(user, [job] * rng.randint(1, 5)))
 
     def _vary(self, shape):
         rng = self.random

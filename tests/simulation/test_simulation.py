@@ -5,15 +5,23 @@ from pathlib import Path
 import pytest
 
 from dispatcher.core import jobs, listings, recovery, restart, reuse, silence
-from dispatcher.planner import room
-from tests.simulation.simulation import SHARING_FROM, VARIANTS_FROM, Simulation, failures
+from dispatcher.planner import room, shares
+from tests.simulation.simulation import (
+    SHARING_FROM,
+    USERS_FROM,
+    VARIANTS_FROM,
+    Simulation,
+    failures,
+)
 from tests.simulation.store import SqliteStore
 
 ONCE_FAILED = list(map(int, Path(__file__).with_name("failed-seeds.txt").read_text().split()))
 """Every seed that has ever failed. Add to it, and never remove one."""
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 50), (SHARING_FROM, 50), (VARIANTS_FROM, 20)])
+@pytest.mark.parametrize(
+    ("first", "count"), [(0, 50), (SHARING_FROM, 50), (VARIANTS_FROM, 20), (USERS_FROM, 15)]
+)
 def test_the_promises_hold(first, count):
     assert list(failures(range(first, first + count))) == []
 
@@ -76,6 +84,11 @@ BUGS = {
         ("len(container.jobs) > 1", "False"),
         "1: nobody cancelled it",
     ),
+    "a budget overlooks what is running": (
+        shares.Shares.affords,
+        ("self.at_stake(user)", "0"),
+        "a start passes the budget",
+    ),
 }
 
 
@@ -89,4 +102,5 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
     monkeypatch.setattr(function, "__code__", planted[function.__name__].__code__)
 
     first = SHARING_FROM if function.__module__ in (reuse.__name__, jobs.__name__) else 0
+    first = USERS_FROM if function.__module__ == shares.__name__ else first
     assert any(symptom in why for _, why in failures(range(first, first + 300)))

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections import Counter, deque
 from dataclasses import replace
+from pathlib import Path
 
 import asyncssh
 import pytest
@@ -44,6 +45,9 @@ def static_pool(directory, *addresses):
 def read_config(directory, pools, **scheduling):
     path = directory / "config.json"
     settings = {key: scheduling.pop(key, {}) for key in ("apps", "users")}
+    for name, user in settings["users"].items():
+        user["token_file"] = str(directory / f"{name}.token")
+        Path(user["token_file"]).write_text(name * 16)
     path.write_text(
         json.dumps({"cluster": "lab", **settings, "scheduling": scheduling, "pools": pools})
     )

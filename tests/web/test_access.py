@@ -40,6 +40,8 @@ TABLE = {
     "POST /api/v1/jobs/{job}/cancel": CHANGE_JOB,
     "GET /api/v1/jobs/{job}/exec": (401, 403, 409, 404, 409),
     "GET /api/v1/apps": OVERSEE,
+    "GET /api/v1/cost?by=job": READ,
+    "GET /api/v1/users": READ,
     "GET /api/v1/workers": OVERSEE,
     "GET /api/v1/workers/{worker}": OVERSEE,
     "POST /api/v1/workers/{worker}/resume": COMMAND,
