@@ -89,7 +89,7 @@ def test_a_new_period_is_noticed_even_if_as_much_is_left_as_at_the_last_look(mak
 @pytest.mark.parametrize("stop_running", [False, True])
 def test_the_operator_chooses_whether_running_work_is_stopped(make_world, stop_running):
     world = make_world(POOLS, users=budget(5))
-    world.start(job := whole_worker(world, hours=2))
+    world.start(whole_worker(world, hours=2))
     world.reload(POOLS, users=budget(1, stop_running=stop_running))
     world.advance(1700, step=850)
     assert not world.seen(effects.StopAttempt)
