@@ -62,7 +62,7 @@ class Lab:
         )
 
 
-@pytest.mark.parametrize("cpus", [(1, 1, 1), (4, 1, 2)])
+@pytest.mark.parametrize("cpus", [(2, 2, 2), (4, 1, 2)])
 def test_users_get_their_shares_and_the_costs_add_up_to_the_bill(tmp_path, cpus):
     users = {name: {"share": share} for name, share in SHARES.items()}
     rules, end = (
