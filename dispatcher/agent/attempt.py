@@ -119,7 +119,10 @@ class Attempt:
             "outcome": "lost",
             "message": "Its result could not be written; the worker's disk may be full.",
         }
-        ago = max(0, time.time() - result.pop("at", time.time()))
+        now = time.time()
+        ago = max(0, now - result.pop("at", now))
+        for step in result.get("steps", ()):
+            step.update({key: max(0, now - step[key]) for key in ("started", "ended")})
         preamble = before_ending(result.pop("gpus", None))
         return preamble + encode("ended", attempt=id, ago=ago, **result)
 

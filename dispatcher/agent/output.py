@@ -38,6 +38,9 @@ class Output:
             for stream in STREAMS:
                 self._keep(stream, self._masker.flush(stream))
 
+    def size(self, stream: str) -> int:
+        return self._offsets[stream]
+
     def hide(self, secret: bytes) -> None:
         with self._lock:
             self._masker.add(secret)

@@ -69,13 +69,13 @@ def detach(work: Callable[[], object], keep: Collection[int]) -> None:
 
 
 def spawn(
-    argv: list[str], cwd: Path | str, env: dict[str, str] | None = None
+    argv: list[str], cwd: Path | str, env: dict[str, str] | None = None, stdin: int | None = None
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         argv,
         cwd=cwd,
         env=env,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.DEVNULL if stdin is None else stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,

@@ -84,6 +84,10 @@ class Step(TypedDict):
     keep_entrypoint: bool
     env: dict[str, str]
     workdir: str | None
+    stdin: str | None
+    stdout: str | None
+    """A file of the job's that gets a copy."""
+    stderr: str | None
     ignore_failure: bool
 
 
@@ -123,6 +127,8 @@ class Output(TypedDict):
     optional: bool
     always: bool
     """Whether it is also uploaded after `failed`, `out_of_memory` and `timed_out`."""
+    make_directory: bool
+    """Whether the directory that it is in is made before the job begins."""
 
 
 class Volume(TypedDict):
@@ -149,6 +155,8 @@ class Checkpoint(TypedDict):
 class Data(TypedDict):
     inputs: list[Input]
     outputs: list[Output]
+    writable: list[str]
+    """Directories that all steps share, and that start with what the first image has there."""
     volumes: list[Volume]
     secrets: list[Secret]
     checkpoint: Checkpoint | None
@@ -161,6 +169,8 @@ class Order(TypedDict):
     container: str
     variant: str
     steps: list[Step]
+    itemised: bool
+    """Whether each step gets a result, even one whose command is not to be found."""
     mounts: list[str]
     """Paths at which every step with an image sees the same, initially empty, directories."""
     data: Data | None
@@ -209,6 +219,16 @@ class Usage(TypedDict):
     """Its devices' utilisation, added up."""
 
 
+class StepResult(TypedDict):
+    started: float
+    """In a message, how long ago. On disk, when."""
+    ended: float
+    exit_code: int
+    stdout: int
+    """The size of the attempt's log at its end."""
+    stderr: int
+
+
 class _Ending(TypedDict):
     outcome: str
     exit_code: int | None
@@ -221,6 +241,7 @@ class Result(_Ending, total=False):
     digest: str
     """Of those files' outputs, names and SHA-256s, by which replicas are compared."""
     usage: Usage
+    steps: list[StepResult]
     transfer_failed: bool
     """It failed on the way from or to a URL, which another job's URLs might not."""
 

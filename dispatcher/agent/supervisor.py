@@ -17,6 +17,7 @@ from collections.abc import Callable
 from . import processes
 from .data import cache, outputs
 from .data.failures import TransferFailed
+from .data.redirects import Redirects
 from .data.volumes import VolumeGone
 from .engine import remains, runners
 from .engine.apptainer import Apptainer
@@ -24,6 +25,7 @@ from .engine.apptainer_runner import ApptainerRunner
 from .engine.engines import (
     Engine,
     EngineError,
+    NoCommand,
     NoRoom,
     OciEngine,
     SetupFailed,
@@ -37,7 +39,7 @@ from .gpu.watch import GpuWatch
 from .guard import PowerLock
 from .machine import ENGINES
 from .output import Output
-from .protocol import GpuReading, Order, Result, Step, Usage
+from .protocol import GpuReading, Order, Result, Step, StepResult, Usage
 from .provisions import Provisions
 from .stopping import Stopping, ending
 from .usage import Meter
@@ -47,6 +49,8 @@ _CREATE_LIMIT = 3600.0
 _LOG_SIZE = 64 * 2**20
 """For orders from a release that had no cap."""
 _KILLED = 128 + signal.SIGKILL
+_NOT_FOUND = 127
+"""As a shell has it."""
 _ERRAND_INTERVAL = 0.2
 _TRIES_FOR_ROOM = 5
 
@@ -80,6 +84,7 @@ class Supervisor:
         self._pulse = pulse
         self._power = power
         self._started = False
+        self._steps: list[StepResult] = []
         self._stopping = Stopping(folder, order, control)
         self._output = Output(folder, order.get("log_size", _LOG_SIZE), self._beat)
         self._provisions = Provisions(folder, order, self._output)
@@ -98,6 +103,8 @@ class Supervisor:
         result["message"] = self._output.masked(result["message"]) or self._output.loss
         if self._started:
             result["usage"] = self._usage()
+        if self._steps:
+            result["steps"] = self._steps
         self._output.sync()
         faulty = result["outcome"] == "gpu_fault"
         _conclude(self._folder, result, gpus.readings() if gpus and faulty else None)
@@ -190,18 +197,41 @@ class Supervisor:
         for index, step in enumerate(self._order["steps"]):
             if stopped := self._stopping.wanted():
                 return stopped
-            result = self._run_making_room(index, step)
+            run = self._run_itemised if self._order.get("itemised") else self._run_making_room
+            result = run(index, step)
             failed = result["outcome"] != "succeeded" and not step["ignore_failure"]
             if failed or self._stopping.reason:
                 return result
         return ending("succeeded", exit_code=0)
+
+    def _run_itemised(self, index: int, step: Step) -> Result:
+        started = time.time()
+        try:
+            result = self._run_making_room(index, step)
+        except NoCommand as error:
+            result = self._stopping.reason or ending("failed", str(error), _NOT_FOUND)
+        if (code := result["exit_code"]) is not None:
+            self._steps.append(
+                {
+                    "started": started,
+                    "ended": time.time(),
+                    "exit_code": code,
+                    "stdout": self._output.size("stdout"),
+                    "stderr": self._output.size("stderr"),
+                }
+            )
+        if code and not result["message"] and (count := len(self._order["steps"])) > 1:
+            result["message"] = f"Step {index + 1} of {count} exited with code {code}."
+        return result
 
     def _run_making_room(self, index: int, step: Step) -> Result:
         tries, image = 0, step["image"] or ""
         while True:
             runner = self._runner(index, step)
             try:
-                return self._run_step(runner)
+                with contextlib.ExitStack() as undo:
+                    redirects = Redirects(step, self._provisions.setting.view, undo)
+                    return self._run_step(runner, redirects)
             except NoRoom:
                 if (tries := tries + 1) == _TRIES_FOR_ROOM:
                     raise
@@ -222,7 +252,11 @@ class Supervisor:
         name = remains.container_name(self._folder, index)
         return runners.ContainerRunner(*given, self._engine, name)
 
-    def _run_step(self, runner: Runner) -> Result:
+    def _run_step(self, runner: Runner, redirects: Redirects) -> Result:
+        def sink(stream: str, data: bytes) -> None:
+            redirects.write(stream, data)
+            self._output.write(stream, data)
+
         container = self._create(command) if (command := runner.preparation()) else None
         if container and self._gpus:
             self._gpus.note_container(container)
@@ -236,9 +270,9 @@ class Supervisor:
         oom_kills = processes.oom_kills()
         self._output.begin_step()
         self._meter.begin(container, own_tree=not command)
-        child = runner.start()
+        child = runner.start(redirects.stdin)
         self._folder.note("entry.json", [runner.entry(), child.pid, processes.birth(child.pid)])
-        self._vigil.watch(child, self._output.write, self._signaller(runner), runner.lingers)
+        self._vigil.watch(child, sink, self._signaller(runner), runner.lingers)
         self._output.end_step()
         code, out_of_memory = runner.exit_status(child.returncode, self._output.complaint())
         if self._stopping.reason:
@@ -248,7 +282,9 @@ class Supervisor:
             asked = f"{self._order['memory'] / 2**20:,.0f} MiB"
             message = f"It ran out of memory, having asked for {asked}; raise resources.memory."
             return ending("out_of_memory", message, code)
-        return ending("failed" if code else "succeeded", exit_code=code)
+        return ending(
+            "failed" if code or redirects.failure else "succeeded", redirects.failure, code
+        )
 
     def _signaller(self, runner: Runner) -> Callable[[int], bool]:
         if not (checkpoints := self._provisions.checkpoints):

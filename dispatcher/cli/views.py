@@ -84,6 +84,10 @@ def show(id: JobId, as_json: AsJson = False) -> None:
             "exit code": job["exit_code"],
             "image": job["spec"].get("image"),
             "command": shlex.join(job["spec"].get("command", ())),
+            **{
+                f"step {number}": shlex.join(step.get("command", ()))
+                for number, step in enumerate(job["spec"].get("steps", ()), 1)
+            },
             "labels": " ".join(f"{key}={value}" for key, value in job["labels"].items()),
             "priority": job["priority"],
             "submitted": job["submitted_at"],

@@ -9,10 +9,11 @@ from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, Valida
 
 from dispatcher.config.access import LimitsSection, TlsSection, UserSection
 from dispatcher.config.data import DataSettings, HostPath, is_loopback
+from dispatcher.config.tes import TesSection
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.rules import OrphanTimeout, PoolRules, Retention, Rules
-from dispatcher.model.spec import Command, Image
+from dispatcher.model.steps import Command, Image
 from dispatcher.model.units import quote
 from drivers.contract import GpuListing, InstanceType
 
@@ -190,6 +191,7 @@ class ConfigFile(DataSettings):
     retention: RetentionSection = RetentionSection()
     apps: dict[fields.ShortText, AppSection] = Field(default_factory=dict)
     pools: dict[fields.Name, PoolSection] = Field(default_factory=dict)
+    tes: TesSection = TesSection()
 
     def private_files(self) -> Iterator[tuple[list[str], Path]]:
         yield from super().private_files()
@@ -199,9 +201,12 @@ class ConfigFile(DataSettings):
         if self.tls:
             yield ["tls", "key_file"], self.tls.key_file
 
-    def named_users(self) -> Iterator[tuple[list[str], tuple[str, ...]]]:
+    def named_users(self) -> Iterator[tuple[list[str | int], tuple[str, ...]]]:
         """The keys that grant something to users."""
         for name, pool in self.pools.items():
             yield ["pools", name, "allow_processes"], pool.allow_processes or ()
+        for index, rule in enumerate(self.tes.rules):
+            yield ["tes", "rules", index, "match", "users"], rule.match.users
         for key, grants in (("secrets", self.secrets), ("aws_roles", self.aws_roles)):
-            yield from (([key, name, "users"], each.users) for name, each in grants.items())
+            for name, each in grants.items():
+                yield [key, name, "users"], each.users

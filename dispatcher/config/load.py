@@ -10,6 +10,7 @@ from typing import Any
 from dispatcher.config.access import Tls, UserSection, read_tokens, with_admins
 from dispatcher.config.data import LONGEST_SECRET, DataSettings
 from dispatcher.config.keys import Address, ConfigFile, PoolSection
+from dispatcher.config.tes import TesSection
 from dispatcher.documents.catalog import included, read_catalog
 from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable, parse
 from dispatcher.documents.validate import Invalid, mistake, suggest, validate
@@ -50,6 +51,7 @@ class Config:
     tls: Tls | None = None
     advertise: Address | None = None
     database: str | None = field(default=None, repr=False)
+    tes: TesSection = field(default_factory=TesSection)
 
 
 def load_config(
@@ -132,8 +134,8 @@ class _Loader:
             app_limits={name: Limits(**dict(app.limits)) for name, app in file.apps.items()},
             users=self._users,
         )
-        access = tokens, tls, file.advertise, file.database
-        return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file, *access)
+        rest = tokens, tls, file.advertise, file.database, file.tes
+        return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file, *rest)
 
     def _tokens(self, mistakes: list[str]) -> dict[bytes, str]:
         tokens: dict[bytes, str] = {}
@@ -240,7 +242,7 @@ def _exposed(file: ConfigFile, state_dir: Path) -> Iterator[tuple[list[str], str
             yield at, f"{path}: {error.strerror}"
 
 
-def _misgrants(file: ConfigFile) -> Iterator[tuple[list[str], str]]:
+def _misgrants(file: ConfigFile) -> Iterator[tuple[list[str | int], str]]:
     """Mistakes in who may do what."""
     if not (file.listen.loopback or file.tls or file.allow_plaintext):
         fix = "add tls, or allow_plaintext: true if the network is trusted"

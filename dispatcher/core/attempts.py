@@ -102,6 +102,7 @@ def ended(state: State, worker: Worker, event: AttemptEnded) -> None:
         faulty = event.outcome is Outcome.GPU_FAULT
         busy = faulty and devices.condemn(state, worker, attempt.gpus, event.message or "it failed")
         attempt.uploaded, attempt.digest, attempt.usage = event.uploaded, event.digest, event.usage
+        attempt.steps = event.steps
         ending = retries.Ending(event.transfer_failed, busy and attempt.started_at is None)
         if not event.transfer_failed:
             trust.note(state, worker, attempt, event.outcome)

@@ -7,12 +7,13 @@ from typing import Literal
 from dispatcher.model import arrays
 from dispatcher.model.data import OutputFile
 from dispatcher.model.hardware import Gpu, Hardware
-from dispatcher.model.records import Usage
+from dispatcher.model.records import StepResult, Usage
 from dispatcher.model.rules import Rules
 from dispatcher.model.sameness import Pin
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Outcome, Reason, WorkerMode
+from dispatcher.model.tasks import TaskRecord
 from dispatcher.model.users import ADMIN
 from drivers.contract import DriverError, Instance, Offer
 
@@ -58,6 +59,8 @@ class Submitted:
     """What each waits for: jobs of this submission by position, and earlier ones by id."""
     earlier: Mapping[str, JobState] = field(default_factory=dict)
     """Those earlier ones, as last committed."""
+    task: TaskRecord | None = None
+    """If its one job came as a TES task. Only the store reads it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,6 +238,7 @@ class AttemptEnded:
     """For the sake of its lead's URLs, so the other jobs of its container need not fail."""
     digest: str | None = None
     usage: Usage | None = None
+    steps: tuple[StepResult, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)

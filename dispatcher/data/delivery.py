@@ -33,11 +33,12 @@ async def publish(depot: Depot, threads: Threads, order: Publish) -> Published:
 
 
 def _check_apart(files: Sequence[Upload | OutputFile]) -> None:
-    sources: dict[str, str | None] = {}
+    """Patterns may overlap, so the same bytes may go to one place twice."""
+    sources: dict[str, Upload | OutputFile] = {}
     for file in files:
-        if (other := sources.setdefault(file.url, file.output)) != file.output:
+        if (other := sources.setdefault(file.url, file)).sha256 != file.sha256:
             raise DataError(
-                f"The outputs {other} and {file.output} both go to {file.url}; move one."
+                f"The outputs {other.output} and {file.output} both go to {file.url}; move one."
             )
 
 

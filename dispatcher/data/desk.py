@@ -235,8 +235,8 @@ class Desk:
 
     def _login(self, attempt: Attempt, work: Work, host: str) -> dict[str, str]:
         build = self._depot.rules.pools[self._pool].apps.get(work.spec.app or "")
-        image = work.spec.way(attempt.variant, build).image
-        sources = self._depot.settings.sources(ImageName.parse(image)) if image else []
+        images = map(ImageName.parse, work.spec.way(attempt.variant, build).images())
+        sources = [source for image in images for source in self._depot.settings.sources(image)]
         if any(source.registry == host for source in sources) and (
             login := self._depot.credentials.login(host)
         ):

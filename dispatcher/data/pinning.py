@@ -107,12 +107,14 @@ class Pinning:
         found = await each(lambda entry: self._input(entry, since), spec.inputs)
         inputs = dict(zip((bare(entry.path) for entry in spec.inputs), found, strict=True))
         ways, pools = spec.ways().values(), self._depot.rules.pools
-        if spec.workdir and not all(way.image for way in ways):
-            raise DataError(f"Its workdir, {spec.workdir}, holds files that have no version.")
+        steps = [step for way in ways for step in way.programs()]
+        if workdir := next((s.workdir for s in steps if s.workdir and not s.image), None):
+            raise DataError(f"Its workdir, {workdir}, holds files that have no version.")
         builds = {
             p.name: p.apps[app] for p in _able(spec, pools) if (app := spec.app or "") in p.apps
         }
-        named = [way.image for way in ways] + [build.image for build in builds.values()]
+        named = [way.image for way in ways] + [step.image for step in steps]
+        named += [build.image for build in builds.values()]
         images, names = list(dict.fromkeys(filter(None, named))), [s.name for s in spec.secrets]
         values = await each(lambda name: self._threads(credentials.secret, name), names)
         volumes = volume_versions(spec, pools)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import NoReturn
 
 from pydantic import ValidationError
@@ -198,10 +199,12 @@ class Conversation:
 
     async def _finish(self, end: messages.Ended) -> None:
         del self._followed[end.attempt]
+        now = time.time()
+        steps = tuple(step.as_of(now) for step in end.steps) or None
         if end.attempt in self._unsealed:
             await self._services.logs.seal(end.attempt)
         usage = Usage(**dict(end.usage)) if end.usage else None
         ending = end.outcome, end.exit_code, end.message, end.ago, end.uploaded, end.transfer_failed
         self._services.tell(
-            events.AttemptEnded(self._worker, end.attempt, *ending, end.digest, usage)
+            events.AttemptEnded(self._worker, end.attempt, *ending, end.digest, usage, steps)
         )

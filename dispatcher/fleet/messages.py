@@ -6,10 +6,11 @@ from pydantic import Base64Bytes, BaseModel, BeforeValidator, ConfigDict, Field,
 
 from dispatcher.core.events import Claim
 from dispatcher.data.desk import Question
-from dispatcher.model import versions
+from dispatcher.model import records, versions
 from dispatcher.model.hardware import Gpu, Hardware
 from dispatcher.model.shape import DEFAULT_VARIANT
 from dispatcher.model.states import Outcome
+from dispatcher.model.steps import MOST_STEPS
 from dispatcher.model.units import MILLICPUS
 
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9-]{0,99}$")]
@@ -132,6 +133,18 @@ class Usage(_Message):
     gpus: Age | None = None
 
 
+class StepResult(_Message):
+    started: Age
+    ended: Age
+    exit_code: Annotated[int, Field(ge=-1, le=255)]
+    stdout: Bytes
+    stderr: Bytes
+
+    def as_of(self, now: float) -> records.StepResult:
+        times = now - self.started, now - self.ended
+        return records.StepResult(*times, self.exit_code, self.stdout, self.stderr)
+
+
 class Ended(_Message):
     op: Literal["ended"]
     attempt: Id
@@ -143,6 +156,7 @@ class Ended(_Message):
     transfer_failed: bool = False
     digest: Id | None = None
     usage: Usage | None = None
+    steps: Annotated[tuple[StepResult, ...], Field(max_length=MOST_STEPS)] = ()
 
 
 class Uploading(_Message):

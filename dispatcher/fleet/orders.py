@@ -9,13 +9,14 @@ from dispatcher.data.contract import AFTER_PINNING, DataError
 from dispatcher.model.data import bare
 from dispatcher.model.places import ImageName, mark_of
 from dispatcher.model.rules import PoolRules, Rules
+from dispatcher.model.steps import Step
 from dispatcher.store.history import Work
 
 
 def order_for(
     start: StartAttempt, work: Work, pool: PoolRules, settings: DataSettings, rules: Rules
 ) -> protocol.Order:
-    """A plain job is one step. Raises `DataError` if the config no longer has what it needs."""
+    """Raises `DataError` if the config no longer has what it needs."""
     build = pool.apps.get(work.spec.app or "")
     if work.pin and work.pin.key and work.pin.versions.builds.get(pool.name) != build:
         raise DataError(f"The build of its app in pool {pool.name} changed {AFTER_PINNING}")
@@ -23,25 +24,17 @@ def order_for(
         raise DataError(f"The config has changed: {denial}.")
     spec = work.spec.way(start.variant, build)
     need = spec.resources.gpu.need() if start.gpus else None
-    env = {**spec.env, "DISPATCHER_ATTEMPT": str(start.number)}
+    env = {"DISPATCHER_ATTEMPT": str(start.number)}
     if not spec.reuse:
         env["DISPATCHER_JOB_ID"] = work.job
     return {
         "container": start.container,
         "variant": start.variant,
-        "steps": [
-            {
-                "image": spec.image,
-                "argv": list(spec.command),
-                "keep_entrypoint": spec.keep_entrypoint,
-                "env": env,
-                "workdir": spec.workdir,
-                "ignore_failure": False,
-            }
-        ],
-        "mounts": [],
+        "steps": [_step(step, spec.keep_entrypoint, env) for step in spec.programs()],
+        "itemised": bool(spec.steps),
+        "mounts": [bare(path) for path in spec.scratch],
         "data": _data(start, work, pool) if spec.has_data else None,
-        "images": {spec.image: _image(spec.image, work, settings)} if spec.image else {},
+        "images": {image: _image(image, work, settings) for image in spec.images()},
         "cache_size": pool.cache_size,
         "engine": start.engine,
         "cpus": spec.resources.cpus,
@@ -52,6 +45,20 @@ def order_for(
         "max_runtime": start.max_runtime,
         "stop_grace": spec.stop_grace,
         "log_size": start.log_size,
+    }
+
+
+def _step(step: Step, keep_entrypoint: bool, env: dict[str, str]) -> protocol.Step:
+    return {
+        "image": step.image,
+        "argv": list(step.command),
+        "keep_entrypoint": keep_entrypoint,
+        "env": step.env | env,
+        "workdir": step.workdir,
+        "stdin": step.stdin,
+        "stdout": step.stdout,
+        "stderr": step.stderr,
+        "ignore_failure": step.ignore_error,
     }
 
 
@@ -98,9 +105,11 @@ def _data(start: StartAttempt, work: Work, pool: PoolRules) -> protocol.Data:
                 "directory": output.path.endswith("/"),
                 "optional": output.optional,
                 "always": output.when == "always",
+                "make_directory": output.make_directory,
             }
             for output in spec.outputs
         ],
+        "writable": [bare(path) for path in spec.writable],
         "volumes": [_volume(name, work, pool) for name in spec.volumes],
         "secrets": [
             {"name": s.name, "env": s.env, "path": s.path and bare(s.path)} for s in spec.secrets

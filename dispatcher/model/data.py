@@ -16,6 +16,8 @@ from dispatcher.model.units import quote
 MOST_ENTRIES = 1000
 """In each list."""
 
+_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
+
 _SET_FOR_THE_JOB = (
     "DISPATCHER_ATTEMPT",
     "DISPATCHER_JOB_ID",
@@ -57,7 +59,7 @@ def bare(path: str) -> str:
 
 
 def is_pattern(path: str) -> bool:
-    return any(wildcard in path for wildcard in "*?[")
+    return _WILDCARD.search(path) is not None
 
 
 class Input(Section):
@@ -79,10 +81,22 @@ class Output(Section):
     url: Url
     optional: bool = False
     when: Annotated[Literal["success", "always"], fields.Lowercase] = "success"
+    path_prefix: Annotated[Text, Field(max_length=1024)] | None = None
+    make_directory: bool = True
+
+    @model_validator(mode="after")
+    def _prefix_fits(self) -> Self:
+        if self.path_prefix is not None and not is_pattern(self.path):
+            raise ValueError("path_prefix is for a path with wildcards; remove it")
+        if self.path_prefix and not _WILDCARD.split(self.path)[0].startswith(self.path_prefix):
+            raise ValueError(f"path_prefix must be a start of {quote(self.path)} with no wildcard")
+        return self
 
     def destination(self, name: str) -> Place:
         """Of the file with this name below it. A lone file keeps its name in a directory."""
         place = parse_url(self.url)
+        if self.path_prefix is not None:
+            name = self.path_of(name).removeprefix(self.path_prefix).lstrip("/") or name
         return place.below(name or (posixpath.basename(bare(self.path)) * place.is_directory))
 
     def path_of(self, name: str) -> str:

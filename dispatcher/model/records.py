@@ -87,6 +87,16 @@ class Usage:
     """Its devices' utilisation, added up."""
 
 
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    started_at: float
+    ended_at: float
+    exit_code: int
+    stdout_end: int
+    """The offset in the attempt's log at which the next step's output begins."""
+    stderr_end: int
+
+
 @dataclass(slots=True, eq=False)
 class Gate:
     """Stands between jobs and all that they wait for, so many after many take no pairs."""
@@ -189,6 +199,8 @@ class Attempt:
     """Of those files together."""
     outvoted: bool = False
     usage: Usage | None = None
+    steps: tuple[StepResult, ...] | None = None
+    """Once it has ended, and if its job has `steps`: those that ran."""
     logs_expired: bool = False
     trial: bool = False
     """Not stored: it is where it is only so that we may learn."""

@@ -14,6 +14,7 @@ from dispatcher.model.data import bare
 from dispatcher.model.rules import Build
 from dispatcher.model.shape import GpuNeed
 from dispatcher.model.spec import JobSpec
+from dispatcher.model.steps import Step
 
 _PLAIN = JobSpec(command=("true",)).shape()
 _NO_GPU = asdict(GpuNeed(0))
@@ -61,6 +62,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def _of_step(step: Step, versions: Versions) -> dict[str, Any]:
+    image = {"image": versions.images[step.image]} if step.image else {}
+    return step.model_dump(exclude_defaults=True) | image
+
+
 def _of_variant(spec: JobSpec, versions: Versions) -> dict[str, Any]:
     shape = spec.shape()
     gpu = asdict(shape.gpu) if shape.gpu else {}
@@ -77,6 +83,7 @@ def _of_variant(spec: JobSpec, versions: Versions) -> dict[str, Any]:
     return {
         **{name: value for name, (value, default) in beside_defaults.items() if value != default},
         **{f"env.{name}": value for name, value in spec.env.items()},
+        **{f"steps.{index}": _of_step(step, versions) for index, step in enumerate(spec.steps)},
     }
 
 
@@ -85,6 +92,8 @@ def _counted(spec: JobSpec, versions: Versions) -> dict[str, Any]:
     if_any = {
         "keep_entrypoint": spec.keep_entrypoint,
         "workdir": spec.workdir,
+        "scratch": sorted(set(map(bare, spec.scratch))),
+        "writable": sorted(set(map(bare, spec.writable))),
         "checkpoint.path": spec.checkpoint and bare(spec.checkpoint.path),
         "aws_role": versions.aws_role,
         "replicas": replicas and [replicas.quorum, replicas.adaptive],
@@ -104,6 +113,8 @@ def _counted(spec: JobSpec, versions: Versions) -> dict[str, Any]:
         **{
             f"outputs.{each.path}": ["optional"] * each.optional
             + ["always"] * (each.when == "always")
+            + ["unmade"] * (not each.make_directory)
+            + [f"less {each.path_prefix}"] * (each.path_prefix is not None)
             for each in spec.outputs
         },
         **{

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
@@ -17,12 +17,13 @@ from pydantic import (
 )
 
 from dispatcher.model import arrays, data, fields
-from dispatcher.model.data import MOST_ENTRIES, EnvName
+from dispatcher.model.data import MOST_ENTRIES
 from dispatcher.model.fields import Entries, Section, ShortText, Text
 from dispatcher.model.places import Place, mark_of, parse_url
 from dispatcher.model.requests import Replicas, Requires, Resources, as_count
 from dispatcher.model.rules import Build
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape, either
+from dispatcher.model.steps import MOST_STEPS, Command, Env, Image, Step, Workdir
 from dispatcher.model.units import MILLICPUS, MiB, parse_duration, quote
 from dispatcher.model.users import ADMIN
 
@@ -38,29 +39,6 @@ MAX_ARGUMENT_BYTES = 127 * 1024
 """Linux refuses an argument of 128 KiB, and the engine's option adds a little."""
 
 
-def _argv(value: Any) -> Any:
-    if isinstance(value, str):
-        raise ValueError(
-            "must be a list such as [echo, hello], since no shell splits it; "
-            'for a shell, write [sh, -c, "..."]'
-        )
-    return value
-
-
-Image = Annotated[
-    Text,
-    Field(max_length=512),
-    fields.matching(
-        r"([A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?/)?([a-z0-9][a-z0-9._-]*/)*[a-z0-9][a-z0-9._-]*"
-        r"(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@[a-z0-9]+:[0-9a-f]{32,})?",
-        "an image reference; write one in lower case, such as registry.example/lab/aligner:2.1",
-    ),
-]
-Workdir = Annotated[
-    Text,
-    Field(max_length=1024),
-    fields.matching(r"/[^:,\n]*", "an absolute path without : or , in it, such as /work"),
-]
 _PARAMETERS = TypeAdapter(tuple[dict[str, Text], ...])
 
 
@@ -86,6 +64,8 @@ Priority = Annotated[fields.Whole, Field(ge=0, le=1_000_000)]
 _shared_shape = lru_cache(1024)(Shape)
 """Equal shapes that are one object are quick to compare."""
 
+_PLAIN_STEP = Step()
+
 _ANYWHERE = Requires()
 """Shared, since a plain default would be copied for each job."""
 
@@ -108,15 +88,16 @@ def _deadline(text: str) -> float | datetime:
     return moment
 
 
-def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | {
-        key: _overlaid(base[key], value) if isinstance(value, dict) and key in base else value
+        key: overlaid(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
         for key, value in changes.items()
     }
 
 
-Command = Annotated[tuple[Text, ...], BeforeValidator(_argv), Field(max_length=50_000)]
-Env = Annotated[dict[EnvName, Text], Field(max_length=10_000)]
+_Directories = Annotated[tuple[data.JobPath, ...], fields.OneOrMore, Field(max_length=256)]
 
 
 class Variant(Section):
@@ -139,6 +120,9 @@ class JobSpec(Section):
     keep_entrypoint: bool = False
     env: Env = Field(default_factory=dict)
     workdir: Workdir | None = None
+    steps: Annotated[tuple[Step, ...], Entries, Field(max_length=MOST_STEPS)] = ()
+    scratch: _Directories = ()
+    writable: _Directories = ()
     resources: Resources = Resources()
     requires: Requires = Field(default_factory=lambda: _ANYWHERE)
     spot: Annotated[Literal["never", "prefer", "only"], fields.Lowercase] = "never"
@@ -205,18 +189,52 @@ class JobSpec(Section):
             ours, theirs = getattr(self, key), getattr(variant, key)
             given = (each.model_dump(mode="json", exclude_unset=True) for each in (ours, theirs))
             try:
-                changes[key] = type(ours).model_validate(_overlaid(*given))
+                changes[key] = type(ours).model_validate(overlaid(*given))
             except ValidationError as error:
                 why = error.errors()[0]["msg"].removeprefix("Value error, ")
                 raise ValueError(f"variant {variant.name}: {why}") from None
         return self.model_copy(update=changes)
 
-    def _can_be_started(self) -> None:
-        if not self.command and not self.image:
+    def programs(self) -> Sequence[Step]:
+        """Its steps, each with all that it takes from the job. A plain job is one step."""
+        if not self.steps:
+            own = {key: getattr(self, key) for key in ("image", "command", "env", "workdir")}
+            return [_PLAIN_STEP.model_copy(update=own)]
+        return [
+            step.model_copy(
+                update={
+                    "image": step.image or self.image,
+                    "env": self.env | step.env,
+                    "workdir": step.workdir or self.workdir,
+                }
+            )
+            for step in self.steps
+        ]
+
+    def images(self) -> list[str]:
+        """Those that its steps run. It has one for all of them or for none."""
+        return list(dict.fromkeys(step.image for step in self.programs() if step.image))
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.image or (self.steps and self.steps[0].image))
+
+    def _words_of(self, program: "Step | JobSpec") -> tuple[str, ...]:
+        if not program.command and not program.image:
             raise ValueError("command is required without an image; add command: [PROGRAM, ...]")
-        if self.command and not self.command[0] and not self.keep_entrypoint:
+        if program.command and not program.command[0] and not self.keep_entrypoint:
             raise ValueError("command starts with an empty word; start it with a program")
-        words = *self.command, *self.env, *self.env.values()
+        return *program.command, *program.env, *program.env.values()
+
+    def _words_of_steps(self) -> tuple[str, ...]:
+        if self.command:
+            raise ValueError("has both command and steps; make the command one of the steps")
+        if len({bool(step.image or self.image) for step in self.steps}) > 1:
+            raise ValueError("only some steps have an image; give the job one for the others")
+        return tuple(word for step in self.programs() for word in self._words_of(step))
+
+    def _can_be_started(self) -> None:
+        words = self._words_of_steps() if self.steps else self._words_of(self)
         sizes = [len(word.encode()) for word in words]
         if self.array:
             longest = arrays.longest_values(self.array, (*words, self.name or ""))
@@ -234,7 +252,8 @@ class JobSpec(Section):
     @property
     def has_data(self) -> bool:
         lists = self.inputs or self.outputs or self.secrets or self.volumes
-        return bool(lists or self.checkpoint or self.aws_role)
+        shared = self.steps or self.scratch or self.writable
+        return bool(lists or shared or self.checkpoint or self.aws_role)
 
     def _check_data(self) -> None:
         if sum(len((each.content or "").encode()) for each in self.inputs) > MAX_CONTENT_BYTES:
@@ -243,9 +262,13 @@ class JobSpec(Section):
         placed += [*self.volumes.values(), *([self.checkpoint.path] if self.checkpoint else [])]
         kept = [each.path for each in self.outputs]
         data.check_layout(placed, kept, self.volumes.values(), self.workdir)
-        if not self.image and (outside := [p for p in placed + kept if p.startswith("/")]):
+        named = placed + kept + [path for step in self.steps for path in step.streams]
+        if (self.scratch or self.writable) and not self.has_image:
+            raise ValueError("scratch and writable are for jobs with an image; remove them")
+        if not self.has_image and (outside := [p for p in named if p.startswith("/")]):
             raise ValueError(f"{outside[0]} must be a relative path, since the job has no image")
-        variables = [*self.env, *(each.env for each in self.secrets if each.env)]
+        variables = [*set(self.env).union(*(step.env for step in self.steps))]
+        variables += [each.env for each in self.secrets if each.env]
         if len(set(variables)) < len(variables):
             raise ValueError("a secret's env is set twice; give it a variable of its own")
         for _ in self.places():
@@ -276,9 +299,9 @@ class JobSpec(Section):
 
     def wants(self) -> tuple[str, ...]:
         """Marks for what a worker might have already, of what its whole array has in common."""
-        if not (self.image or self.inputs or self.variants):
+        if not (self.image or self.inputs or self.variants or self.steps):
             return ()
-        images = self.image, *(variant.image for variant in self.variants)
+        images = self.image, *(v.image for v in self.variants), *(s.image for s in self.steps)
         names = dict.fromkeys([*images, *(each.url for each in self.inputs)])
         return tuple(mark_of(name) for name in names if name and "{{" not in name)[:MOST_WANTS]
 
@@ -309,6 +332,7 @@ class JobSpec(Section):
             outputs=tuple(map(placed, self.outputs)),
             checkpoint=placed(self.checkpoint),
             variants=tuple(map(worded, self.variants)),
+            steps=tuple(map(worded, self.steps)),
         )
         return filled
 
@@ -329,7 +353,7 @@ class JobSpec(Section):
             disk=self.resources.disk,
             arch=self.resources.arch,
             gpu=self.resources.gpu.need(),
-            has_image=self.image is not None,
+            has_image=self.has_image,
             pools=tuple(sorted(self.requires.pools)),
             labels=tuple(sorted(self.requires.labels.items())),
             spot=self.spot,

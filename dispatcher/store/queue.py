@@ -11,7 +11,7 @@ from dispatcher.core.changes import Changes, Submission
 from dispatcher.model import arrays
 from dispatcher.model.records import Container, Delivery, Gate, Need, Share
 from dispatcher.model.states import JobState
-from dispatcher.store import rows, schema
+from dispatcher.store import rows, schema, tasks
 from dispatcher.store.bulk import each_row, inserting, updating, upserting
 
 _SUBMISSIONS = inserting(schema.submissions, "id user idempotency_key digest")
@@ -44,6 +44,7 @@ def write(db: Connection, changes: Changes) -> None:
     )
     _JOBS.run(db, (row for submission in new for row in _job_rows(submission)))
     _LABELS.run(db, (row for submission in new for row in _label_rows(submission)))
+    tasks.write(db, new)
     _BINDINGS.run(db, changes.bindings.items())
     _STATUSES.run(
         db,

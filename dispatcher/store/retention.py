@@ -17,6 +17,8 @@ from dispatcher.store.schema import (
     pins,
     specs,
     submissions,
+    tags,
+    tasks,
     workers,
 )
 from dispatcher.store.store import Store, spent_on
@@ -62,7 +64,7 @@ def _delete_jobs(db: Connection, cutoff: float) -> int:
     left = [
         container for container, key in pairs if key and db.scalar(_others(container, key, ids))
     ]
-    for column in (jobs.c.id, pins.c.job, schema.outputs.c.job):
+    for column in (jobs.c.id, pins.c.job, schema.outputs.c.job, tasks.c.job, tags.c.job):
         db.execute(delete(column.table).where(column.in_(ids)))
     _delete_labels(db, ids)
     for column in (containers.c.id, attempts.c.container):

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import Table
 
 from dispatcher.model.hardware import Hardware, Measurement
-from dispatcher.model.records import Attempt, PendingLaunch, Usage, Worker
+from dispatcher.model.records import Attempt, PendingLaunch, StepResult, Usage, Worker
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Outcome, Phase, Reason, WorkerMode, WorkerState
@@ -86,6 +86,7 @@ ATTEMPTS = Rows[Attempt](
     shape=SHAPE,
     gpus=Json(tuple[str, ...]),
     usage=Json(Usage),
+    steps=Json(tuple[StepResult, ...]),
     phase=Phase,
     outcome=Outcome,
 )

@@ -117,6 +117,26 @@ labels = Table(
     Index("labels_by_value", "key", "value", "job"),
 )
 
+# For each job that came as a TES task. Its name and tags need not fit a job's name and labels.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("warnings", Text, nullable=False),
+    Column("document", Text, nullable=False),
+)
+
+tags = Table(
+    "tags",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),  # A key may be too long for an index.
+    Column("key", Text, nullable=False),
+    Column("value", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 containers = Table(
     "containers",
     metadata,
@@ -164,6 +184,7 @@ attempts = Table(
     Column("digest", Text),
     Column("outvoted", Boolean, nullable=False),
     Column("usage", Text),
+    Column("steps", Text),
     Column("logs_expired", Boolean, nullable=False),
     Index("attempts_by_end", "logs_expired", "ended_at"),
     Index("attempts_by_container", "container", "number", unique=True),

@@ -29,6 +29,8 @@ from dispatcher.web.openapi import document
 from dispatcher.web.problems import as_problems
 from dispatcher.web.requests import NODE
 from dispatcher.web.routes import EVERYONE, By, Routes
+from dispatcher.web.tes import endpoints as tes
+from dispatcher.web.tes.statuses import STATUSES, Statuses
 from dispatcher.web.tokens import Tokens
 
 _PARTS = (
@@ -44,6 +46,7 @@ _PARTS = (
     apps,
     costs,
     users,
+    tes,
 )
 _own = Routes()
 
@@ -66,6 +69,7 @@ def make_app(node: Node, tokens: Tokens) -> web.Application:
     gate = Gate(node, tokens, forwarder)
     app = web.Application(middlewares=[as_problems, gate.elsewhere], client_max_size=MAX_BYTES + 1)
     app[NODE], app[submissions.SUBMISSIONS] = node, submissions.Submissions(node)
+    app[STATUSES] = Statuses(node.history)
     node.telemetry.registry.register(Gauges(node))
     app.cleanup_ctx.append(forwarder.lifetime)
     for route in ROUTES:

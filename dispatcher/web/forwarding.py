@@ -16,6 +16,7 @@ from dispatcher.store.errors import StoreError
 from dispatcher.store.history import Leader
 from dispatcher.web.problems import Problem, unsure
 from dispatcher.web.requests import CALLER, RETRY_KEY, read_body
+from dispatcher.web.routes import TES_BASES
 from dispatcher.web.shells import CLOSING_LIMIT, HEARTBEAT
 from dispatcher.web.tokens import peer_token
 
@@ -26,7 +27,7 @@ LEADER_WAIT = 15.0
 _ASKING = ("Content-Type", "Accept")
 _ANSWERING = ("Content-Type", "Content-Disposition", "Retry-After", "WWW-Authenticate")
 _MISDIRECTED, _UNAVAILABLE = 421, 503
-_SUBMITTING = "POST", "/api/v1/jobs"
+_SUBMITTING = "/api/v1/jobs", *(f"{base}/tasks" for base in TES_BASES)
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -53,7 +54,7 @@ class Forwarder:
     async def forward(self, request: web.Request, insist: bool) -> web.StreamResponse | None:
         """None if this daemon is to answer: it has come to lead, or need not `insist`."""
         node, deadline, why = self._node, time.monotonic() + LEADER_WAIT, "no daemon leads"
-        if (request.method, request.path) == _SUBMITTING:
+        if request.method == "POST" and request.path in _SUBMITTING:
             request[RETRY_KEY] = request.headers.get("Idempotency-Key", secrets.token_hex(16))
         in_doubt = False
         while not node.loop:

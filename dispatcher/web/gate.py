@@ -1,5 +1,6 @@
 """What every request passes: who sent it, whether they may, who answers, and the audit log."""
 
+import base64
 import hmac
 
 import structlog
@@ -52,6 +53,8 @@ class Gate:
         name: str | None
         if USER_HEADER in request.headers:
             name = self._vouched_for(request.headers[USER_HEADER], token)
+        elif scheme.lower() == "basic":
+            name = self._tokens.user_of(_password(token))
         else:
             name = self._tokens.user_of(token) if scheme.lower() == "bearer" else None
         if name and name in users:
@@ -61,6 +64,7 @@ class Gate:
             detail = f"the leader's config has no user {name}; give every daemon the same users"
         elif token:
             detail = "that is not a token of this daemon; the admin's is in its state directory"
+        # Never a Basic challenge: a browser would keep the answer, and send it for any site.
         raise Problem(401, "unauthorized", detail, WWW_Authenticate="Bearer")
 
     def _vouched_for(self, user: str, token: str) -> str:
@@ -69,6 +73,14 @@ class Gate:
             if hmac.compare_digest(digest_of(token), digest_of(ours)):
                 return user
         raise Problem(421, "not_leader", "this daemon does not lead in the epoch of that token")
+
+
+def _password(credentials: str) -> str:
+    """Of HTTP Basic, which workflow engines speak. The token alone says who it is."""
+    try:
+        return base64.b64decode(credentials).decode().partition(":")[2]
+    except ValueError:
+        return ""
 
 
 async def _audited(route: Route, request: web.Request) -> web.StreamResponse:

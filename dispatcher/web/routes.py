@@ -20,6 +20,9 @@ SUBMITTERS: Roles = frozenset([Role.ADMIN, Role.USER])
 ADMINS: Roles = frozenset([Role.ADMIN])
 
 
+TES_BASES = "/ga4gh/tes/v1", "/v1"
+
+
 class By(enum.Enum):
     LEADER = enum.auto()
     """A follower passes the request on."""

@@ -16,8 +16,8 @@ from dispatcher.fleet.streams import LinkError
 from dispatcher.loop import Loop
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
-from dispatcher.model.spec import Command
 from dispatcher.model.states import Phase
+from dispatcher.model.steps import Command
 from dispatcher.store.errors import StoreError
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import NODE, caller, loop_of, read_job

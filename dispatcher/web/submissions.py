@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -28,6 +28,7 @@ from dispatcher.store.history import Selection
 from dispatcher.store.replays import to_rerun
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import (
+    NODE,
     RETRY_KEY,
     Caller,
     caller,
@@ -41,6 +42,7 @@ LONGEST_KEY = 255
 _SMALL_BODY = 8192
 
 Accepted = tuple[str, Sequence[str]]
+Reader = Callable[[bytes], Submitted]
 
 routes = Routes()
 
@@ -52,16 +54,23 @@ class Submissions:
         # Parsing multiplies a body's size in memory, so large ones take turns.
         self._parsing = asyncio.Lock()
 
-    async def from_body(
-        self, by: Caller, body: bytes, json_only: bool, key: str | None
-    ) -> Accepted:
+    async def from_body(self, request: web.Request, read: Reader) -> Accepted:
+        by, body = caller(request), await read_body(request)
+        key = request.get(RETRY_KEY, request.headers.get("Idempotency-Key"))
         if key is None:
-            return await self.submit(by, await self._read(by, body, json_only))
+            return await self.submit(by, await self._read(body, read))
+        if not (0 < len(key) <= LONGEST_KEY and key.isascii()):
+            detail = f"Idempotency-Key takes 1 to {LONGEST_KEY} ASCII characters"
+            raise Problem(400, "unreadable", detail)
+        # Shielded, so that a key stays locked until the commit even if the client leaves.
+        return await asyncio.shield(self._once(by, body, key, read))
+
+    async def _once(self, by: Caller, body: bytes, key: str, read: Reader) -> Accepted:
         digest = hashlib.sha256(body).hexdigest()
         async with self._key_locks.setdefault((by.name, key), asyncio.Lock()):
             earlier = await asyncio.to_thread(self._node.history.submission, by.name, key)
             if earlier is None:
-                request = await self._read(by, body, json_only)
+                request = await self._read(body, read)
                 return await self.submit(by, replace(request, idempotency_key=key, digest=digest))
         if earlier.digest != digest:
             detail = f"this Idempotency-Key was used for other jobs ({earlier.id}); use a new one"
@@ -79,15 +88,11 @@ class Submissions:
             raise TooLarge(f"that selects over the limit of {MAX_JOBS:,} jobs a submission")
         return await self.submit(by, Submitted(by.name, new, gates=gates))
 
-    async def _read(self, by: Caller, body: bytes, json_only: bool) -> Submitted:
-        def read() -> Submitted:
-            return request_for(by, list(read_jobs(body, json_only=json_only)), settings)
-
-        settings = self._node.config.data
+    async def _read(self, body: bytes, read: Reader) -> Submitted:
         if len(body) <= _SMALL_BODY and b"array" not in body.lower():
-            return read()
+            return read(body)
         async with self._parsing:
-            return await asyncio.to_thread(read)
+            return await asyncio.to_thread(read, body)
 
     async def submit(self, by: Caller, request: Submitted) -> Accepted:
         loop = loop_of(self._node)
@@ -124,15 +129,11 @@ SUBMISSIONS = web.AppKey("submissions", Submissions)
 
 @routes.post("/api/v1/jobs", SUBMITTERS, audited=False)  # "jobs submitted" names the user.
 async def submit_jobs(request: web.Request) -> web.Response:
-    body = await read_body(request)
-    key = request.get(RETRY_KEY, request.headers.get("Idempotency-Key"))
-    if key is not None and not (0 < len(key) <= LONGEST_KEY and key.isascii()):
-        detail = f"Idempotency-Key takes 1 to {LONGEST_KEY} ASCII characters"
-        raise Problem(400, "unreadable", detail)
-    json_only = request.content_type == "application/json"
-    submitting = request.app[SUBMISSIONS].from_body(caller(request), body, json_only, key)
-    # Shielded, so that a key stays locked until the commit even if the client leaves.
-    id, jobs = await (asyncio.shield(submitting) if key else submitting)
+    def read(body: bytes) -> Submitted:
+        specs = list(read_jobs(body, json_only=request.content_type == "application/json"))
+        return request_for(caller(request), specs, request.app[NODE].config.data)
+
+    id, jobs = await request.app[SUBMISSIONS].from_body(request, read)
     return web.json_response({"submission": id, "ids": jobs}, status=201)
 
 

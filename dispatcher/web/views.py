@@ -113,6 +113,14 @@ def _attempt_view(attempt: Attempt, last_output_at: float | None) -> dict[str, A
         "late": attempt.late,
         "outvoted": attempt.outvoted,
         "usage": attempt.usage and asdict(attempt.usage),
+        "steps": [
+            {
+                "started_at": format_time(step.started_at),
+                "ended_at": format_time(step.ended_at),
+                "exit_code": step.exit_code,
+            }
+            for step in attempt.steps or ()
+        ],
     }
 
 

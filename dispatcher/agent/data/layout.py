@@ -8,6 +8,7 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ..engine.engines import Mount, SetupFailed
 from ..gpu.grants import Grant
@@ -20,6 +21,7 @@ DEFAULT_WORKDIR = "/work"
 NO_DATA: Data = {
     "inputs": [],
     "outputs": [],
+    "writable": [],
     "volumes": [],
     "secrets": [],
     "checkpoint": None,
@@ -70,12 +72,18 @@ def _directory_of(output: Output) -> str:
     return start if wildcards or output["directory"] else posixpath.dirname(start) or "."
 
 
-def _paths(data: Data) -> tuple[list[str], list[str]]:
-    """Those of inputs and outputs, and the others."""
+def _streams(order: Order, *names: Literal["stdin", "stdout", "stderr"]) -> list[str]:
+    return [path for step in order["steps"] for name in names if (path := step.get(name))]
+
+
+def _paths(order: Order, data: Data) -> tuple[list[str], list[str]]:
+    """Those of inputs, outputs and streams, and the others."""
     others = [secret["path"] for secret in data["secrets"] if secret["path"]]
     others += [volume["target"] for volume in data["volumes"]]
     others += [data["checkpoint"]["path"]] if data["checkpoint"] else []
-    return [i["path"] for i in data["inputs"]] + [o["path"] for o in data["outputs"]], others
+    others += [*order["mounts"], *data.get("writable", ())]
+    files = [i["path"] for i in data["inputs"]] + [o["path"] for o in data["outputs"]]
+    return files + _streams(order, "stdin", "stdout", "stderr"), others
 
 
 def on_host(scratch: Path, step: Step) -> View:
@@ -91,7 +99,7 @@ def in_container(
 ) -> tuple[View, list[str]]:
     """Also gives the mounted directories that would hide files of the image's."""
     data = order.get("data") or NO_DATA
-    files, others = ([path for path in paths if path[:1] != "/"] for paths in _paths(data))
+    files, others = ([path for path in paths if path[:1] != "/"] for paths in _paths(order, data))
     own = step["workdir"] or (image_workdir if image_workdir.strip("/") else None)
     view = View(posixpath.normpath(posixpath.join("/", own or DEFAULT_WORKDIR)), {}, False)
     setting.workdir = view.workdir if files or others else None
@@ -105,8 +113,17 @@ def in_container(
         directories.add(view.absolute(data["checkpoint"]["path"]))
     shared = set(map(view.absolute, order["mounts"]))
     single = [i["path"] for i in data["inputs"]] + [s["path"] for s in data["secrets"] if s["path"]]
+    directories.update(map(view.absolute, data.get("writable", ())))
+    placed = [*map(view.absolute, single)]
+    read = [
+        path
+        for path in map(view.absolute, _streams(order, "stdin"))
+        if not any(is_within(path, each) for each in placed)
+    ]
+    written = [*map(view.absolute, _streams(order, "stdout", "stderr"))]
+    directories.update({*map(posixpath.dirname, read + written)} - {"/"})
     # An outer path sorts before those within it, and so absorbs them.
-    for path in sorted({*directories, *shared, *map(view.absolute, single)}):
+    for path in sorted({*directories, *shared, *placed, *written}):
         _check_mountable(path, view, data)
         if not view.spot_if_own(path):
             spot = Spot(str(scratch), (f"mount-{len(view.places)}",), _ANY_USER)
@@ -114,6 +131,9 @@ def in_container(
             setting.mounts.append(Mount(str(spot), path))
             if path in directories or path in shared:
                 spot.make_directory()
+            elif path in written:  # Or the engine would make a directory of it for an earlier step.
+                with spot.create():
+                    pass
     for path in shared:
         view.spot(path).make_directory()
     return view, [path for path in view.places if path in directories - shared]
@@ -128,7 +148,8 @@ def _check_mountable(path: str, view: View, data: Data) -> None:
 
 
 def make_directories(view: View, data: Data) -> None:
-    wanted = [_directory_of(output) for output in data["outputs"]]
+    wanted = [_directory_of(o) for o in data["outputs"] if o.get("make_directory", True)]
+    wanted += data.get("writable", ())
     for path in wanted + ([data["checkpoint"]["path"]] if data["checkpoint"] else []):
         if view.absolute(path) != "/":
             with told_as(SetupFailed, f"The directory {path} could not be made"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..folder import Folder, remove_tree
 from ..protocol import Order, Step
 from . import sif
 from .apptainer import Apptainer
-from .engines import Mount, SetupFailed, last_words
+from .engines import Mount, NoCommand, SetupFailed, last_words
 from .runners import Entry, exit_code
 
 _APPTAINER_FAILED = 255
@@ -43,7 +44,7 @@ class ApptainerRunner:
         processes.adopt_orphans()
         (self._scratch / "home").mkdir(parents=True, exist_ok=True)
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self, stdin: int | None) -> subprocess.Popen[bytes]:
         engine, step, config = self._engine, self._step, sif.image_config(self._image)
         argv = step["argv"]
         if step["keep_entrypoint"] or not argv:
@@ -60,7 +61,7 @@ class ApptainerRunner:
         ]
         env = {**engine.environment(), **engine.secret_variables(self._setting.secret_env)}
         try:
-            return processes.spawn(engine.exec_command(self._image, options, argv), "/", env)
+            return processes.spawn(engine.exec_command(self._image, options, argv), "/", env, stdin)
         except OSError as error:
             raise SetupFailed(f"apptainer could not start: {error.strerror}.") from None
 
@@ -102,7 +103,9 @@ class ApptainerRunner:
 
     def exit_status(self, returncode: int, complaint: bytes) -> tuple[int, bool]:
         if returncode == _APPTAINER_FAILED and complaint.startswith(b"FATAL:   "):
-            raise SetupFailed(f"apptainer could not start the container: {last_words(complaint)}")
+            missing = re.search(rb"executable file not found|FATAL: +stat ", complaint)
+            kind = NoCommand if missing else SetupFailed
+            raise kind(f"apptainer could not start the container: {last_words(complaint)}")
         return exit_code(returncode), False
 
     def clean_up(self) -> None:

@@ -43,6 +43,10 @@ class SetupFailed(Exception):
     """The step's program never ran."""
 
 
+class NoCommand(SetupFailed):
+    """It is missing, or cannot be run."""
+
+
 class NoRoom(SetupFailed):
     """For want of disk, and so surely before the program that it is safe to try again."""
 
@@ -186,6 +190,8 @@ class OciEngine(Engine):
             options.append(f"--cpus={cpu_limit(order)}")
         if step["argv"] and not step["keep_entrypoint"]:
             options.append("--entrypoint=")
+        if step.get("stdin"):
+            options.append("--interactive")
         if step["workdir"]:
             options.append(f"--workdir={step['workdir']}")
         options += map(self.mount_option, mounts)

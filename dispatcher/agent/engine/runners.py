@@ -13,7 +13,7 @@ from .. import processes
 from ..data.layout import Setting
 from ..folder import Folder
 from ..protocol import Order, Step
-from .engines import EngineError, OciEngine, SetupFailed, last_words, setup_failure
+from .engines import EngineError, NoCommand, OciEngine, SetupFailed, last_words, setup_failure
 from .remains import remove_container
 
 PLAIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -34,7 +34,7 @@ class Runner(Protocol):
     def preparation(self) -> list[str] | None:
         """A command that must succeed first, and whose output is not the job's."""
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self, stdin: int | None) -> subprocess.Popen[bytes]:
         """A child whose output is the step's, and which lasts as long as the step."""
 
     def entry(self) -> Entry:
@@ -81,20 +81,20 @@ class ProcessRunner:
             "secrets": [name for name in self._setting.secret_env if name not in gpus],
         }
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self, stdin: int | None) -> subprocess.Popen[bytes]:
         os.makedirs(self._home, exist_ok=True)
         entry = self.entry()
         secrets = {name: self._setting.secret_env[name] for name in entry["secrets"]}
         env, workdir = {**entry["env"], **secrets}, entry["workdir"]
         processes.adopt_orphans()
         try:
-            return processes.spawn(self._step["argv"], workdir, env)
+            return processes.spawn(self._step["argv"], workdir, env, stdin)
         except OSError as error:
             if not os.access(f"{workdir}/.", os.X_OK):
                 raise SetupFailed(
                     f"Its workdir, {workdir}, cannot be entered on the worker: {error.strerror}."
                 ) from None
-            raise SetupFailed(
+            raise NoCommand(
                 f"The command could not start: {error.strerror}: {error.filename!r} "
                 f"(its PATH is {env['PATH']})."
             ) from None
@@ -146,9 +146,12 @@ class ContainerRunner:
             self._name, step, self._order, setting.mounts, env_file, setting.gpus
         )
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self, stdin: int | None) -> subprocess.Popen[bytes]:
         self._env_file.unlink(missing_ok=True)
-        return processes.spawn([self._engine.name, "start", "--attach", self._name], "/")
+        command = [self._engine.name, "start", "--attach"]
+        if stdin is not None:
+            command += ["--interactive", f"--detach-keys={self._engine.no_detach_keys}"]
+        return processes.spawn([*command, self._name], "/", stdin=stdin)
 
     def entry(self) -> Entry:
         engine, name = self._engine.name, self._name
@@ -189,7 +192,7 @@ class ContainerRunner:
         if program.endswith("/podman-init"):
             program = details["Args"][1]
         if reason := self._engine.exec_failure(program, state["ExitCode"], said):
-            raise SetupFailed(f"The command could not start in its image: {reason}: {program!r}.")
+            raise NoCommand(f"The command could not start in its image: {reason}: {program!r}.")
         return state["ExitCode"], state["OOMKilled"]
 
     def clean_up(self) -> None:

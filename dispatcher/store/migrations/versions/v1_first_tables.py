@@ -97,6 +97,14 @@ def _create_queue() -> None:
     )
     op.create_table("labels", _key("job"), _key("key"), *_required(Text, "value"))
     op.create_index("labels_by_value", "labels", ["key", "value", "job"])
+    op.create_table("tasks", _key("job"), *_required(Text, "name warnings document"))
+    op.create_table(
+        "tags",
+        _key("job"),
+        _key("position", Integer),
+        *_required(Text, "key value"),
+        sqlite_with_rowid=False,
+    )
 
 
 def _create_work() -> None:
@@ -118,7 +126,7 @@ def _create_work() -> None:
         *_required(Double, "share cost assigned_at"),
         *_required(Boolean, "logs_expired outvoted"),
         *_optional(Double, "started_at ended_at projected"),
-        *_optional(Text, "outcome message digest usage"),
+        *_optional(Text, "outcome message digest usage steps"),
         *_optional(Integer, "exit_code"),
     )
     op.create_index("attempts_by_container", "attempts", ["container", "number"], unique=True)

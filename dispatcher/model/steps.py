@@ -1,0 +1,65 @@
+"""The parts of a job spec that say what to run."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from dispatcher.model import fields
+from dispatcher.model.data import EnvName, JobPath
+from dispatcher.model.fields import Section, Text
+from dispatcher.model.units import quote
+
+MOST_STEPS = 64
+
+
+def _argv(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError(
+            "must be a list such as [echo, hello], since no shell splits it; "
+            'for a shell, write [sh, -c, "..."]'
+        )
+    return value
+
+
+Image = Annotated[
+    Text,
+    Field(max_length=512),
+    fields.matching(
+        r"([A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?/)?([a-z0-9][a-z0-9._-]*/)*[a-z0-9][a-z0-9._-]*"
+        r"(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@[a-z0-9]+:[0-9a-f]{32,})?",
+        "an image reference; write one in lower case, such as registry.example/lab/aligner:2.1",
+    ),
+]
+Workdir = Annotated[
+    Text,
+    Field(max_length=1024),
+    fields.matching(r"/[^:,\n]*", "an absolute path without : or , in it, such as /work"),
+]
+Command = Annotated[tuple[Text, ...], BeforeValidator(_argv), Field(max_length=50_000)]
+Env = Annotated[dict[EnvName, Text], Field(max_length=10_000)]
+
+
+def _plain_file(path: str) -> str:
+    if path.endswith("/") or path.startswith(("/dev/", "/proc/", "/sys/")):
+        raise ValueError(f"{quote(path)} is not a plain file; name one such as /out/log")
+    return path
+
+
+StreamPath = Annotated[JobPath, AfterValidator(_plain_file)]
+
+
+class Step(Section):
+    """One of the programs that a job runs in turn. What it leaves out is the job's."""
+
+    image: Image | None = None
+    command: Command = ()
+    env: Env = Field(default_factory=dict)
+    workdir: Workdir | None = None
+    stdin: StreamPath | None = None
+    stdout: StreamPath | None = None
+    stderr: StreamPath | None = None
+    ignore_error: bool = False
+
+    @property
+    def streams(self) -> list[str]:
+        return [path for path in (self.stdin, self.stdout, self.stderr) if path]

@@ -1,0 +1,98 @@
+"""Writes and reads TES tasks: jobs that have a row in `tasks`."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, bindparam, case, exists, func, or_, select
+
+from dispatcher.core.changes import Submission
+from dispatcher.model.states import JobState, Outcome, Phase
+from dispatcher.model.tasks import TaskState
+from dispatcher.store.bulk import inserting
+from dispatcher.store.schema import attempts, jobs, tags, tasks
+
+_TASKS = inserting(tasks, "job name warnings document")
+_TAGS = inserting(tags, "job position key value")
+
+_phase = (
+    select(attempts.c.phase)
+    .where(attempts.c.container == jobs.c.container)
+    .order_by(attempts.c.number.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+# Pipelines act on the exit code of these, as when they retry with more memory after 137.
+_EXECUTORS_FAULT = (jobs.c.exit_code != 0) & or_(
+    *(
+        jobs.c.reason.like(f'{{"code":"{outcome}"%')
+        for outcome in (Outcome.FAILED, Outcome.OUT_OF_MEMORY, Outcome.TIMED_OUT)
+    )
+)
+# In SQL, so that a list's filter and a task's state cannot disagree.
+_state = case(
+    (jobs.c.state == JobState.QUEUED.value, TaskState.QUEUED.value),
+    (jobs.c.state == JobState.SUCCEEDED.value, TaskState.COMPLETE.value),
+    (jobs.c.state == JobState.CANCELLED.value, TaskState.CANCELED.value),
+    (
+        jobs.c.state == JobState.FAILED.value,
+        case(
+            (_EXECUTORS_FAULT, TaskState.EXECUTOR_ERROR.value), else_=TaskState.SYSTEM_ERROR.value
+        ),
+    ),
+    (_phase == Phase.PREPARE.value, TaskState.INITIALIZING.value),
+    else_=TaskState.RUNNING.value,
+)
+_STATUSES = select(tasks.c.job, jobs.c.user, _state).join(jobs, jobs.c.id == tasks.c.job)
+_STATUSES_OF = _STATUSES.where(tasks.c.job.in_(bindparam("ids", expanding=True)))
+
+
+class Status(NamedTuple):
+    id: str
+    user: str
+    state: str
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFilter:
+    user: str | None
+    name_prefix: str
+    state: TaskState | None
+    tags: Sequence[tuple[str, str]]
+    """An empty value matches any."""
+    before: str | None
+
+    def conditions(self) -> Iterator[ColumnElement[bool]]:
+        if self.user:
+            yield jobs.c.user == self.user
+        if self.name_prefix:  # SQLite's LIKE ignores letter case.
+            yield func.substr(tasks.c.name, 1, len(self.name_prefix)) == self.name_prefix
+        if self.state:
+            yield _state == self.state.value
+        for key, value in self.tags:
+            valued = [tags.c.value == value] if value else []
+            yield exists().where(tags.c.job == tasks.c.job, tags.c.key == key, *valued)
+        if self.before:
+            yield tasks.c.job < self.before
+
+
+def write(db: Connection, submissions: Sequence[Submission]) -> None:
+    if new := [(s.jobs[0], task) for s in submissions if (task := s.request.task)]:
+        _TASKS.run(db, ((job, t.name, json.dumps(t.warnings), t.document) for job, t in new))
+        _TAGS.run(db, ((job, at, *tag) for job, t in new for at, tag in enumerate(t.tags.items())))
+
+
+def statuses(db: Connection, ids: Collection[str]) -> dict[str, Status]:
+    return {row[0]: Status(*row) for row in db.execute(_STATUSES_OF, {"ids": list(ids)})}
+
+
+def newest(db: Connection, wanted: TaskFilter, limit: int) -> list[Status]:
+    query = _STATUSES.where(*wanted.conditions()).order_by(tasks.c.job.desc()).limit(limit)
+    return [Status(*row) for row in db.execute(query)]
+
+
+def document_of(db: Connection, job: str) -> tuple[str, list[str]] | None:
+    """With its warnings."""
+    row = db.execute(select(tasks.c.document, tasks.c.warnings).where(tasks.c.job == job)).first()
+    return (row.document, json.loads(row.warnings)) if row else None

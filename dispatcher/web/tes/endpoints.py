@@ -1,0 +1,177 @@
+"""The routes of TES, under both of the paths at which clients look for them."""
+
+import asyncio
+import json
+from dataclasses import replace
+from functools import wraps
+from itertools import zip_longest
+from typing import Annotated, Literal, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import Field
+
+from dispatcher import __version__
+from dispatcher.core.events import Cancelled, Submitted
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model import fields
+from dispatcher.model.data import is_pattern
+from dispatcher.model.fields import Section, Text
+from dispatcher.model.tasks import TaskState
+from dispatcher.model.units import quote
+from dispatcher.node import Node
+from dispatcher.store import tasks
+from dispatcher.store.tasks import Status, TaskFilter
+from dispatcher.web.problems import Problem, problem_of
+from dispatcher.web.requests import NODE, caller, loop_of
+from dispatcher.web.routes import EVERYONE, SUBMITTERS, TES_BASES, By, Routes
+from dispatcher.web.submissions import SUBMISSIONS, request_for
+from dispatcher.web.tes.mapping import PARAMETERS, job_for
+from dispatcher.web.tes.statuses import STATUSES
+from dispatcher.web.tes.task import read_task
+from dispatcher.web.tes.views import task_views
+
+_ABOUT = "Runs a queue of containers on the machines that cost least"
+_PAGE = 256
+_Upper = fields.scalar(str.upper)
+_Words = Annotated[tuple[Text, ...], Field(max_length=64)]
+
+
+class TaskQuery(Section):
+    view: Annotated[Literal["MINIMAL", "BASIC", "FULL"], _Upper] = "MINIMAL"
+
+
+class ListQuery(TaskQuery):
+    name_prefix: Text = ""
+    state: Annotated[TaskState, _Upper] | None = None
+    tag_key: _Words = ()
+    tag_value: _Words = ()
+    page_size: Annotated[fields.Whole, Field(ge=0, lt=2048)] = _PAGE
+    page_token: Text | None = None
+
+
+Q = TypeVar("Q", bound=TaskQuery)
+
+
+def _query(request: web.Request, model: type[Q]) -> Q:
+    """Tags go by position, so an empty one counts."""
+    given = {
+        key: request.query.getall(key) if key in ("tag_key", "tag_value") else value
+        for key, value in request.query.items()
+        if value or key in ("tag_key", "tag_value")
+    }
+    return validate(model, given)
+
+
+def _storage(node: Node) -> list[str]:
+    storage = node.config.data.storage
+    buckets = [f"s3://{b.removeprefix('s3://')}" for b in storage.buckets if not is_pattern(b)]
+    return [root.as_uri() for root in storage.file_roots] + buckets
+
+
+async def service_info(request: web.Request) -> web.Response:
+    node = request.app[NODE]
+    return web.json_response(
+        {
+            "id": f"dispatcher.{node.config.cluster}",
+            "name": "dispatcher",
+            "description": _ABOUT,
+            "type": {"group": "org.ga4gh", "artifact": "tes", "version": "1.1.0"},
+            "organization": {"name": node.config.cluster, "url": node.url},
+            "version": __version__,
+            "storage": _storage(node),
+            "tesResources_backend_parameters": list(PARAMETERS),
+        }
+    )
+
+
+async def early_service_info(request: web.Request) -> web.Response:
+    """As before TES 1.0. The py-tes that Snakemake uses asks here, and takes no other fields."""
+    storage = _storage(request.app[NODE])
+    return web.json_response({"name": "dispatcher", "doc": _ABOUT, "storage": storage})
+
+
+async def create_task(request: web.Request) -> web.Response:
+    by, config = caller(request), request.app[NODE].config
+
+    def read(body: bytes) -> Submitted:
+        spec, record = job_for(read_task(body), by.name, config.tes)
+        return replace(request_for(by, [spec], config.data), task=record)
+
+    _, jobs = await request.app[SUBMISSIONS].from_body(request, read)
+    return web.json_response({"id": jobs[0]})
+
+
+async def get_task(request: web.Request) -> web.Response:
+    view, status = _query(request, TaskQuery).view, await _status(request)
+    if view == "MINIMAL":
+        return web.json_response({"id": status.id, "state": status.state})
+    if views := await task_views(request.app[NODE], [status], view == "FULL"):
+        return web.json_response(text=views[status.id])
+    raise _no_task(status.id)
+
+
+async def list_tasks(request: web.Request) -> web.Response:
+    node, query = request.app[NODE], _query(request, ListQuery)
+    if len(query.tag_value) > len(query.tag_key):
+        raise Invalid("there are more of tag_value than of tag_key; give each value its key")
+    tags = list(zip_longest(query.tag_key, query.tag_value, fillvalue=""))
+    own, size = caller(request).confined_to, query.page_size or _PAGE
+    wanted = TaskFilter(own, query.name_prefix, query.state, tags, query.page_token)
+    found = await asyncio.to_thread(node.history.ask, tasks.newest, wanted, size + 1)
+    if query.view == "MINIMAL":
+        views = {s.id: json.dumps({"id": s.id, "state": s.state}) for s in found[:size]}
+    else:
+        views = await task_views(node, found[:size], query.view == "FULL")
+    last = next(reversed(views), None)
+    more = f', "next_page_token": "{last}"' if last and last != found[-1].id else ""
+    return web.json_response(text=f'{{"tasks": [{", ".join(views.values())}]{more}}}')
+
+
+async def cancel_task(request: web.Request) -> web.Response:
+    status = await _status(request)
+    await loop_of(request.app[NODE]).ask(Cancelled([status.id]))
+    return web.json_response({})
+
+
+async def _status(request: web.Request) -> Status:
+    """Another user's task is as one that does not exist."""
+    status = await request.app[STATUSES].of(id := request.match_info["id"])
+    if status and caller(request).confined_to in (None, status.user):
+        return status
+    raise _no_task(id)
+
+
+def _no_task(id: str) -> Problem:
+    return Problem(404, "not_found", f"there is no task {quote(id)}")
+
+
+def _as_tes(handler: Handler) -> Handler:
+    """Its clients know 400 for a request that is wrong, and not 422."""
+
+    @wraps(handler)
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Exception as error:
+            if (problem := problem_of(error)) and problem.status == 422:
+                raise Problem(400, problem.code, str(problem)) from None
+            raise
+
+    return handle
+
+
+def _routes() -> Routes:
+    table = Routes()
+    table.get("/v1/tasks/service-info", EVERYONE, By.ANY)(early_service_info)
+    for base in TES_BASES:
+        table.get(f"{base}/service-info", EVERYONE, By.ANY)(service_info)
+        # Every daemon answers reads from the store, so that a takeover fails no engine's poll.
+        table.get(f"{base}/tasks", EVERYONE, By.ANY)(_as_tes(list_tasks))
+        table.get(f"{base}/tasks/{{id}}", EVERYONE, By.ANY)(_as_tes(get_task))
+        table.post(f"{base}/tasks", SUBMITTERS, audited=False)(_as_tes(create_task))
+        table.post(f"{base}/tasks/{{id}}:cancel", SUBMITTERS)(cancel_task)
+    return table
+
+
+routes = _routes()

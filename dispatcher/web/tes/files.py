@@ -1,0 +1,107 @@
+"""Turns a task's inputs, outputs and directories into a job's."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Any
+
+from dispatcher.documents.validate import Invalid
+from dispatcher.model.data import MOST_ENTRIES, bare, is_pattern
+from dispatcher.model.units import quote
+from dispatcher.web.tes.task import Input, Output, Task
+
+Entry = dict[str, Any]
+
+_THE_IMAGES_OWN = re.compile(r"/($|(bin|dev|etc|lib\w*|opt|proc|run|sbin|sys|usr|var)(/|$))")
+"""Trees that are too large to copy for each task, or that the engine fills."""
+_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
+
+
+def _tidy(path: str) -> str:
+    """As far as it is safe to. The job's own checks refuse the rest."""
+    return path if ".." in path.split("/") else posixpath.normpath(re.sub("^/+", "/", path))
+
+
+def _distinct(entries: Iterable[Entry]) -> list[Entry]:
+    """An engine names a file once for each variable that holds it."""
+    return list({tuple(entry.items()): entry for entry in entries}.values())
+
+
+def inputs_of(task: Task) -> list[Entry]:
+    return _distinct(map(_input, task.inputs))
+
+
+def _input(given: Input) -> Entry:
+    inline = given.content or (given.content is not None and not given.url)
+    return {"path": given.path} | ({"content": given.content} if inline else {"url": given.url})
+
+
+def outputs_of(task: Task) -> list[Entry]:
+    """Nextflow declares optional ones like any other, and all engines want logs after a failure."""
+    terms: Entry = {"optional": True, "when": "always"}
+    if task.from_nextflow or task.from_cromwell:
+        terms["make_directory"] = False  # Their scripts may hold a plain mkdir.
+    entries = (entry | terms for output in task.outputs for entry in _outputs(output, task))
+    if len(found := list(islice(entries, MOST_ENTRIES + 1))) > MOST_ENTRIES:
+        raise Invalid(f"outputs: with their braces expanded, there are over {MOST_ENTRIES:,}")
+    return _distinct(found)
+
+
+def _outputs(given: Output, task: Task) -> Iterator[Entry]:
+    path, url = _tidy(given.path), given.url
+    if not is_pattern(path):
+        mounted = given.type == "DIRECTORY" and posixpath.dirname(path) == "/"
+        yield {"path": f"{path}/" if mounted else path, "url": url}
+    elif given.path_prefix:
+        prefix = _tidy(given.path_prefix)
+        for pattern in _expanded(path) if task.from_nextflow else [path]:
+            if is_pattern(pattern):
+                yield {"path": pattern, "url": url, "path_prefix": prefix}
+            else:
+                yield {"path": pattern, "url": bare(url) + pattern.removeprefix(bare(prefix))}
+    else:
+        yield from _without_prefix(path, url)
+
+
+def _without_prefix(path: str, url: str) -> Iterator[Entry]:
+    """Engines send a name with brackets as a plain file, whether or not it is meant as one."""
+    parts = path.split("/")
+    rest = "/".join(parts[next(at for at, part in enumerate(parts) if is_pattern(part)) :])
+    if not url.endswith(f"/{rest}"):
+        yield {"path": path, "url": url}
+        return
+    for spelling in dict.fromkeys([path, path.replace("[", "[[]")]):
+        yield {"path": spelling, "url": url.removesuffix(rest)}
+
+
+def _expanded(pattern: str) -> Iterator[str]:
+    """Nextflow passes on patterns such as *.{bam,bai}, which POSIX does not have."""
+    if len(pattern) > 1024:
+        raise Invalid(f"outputs: {quote(pattern)} is longer than 1,024 characters; shorten it")
+    if choice := _CHOICE.search(pattern):
+        for word in choice[1].split(","):
+            yield from _expanded(pattern[: choice.start()] + word + pattern[choice.end() :])
+    else:
+        yield pattern
+
+
+def writable_of(task: Task, volumes: Iterable[str]) -> list[str]:
+    """No engine declares volumes, yet tools write in the workdir and beside their inputs."""
+    if len({executor.image for executor in task.executors}) > 1:
+        return []  # A copy of one image's directory would hide another's.
+    paths = [_tidy(each.workdir) for each in task.executors if each.workdir]
+    paths += [posixpath.dirname(_tidy(each.path)) for each in task.inputs]
+    taken = tuple(f"{bare(path)}/" for path in volumes)
+    free = sorted(
+        path.split("/")
+        for path in paths
+        if path.startswith("/")
+        and not _THE_IMAGES_OWN.match(path)
+        and not f"{path}/".startswith(taken)
+    )
+    # One for each top directory, since each takes a mount and a look into the image.
+    return [
+        posixpath.commonpath(["/".join(parts) for parts in alike])
+        for _, alike in groupby(free, lambda parts: parts[1])
+    ]

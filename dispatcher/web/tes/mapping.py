@@ -1,0 +1,134 @@
+"""Turns a task into a job, by its own fields, its backend parameters and the config's rules."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from dispatcher.config.tes import JobKeys, TesSection, given
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.model.fields import canonical_key
+from dispatcher.model.spec import JobSpec, overlaid
+from dispatcher.model.tasks import TaskRecord
+from dispatcher.model.units import MiB, quote
+from dispatcher.web.tes import files
+from dispatcher.web.tes.task import Executor, Resources, Task
+
+_AS_IN_A_JOB = "app priority spot retries max_runtime reuse expected_runtime deadline optimize"
+PARAMETERS = {
+    "gpus": "resources.gpu.count",
+    "gpu_memory": "resources.gpu.memory",
+    "gpu_models": "resources.gpu.models",
+    "gpu_stack": "resources.gpu.stack",
+    "gpu_cuda": "resources.gpu.cuda",
+    "gpu_driver_version": "resources.gpu.driver_version",
+    "gpu_capability": "resources.gpu.capability",
+    "gpu_targets": "resources.gpu.targets",
+    "arch": "resources.arch",
+    "pools": "requires.pools",
+    **{key: key for key in _AS_IN_A_JOB.split()},
+}
+"""Backend parameters, and the keys of a job that they stand for."""
+
+_LISTS = "gpu_models", "gpu_targets", "pools"
+_MOST_LABELS = 64
+_NO_FILE = None, "", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr"
+_TASKS_WORDS = {"steps": "executors", "scratch": "volumes"}
+
+
+def job_for(task: Task, user: str, section: TesSection) -> tuple[JobSpec, TaskRecord]:
+    """Raises `Invalid`."""
+    task, warnings = _supported(task)
+    images = [executor.image for executor in task.executors]
+    rules = [r for r in section.rules if r.match.holds(task.name, images, task.tags, user)]
+    layers = [given(rule.defaults) for rule in rules]
+    layers += [_asked(task.resources), _parameters(task.resources.backend_parameters)]
+    layers += [given(rule.set) for rule in rules]
+    job: dict[str, Any] = reduce(overlaid, layers, {})
+    job |= {
+        "name": task.name[:256] or None,
+        "labels": _labels(task.tags, job.get("labels", {})) or None,
+        # As the job's, the first image is the one that a variant or a pool's build replaces.
+        "image": images[0],
+        "steps": [_step(executor, images[0]) for executor in task.executors],
+        "scratch": task.volumes or None,
+        "writable": files.writable_of(task, job.get("volumes", {}).values()) or None,
+        "inputs": files.inputs_of(task) or None,
+        "outputs": files.outputs_of(task) or None,
+    }
+    try:
+        spec = validate(JobSpec, job)
+    except Invalid as error:
+        first = re.sub(r"^\w+", lambda key: _TASKS_WORDS.get(key[0], key[0]), error.mistakes[0])
+        raise Invalid(first) from None
+    return spec, TaskRecord(
+        task.name, task.tags, warnings, task.model_dump_json(exclude_unset=True)
+    )
+
+
+def _supported(task: Task) -> tuple[Task, list[str]]:
+    """TES forbids storing a backend parameter that is not known, and asks for a warning."""
+    resources, warnings = task.resources, []
+    known = {
+        k: v for k, v in resources.backend_parameters.items() if canonical_key(k) in PARAMETERS
+    }
+    for key in (key for key in resources.backend_parameters if key not in known):
+        if resources.backend_parameters_strict:
+            advice = f"use one of {', '.join(PARAMETERS)}"
+            raise Invalid(f"resources.backend_parameters: {quote(key)} is not known; {advice}")
+        warnings.append(f"The backend parameter {quote(key)} is not known, and has no effect.")
+    if warnings:
+        kept = resources.model_copy(update={"backend_parameters": known})
+        task = task.model_copy(update={"resources": kept})
+    if resources.zones:
+        warnings.append("resources.zones has no effect; the backend parameter pools chooses pools.")
+    return task, warnings
+
+
+def _asked(resources: Resources) -> dict[str, Any]:
+    """Engines mean binary gigabytes, and send a zero for what they do not know."""
+    sizes = {"memory": resources.ram_gb, "disk": resources.disk_gb}
+    amounts: dict[str, Any] = {key: math.ceil(gb * 1024) * MiB for key, gb in sizes.items() if gb}
+    amounts |= {"cpus": resources.cpu_cores} if resources.cpu_cores else {}
+    asked: dict[str, Any] = {"resources": amounts} if amounts else {}
+    if resources.preemptible is not None:
+        asked["spot"] = "prefer" if resources.preemptible else "never"
+    return asked
+
+
+def _parameters(parameters: Mapping[str, str]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for name, text in ((canonical_key(k), v) for k, v in parameters.items() if v):
+        value: Any = [word.strip() for word in text.split(",")] if name in _LISTS else text
+        for key in reversed(PARAMETERS[name].split(".")):
+            value = {key: value}
+        try:
+            keys = overlaid(keys, given(validate(JobKeys, value)))
+        except Invalid as error:
+            why = error.mistakes[0].partition(": ")[2]
+            raise Invalid(f"resources.backend_parameters.{name}: {why}") from None
+    return keys
+
+
+def _labels(tags: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
+    """The rules' own, and as many tags as can be labels."""
+    labels = dict(ours)
+    for key, value in tags.items():
+        if (
+            len(labels) < _MOST_LABELS
+            and len(value) <= 256
+            and re.fullmatch(r"[^\s=,]{1,128}", key)
+        ):
+            labels.setdefault(key, value)
+    return labels
+
+
+def _step(executor: Executor, job_image: str) -> dict[str, Any]:
+    step = {key: value for key, value in executor if value}
+    for stream in ("stdin", "stdout", "stderr"):
+        if step.get(stream) in _NO_FILE:
+            step.pop(stream, None)
+    if executor.image == job_image:
+        del step["image"]
+    return step

@@ -1,0 +1,99 @@
+"""A task, as a client sends it and gets it back."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dispatcher.documents.parse import Unreadable, parse
+from dispatcher.documents.validate import validate
+from dispatcher.model import fields
+from dispatcher.model.data import MOST_ENTRIES
+from dispatcher.model.fields import Section, Text
+from dispatcher.model.steps import MOST_STEPS, Command, Env, Image
+
+_SET_BY_THE_SERVER = "id", "state", "logs", "creation_time"
+
+
+def _without_nulls(value: Any) -> Any:
+    """Cromwell sends a null for what it lacks, such as a parent workflow."""
+    if not isinstance(value, dict):
+        return value
+    return {key: "" if each is None else each for key, each in value.items()}
+
+
+Remark = Annotated[Text, Field(max_length=65_536)]
+Word = Annotated[Text, Field(max_length=8192)]
+Pairs = Annotated[dict[Word, Word], BeforeValidator(_without_nulls), Field(max_length=256)]
+FileType = Annotated[Literal["FILE", "DIRECTORY"], fields.scalar(str.upper)]
+Gigabytes = Annotated[fields.Number, Field(ge=0, le=1e9)]
+
+
+class _File(Section):
+    name: Remark | None = None
+    description: Remark | None = None
+    path: Word
+    type: FileType | None = None
+
+
+class Input(_File):
+    url: Word | None = None
+    content: Text | None = None
+    streamable: bool | None = None
+
+
+class Output(_File):
+    url: Word
+    path_prefix: Word | None = None
+
+
+class Resources(Section):
+    cpu_cores: Annotated[fields.Whole, Field(ge=0, le=100_000)] | None = None
+    ram_gb: Gigabytes | None = None
+    disk_gb: Gigabytes | None = None
+    preemptible: bool | None = None
+    zones: Annotated[tuple[Word, ...], fields.OneOrMore, Field(max_length=256)] = ()
+    backend_parameters: Pairs = Field(default_factory=dict)
+    backend_parameters_strict: bool = False
+
+
+class Executor(Section):
+    image: Image
+    command: Command
+    workdir: Word | None = None
+    stdin: Word | None = None
+    stdout: Word | None = None
+    stderr: Word | None = None
+    env: Env = Field(default_factory=dict)
+    ignore_error: bool = False
+
+
+class Task(Section):
+    name: Word = ""
+    description: Remark | None = None
+    inputs: Annotated[tuple[Input, ...], Field(max_length=MOST_ENTRIES)] = ()
+    outputs: Annotated[tuple[Output, ...], Field(max_length=MOST_ENTRIES)] = ()
+    resources: Resources = Resources()
+    executors: Annotated[tuple[Executor, ...], Field(max_length=MOST_STEPS)]
+    volumes: Annotated[tuple[Word, ...], Field(max_length=256)] = ()
+    tags: Pairs = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Self:
+        if not self.executors:
+            raise ValueError("executors is empty; add one, with an image and a command")
+        return self
+
+    @property
+    def from_cromwell(self) -> bool:
+        return any(each.name == "commandScript" for each in self.inputs)
+
+    @property
+    def from_nextflow(self) -> bool:
+        return any(each.path.endswith("/.command.run") for each in self.inputs)
+
+
+def read_task(body: bytes) -> Task:
+    documents = parse(body, json_only=True)
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise Unreadable('send one JSON object, such as {"executors": [...]}')
+    return validate(Task, {k: v for k, v in documents[0].items() if k not in _SET_BY_THE_SERVER})

@@ -1,0 +1,196 @@
+"""Tasks as TES shows them. Clients refuse unknown fields, so all of ours go in `metadata`."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dispatcher.model.data import Output, OutputFile, bare, is_pattern
+from dispatcher.model.records import Attempt, StepResult
+from dispatcher.model.states import JobState, Outcome, Reason
+from dispatcher.model.units import MiB, format_time
+from dispatcher.node import Node
+from dispatcher.store import pins, tasks
+from dispatcher.store.history import JobRecord, Selection
+from dispatcher.store.logs import LogStorage
+from dispatcher.store.tasks import Status
+from dispatcher.web.tes.task import Task
+from dispatcher.web.views import cost_of, reason_of
+
+TAIL = 10 * 1024
+"""Of each stream of each executor."""
+PAGE_BYTES = 16 * MiB
+
+_AT_ONCE = 256
+_KILLED = 137
+_LARGEST_FOR_CROMWELL = 2**31 - 1
+
+View = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Standing:
+    """What only the event loop may work out."""
+
+    job: JobRecord
+    state: str
+    reason: Reason | None
+    cost: float
+
+
+async def task_views(node: Node, statuses: Sequence[Status], full: bool) -> dict[str, str]:
+    """By id, as JSON: the first of them, up to `PAGE_BYTES`. One deleted meanwhile is left out."""
+    views: dict[str, str] = {}
+    room = PAGE_BYTES
+    for start in range(0, len(statuses), _AT_ONCE):
+        states = {status.id: status.state for status in statuses[start : start + _AT_ONCE]}
+        jobs = await asyncio.to_thread(
+            node.history.jobs, Selection(ids=list(states)), limit=_AT_ONCE, newest_first=True
+        )
+        now, core = time.time(), node.loop.core if node.loop else None
+        explainer = core.explainer(now) if core else None
+        standings = [
+            _Standing(
+                job,
+                states[job.id],
+                reason_of(core, job, explainer) if core or job.state.final else None,
+                cost_of(core, job, now),
+            )
+            for job in jobs
+        ]
+        room = await asyncio.to_thread(_render, node, standings, full, views, room)
+        if room <= 0:
+            break
+    return views
+
+
+def _render(
+    node: Node, standings: Sequence[_Standing], full: bool, views: dict[str, str], room: int
+) -> int:
+    for standing in standings:
+        if room > 0 and (stored := node.history.ask(tasks.document_of, standing.job.id)):
+            views[standing.job.id] = text = json.dumps(
+                _Viewer(node, standing, full, *stored).view()
+            )
+            room -= len(text)
+    return room
+
+
+class _Viewer:
+    """Blocks."""
+
+    def __init__(
+        self, node: Node, standing: _Standing, full: bool, document: str, warnings: list[str]
+    ) -> None:
+        self._node, self._standing, self._full, self._warnings = node, standing, full, warnings
+        self._job = job = standing.job
+        self._task = Task.model_validate_json(document)
+        self._declared: dict[str, Output] = {}
+        self._files: list[OutputFile] = []
+        if self._task.outputs and job.state.final:
+            spec = node.history.work_of_job(job.id).spec
+            self._declared = {bare(output.path): output for output in spec.outputs}
+            self._files = node.history.ask(pins.outputs_of, job.id)
+
+    def view(self) -> View:
+        job, view = self._job, self._task.model_dump(exclude_unset=True)
+        for each in view.get("inputs", ()):
+            each.setdefault("type", "DIRECTORY" if each.get("url", "").endswith("/") else "FILE")
+            if not self._full:
+                each.pop("content", None)
+        directories = {f.output for f in self._files if f.name and not is_pattern(f.output)}
+        for each in view.get("outputs", ()):
+            found = "DIRECTORY" if bare(each["path"]) in directories else None
+            each["type"] = found or each.get("type", "FILE")
+        return {
+            "id": job.id,
+            "state": self._standing.state,
+            **view,
+            "creation_time": format_time(job.submitted_at),
+            "logs": self._logs(),
+        }
+
+    def _logs(self) -> list[View]:
+        """Nextflow and Cromwell read only the first, so that is the attempt that decides."""
+        job, reason = self._job, self._standing.reason
+        attempts = sorted(
+            job.attempts,
+            key=lambda a: (a.outcome is Outcome.SUCCEEDED and not a.outvoted, a.number),
+            reverse=True,
+        )
+        logs = list(map(self._log, attempts)) or [{"logs": [], "outputs": [], "metadata": {}}]
+        logs[0]["outputs"] = list({file.url: self._output(file) for file in self._files}.values())
+        logs[0]["metadata"] |= {"cost": f"{self._standing.cost:.6f}"}
+        logs[0]["metadata"] |= {"reason": reason.code} if reason else {}
+        logs[0]["metadata"] |= {"reused": "true"} if job.reused else {}
+        if self._full:
+            said = [*([reason.message] if reason else []), *logs[0].get("system_logs", ())]
+            logs[0]["system_logs"] = [*dict.fromkeys(said), *self._missing(), *self._warnings]
+        return logs
+
+    def _missing(self) -> Iterator[str]:
+        if self._job.state is JobState.SUCCEEDED:
+            found = {file.output for file in self._files}
+            for path in (path for path in self._declared if path not in found):
+                yield f"The output {path} is missing, or holds no file."
+
+    def _output(self, file: OutputFile) -> View:
+        view = {"url": file.url, "path": self._declared[file.output].path_of(file.name)}
+        # Cromwell would fail the call on a larger size, and does without one.
+        if file.size <= _LARGEST_FOR_CROMWELL or not self._task.from_cromwell:
+            view["size_bytes"] = str(file.size)
+        return view
+
+    def _log(self, attempt: Attempt) -> View:
+        workers = self._node.history.workers(limit=1, id=attempt.worker)
+        share = attempt.share if attempt.job == self._job.id else 0
+        metadata = {
+            "attempt": attempt.id,
+            "worker": attempt.worker,
+            "instance_type": attempt.instance_type,
+            "variant": attempt.variant,
+            "gpus": ",".join(attempt.gpus),
+            "outcome": attempt.outcome,
+            "vm_price_per_hour_usd": workers and f"{share * workers[0].offer.price:.6f}",
+        }
+        log: View = {
+            "logs": list(self._executor_logs(attempt)),
+            "outputs": [],
+            "metadata": {key: value for key, value in metadata.items() if value},
+            "start_time": format_time(attempt.assigned_at),
+        }
+        if attempt.ended_at:
+            log["end_time"] = format_time(attempt.ended_at)
+        if self._full:
+            log["system_logs"] = [attempt.message] if attempt.message else []
+        return log
+
+    def _executor_logs(self, attempt: Attempt) -> Iterator[View]:
+        steps, before = list(attempt.steps or ()), StepResult(0, 0, 0, 0, 0)
+        if steps and attempt.outcome is Outcome.OUT_OF_MEMORY:
+            # A script may turn its child's death into any code, and pipelines look for this one.
+            steps[-1] = replace(steps[-1], exit_code=_KILLED)
+        for step in steps:
+            log: View = {
+                "start_time": format_time(step.started_at),
+                "end_time": format_time(step.ended_at),
+                "exit_code": step.exit_code,
+            }
+            if self._full:
+                logs = self._node.logs
+                log["stdout"] = _tail(logs, attempt, "stdout", before.stdout_end, step.stdout_end)
+                log["stderr"] = _tail(logs, attempt, "stderr", before.stderr_end, step.stderr_end)
+            yield log
+            before = step
+
+
+def _tail(logs: LogStorage, attempt: Attempt, stream: str, start: int, end: int) -> str:
+    offset, tail = max(start, end - TAIL), b""
+    while offset < end:
+        at, data = logs.read(attempt.id, stream, offset, end - offset)
+        if not data or at >= end:
+            break
+        tail, offset = tail + data[: end - at], at + len(data)
+    return tail.decode(errors="replace")
