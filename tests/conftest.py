@@ -16,6 +16,7 @@ pytest_plugins = [
     "tests.support.nvidia",
     "tests.support.postgresql",
     "tests.support.s3",
+    "tests.support.tes",
     "tests.support.world",
 ]
 

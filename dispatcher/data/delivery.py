@@ -15,6 +15,7 @@ from dispatcher.data.depot import Depot
 from dispatcher.data.staging import planned
 from dispatcher.model.data import OutputFile, bare
 from dispatcher.model.places import parse_url
+from dispatcher.model.spec import JobSpec
 from dispatcher.store import pins
 from dispatcher.store.uploads import Upload
 
@@ -27,16 +28,23 @@ async def publish(depot: Depot, threads: Threads, order: Publish) -> Published:
     uploads = await threads(depot.staging.uploads.outputs_of, order.attempt)
     if len(uploads) != order.files:
         raise DataError("The record of its uploads was lost, as when a backup is restored.")
-    _check_apart(uploads)
+    if len({upload.url for upload in uploads}) < len(uploads):
+        _check_apart(uploads, (await threads(depot.history.work_of_job, uploads[0].job)).spec)
     files = await each(lambda upload: threads(depot.staging.publish, upload), uploads)
     return Published(order.container, uploads[0].job, files)
 
 
-def _check_apart(files: Sequence[Upload | OutputFile]) -> None:
-    """Patterns may overlap, so the same bytes may go to one place twice."""
+def _check_apart(files: Sequence[Upload | OutputFile], spec: JobSpec) -> None:
+    """Patterns may overlap, so one file may go to one place twice."""
+    outputs = {bare(output.path): output for output in spec.outputs}
+
+    def path_of(file: Upload | OutputFile) -> str:
+        return outputs[file.output or ""].path_of(file.name)
+
     sources: dict[str, Upload | OutputFile] = {}
     for file in files:
-        if (other := sources.setdefault(file.url, file)).sha256 != file.sha256:
+        other = sources.setdefault(file.url, file)
+        if other is not file and path_of(other) != path_of(file):
             raise DataError(
                 f"The outputs {other.output} and {file.output} both go to {file.url}; move one."
             )
@@ -87,7 +95,7 @@ async def deliver(
         return Delivered(order.job, None)
     outputs = {bare(output.path): output for output in work.spec.outputs}
     files = [replace(f, url=str(outputs[f.output].destination(f.name))) for f, _ in found[1]]
-    _check_apart(files)
+    _check_apart(files, work.spec)
     try:
         staged, there = await _stage_copies(depot, threads, order.job, files, found[1])
     except DataError:

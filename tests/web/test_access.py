@@ -47,9 +47,19 @@ TABLE = {
     "GET /api/v1/pools": OVERSEE,
     "POST /api/v1/pools/resume": COMMAND,
     "POST /api/v1/pools/here/reset": COMMAND,
+    "GET /v1/tasks/service-info": READ,
 }
+for base in "/ga4gh/tes/v1", "/v1":
+    TABLE[f"GET {base}/service-info"] = TABLE[f"GET {base}/tasks"] = READ
+    TABLE[f"POST {base}/tasks"] = 401, 403, 200, 200, 200
+    TABLE[f"GET {base}/tasks/{{job}}"] = READ_JOB
+    TABLE[f"POST {base}/tasks/{{job}}:cancel"] = CHANGE_JOB
 CALLERS = None, "vic", "ann", "bob", "root"
 HELD = {"command": ["true"], "priority": 0}
+HELD_TASK = {
+    "executors": [{"image": "localhost/never-run", "command": ["true"]}],
+    "resources": {"backend_parameters": {"priority": "0"}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +95,14 @@ def test_the_table_has_every_route():
 def test_each_route_answers_only_those_who_may_call_it(lab, line):
     statuses, worker = [], lab.client.workers()[0]["id"]
     for user in CALLERS:
-        (job,) = lab.ann.submit(HELD).ids
+        if "/tasks" in line:
+            as_ann = f"Bearer {token_of('ann')}"
+            job = lab.http("POST", "/v1/tasks", HELD_TASK, Authorization=as_ann).json["id"]
+        else:
+            (job,) = lab.ann.submit(HELD).ids
         method, path = line.format(job=job, ended=lab.ended_job, worker=worker).split()
         bodies = {"POST /api/v1/jobs": HELD, "PATCH /api/v1/jobs/{job}": {"priority": 1}}
+        bodies |= {line: HELD_TASK} if method == "POST" and path.endswith("/tasks") else {}
         reply = lab.http(
             method, path, bodies.get(line), Authorization=user and f"Bearer {token_of(user)}"
         )

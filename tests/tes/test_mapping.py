@@ -1,0 +1,130 @@
+"""What job a task becomes."""
+
+import json
+import re
+
+import pytest
+
+from dispatcher.config.tes import TesSection
+from dispatcher.documents.validate import Invalid, validate
+from dispatcher.web.tes.mapping import job_for
+from dispatcher.web.tes.task import read_task
+
+GiB = 2**30
+RUN = {"image": "lab/aligner:2", "command": ["align"]}
+RULES = [
+    {
+        "defaults": {"resources": {"memory": "4GiB"}, "retries": 2},
+        "set": {"labels": {"via": "tes"}},
+    },
+    {"match": {"name": ["FOLD*", "wf.fold"]}, "set": {"resources": {"gpu": 2}, "spot": "prefer"}},
+    {"match": {"image": "lab/cuda*"}, "defaults": {"resources": {"gpu": {"memory": "16GiB"}}}},
+    {"match": {"tags": {"tier": "urgent*"}, "users": "ann"}, "set": {"priority": 900}},
+    {
+        "match": {"name": "either"},
+        "set": {
+            "variants": [
+                {"name": "gpu", "image": "lab/aligner:cuda", "resources": {"gpu": 1}},
+                {"name": "cpu"},
+            ]
+        },
+    },
+]
+
+
+def job(user="ann", **task):
+    read = read_task(json.dumps({"executors": [RUN], **task}).encode())
+    return job_for(read, user, validate(TesSection, {"rules": RULES}))[0]
+
+
+def parameters(**given):
+    return {"resources": {"backend_parameters": given, "backend_parameters_strict": True}}
+
+
+def test_rules_match_by_name_any_image_tags_and_user():
+    assert (job(name="FOLD (1)").shape().gpu_count, job(name="UNFOLD").shape().gpu) == (2, None)
+    assert job(executors=[RUN, RUN | {"image": "lab/cuda:12"}]).shape().gpu.memory == 16 * GiB
+    tags = {"tier": "urgent-1"}
+    priorities = [each.priority for each in (job(tags=tags), job("bob", tags=tags), job())]
+    assert priorities == [900, 100, 100]
+
+
+def test_a_task_overrides_defaults_and_set_overrides_the_task():
+    asked = {
+        "ram_gb": 1.5,
+        "preemptible": False,
+        "backend_parameters": {"GPUs": "1", "retries": "0"},
+    }
+    plain, folding = job(resources=asked), job(name="wf.fold", resources=asked)
+
+    assert (job().resources.memory, job(resources={"ram_gb": 0}).retries) == (4 * GiB, 2)
+    assert (plain.resources.memory, plain.retries) == (1.5 * GiB, 0)
+    assert [(j.shape().gpu_count, j.spot) for j in (plain, folding)] == [
+        (1, "never"),
+        (2, "prefer"),
+    ]
+    assert job(resources={"preemptible": True}).spot == "prefer"
+    assert job(**parameters(gpu_models="A100, H100")).shape().gpu.models == ("A100", "H100")
+
+
+def test_a_variants_image_replaces_only_the_first_executors():
+    spec = job(name="either", executors=[RUN, RUN | {"image": "lab/other"}, RUN])
+    images = {name: [step.image for step in way.programs()] for name, way in spec.ways().items()}
+    assert images == {
+        "gpu": ["lab/aligner:cuda", "lab/other", "lab/aligner:cuda"],
+        "cpu": ["lab/aligner:2", "lab/other", "lab/aligner:2"],
+    }
+
+
+def test_tags_become_labels_where_they_can_and_replace_none_of_a_rules():
+    tags = {"run": "7", "no spaces": "x", "long": "x" * 257, "via": "me"}
+    assert job(tags=tags).labels == {"run": "7", "via": "tes"}
+
+
+def test_the_workdir_and_the_inputs_directories_are_writable_but_not_the_systems():
+    paths = "/data/a/1", "/data/a/b/2", "/data-2/3", "/etc/conf", "/usr/bin/tool", "/top"
+    inputs = [{"path": path, "content": ""} for path in paths]
+    spec = job(inputs=inputs, executors=[RUN | {"workdir": "/tmp/"}])
+    assert spec.writable == ("/data/a", "/data-2", "/tmp")
+    assert job(inputs=inputs, executors=[RUN, RUN | {"image": "other"}]).writable == ()
+
+
+@pytest.mark.parametrize(
+    ("task", "words"),
+    [
+        (parameters(VmSize="big"), "'VmSize' is not known; use one of gpus"),
+        (parameters(gpus="many"), "backend_parameters.gpus: 'many' is not a number"),
+        ({"executors": [RUN | {"ignore_errors": True}]}, "did you mean ignore_error?"),
+        ({"executors": [RUN | {"workdir": "here"}]}, "executors[0].workdir: 'here' is not an abs"),
+        ({"executors": [RUN] * 65}, "over the limit of 64"),
+        ({"volumes": ["/a/../b"]}, "volumes[0]: '/a/../b' holds .."),
+        ({"inputs": [{"path": "/a"}]}, "inputs[0]: needs either url or content"),
+        ({"inputs": [{"path": "/a", "url": "gs://b/c"}]}, "must start with s3://"),
+        ({"outputs": [{"path": "/a/*", "path_prefix": "/b", "url": "/c"}]}, "must be a start of"),
+        (
+            {
+                "inputs": [{"path": "/work/.command.run", "content": ""}],
+                "outputs": [{"path": "/w/*" + "{a,b}" * 200, "path_prefix": "/w", "url": "/c"}],
+            },
+            "there are over 1,000",
+        ),
+    ],
+)
+def test_a_mistake_is_named_in_the_tasks_own_words(task, words):
+    with pytest.raises(Invalid, match=re.escape(words)):
+        job(**task)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"command": ["x"]}, "rules[0].set.command: unknown key"),
+        ({"gpu": 1}, "did you mean resources.gpu?"),
+        ({"spot": "always"}, "rules[0].set.spot: 'always' is not known"),
+        ({"variants": [{"name": "a", "command": ["x"]}]}, "cannot replace a task's command"),
+        ({"variants": [{"name": "a"}, {"name": "a"}]}, "two variants have one name"),
+    ],
+)
+def test_a_rule_that_makes_no_job_is_refused_with_the_config(keys, words):
+    with pytest.raises(Invalid, match=re.escape(words)):
+        validate(TesSection, {"rules": [{"set": keys}]})

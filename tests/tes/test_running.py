@@ -1,0 +1,213 @@
+"""Tasks under a real Podman: from py-tes, and shaped as Nextflow and Cromwell send them."""
+
+from datetime import datetime, timedelta
+
+import pytest
+import tes as py_tes
+
+from tests.support.daemon import token_of
+from tests.support.engines import ENTRYPOINT_IMAGE, IMAGE
+from tests.support.tes import shell
+
+
+def files_in(directory):
+    return {
+        str(p.relative_to(directory)): p.read_text() for p in directory.rglob("*") if p.is_file()
+    }
+
+
+def test_py_tes_runs_executors_in_turn_over_shared_files(tes_site):
+    client = py_tes.HTTPClient(tes_site.daemon.url, user="anyone", password=token_of("ann"))
+    results, words = tes_site.root / "py-tes", "pear\napple\n" + "z" * 128 * 1024 + "\n"
+    executors = [
+        {"image": IMAGE, "command": ["sort"], "stdin": "/in/words", "stdout": "/vol/sorted"},
+        {"image": IMAGE, "command": ["no-such-program"], "ignore_error": True},
+        shell(
+            "head -n 1 sorted; mkdir /out/deep; echo $WHO >/out/deep/a.txt; echo oops >&2",
+            ENTRYPOINT_IMAGE,
+            workdir="/vol",
+            env={"WHO": "third"},
+            stderr="/logs/err",
+        ),
+    ]
+    task = py_tes.Task(
+        name="three",
+        inputs=[py_tes.Input(path="/in/words", content=words)],
+        outputs=[
+            py_tes.Output(path="/out/*/*.txt", path_prefix="/", url=f"file://{results}"),
+            py_tes.Output(path="/logs/err", url=f"{results}/err"),
+        ],
+        volumes=["/vol"],
+        executors=[py_tes.Executor(**each) for each in executors],
+    )
+
+    id = client.create_task(task)
+
+    assert tes_site.tes.reaches(id)["state"] == client.wait(id).state == "COMPLETE"
+    (log,) = client.get_task(id, "FULL").logs
+    assert [(each.exit_code, each.stdout, each.stderr) for each in log.logs] == [
+        (0, "z" * (10 * 1024 - 1) + "\n", ""),
+        (127, "", log.logs[1].stderr),
+        (0, "apple\n", "oops\n"),
+    ]
+    times = [time for each in log.logs for time in (each.start_time, each.end_time)]
+    assert times == sorted(times) and log.start_time < times[0]
+    assert files_in(results) == {"out/deep/a.txt": "third\n", "err": "oops\n"}
+    assert {(f.path, f.size_bytes) for f in log.outputs} == {
+        ("/logs/err", 5),
+        ("/out/deep/a.txt", 6),
+    }
+    assert client.get_task(id, "BASIC").inputs[0].content is None
+    assert id in [each.id for each in client.list_tasks("BASIC").tasks]
+    assert client.get_service_info().type["artifact"] == "tes"
+    job = tes_site.daemon.client.job(id)
+    assert (job["name"], job["user"], job["cost"] > 0) == ("three", "ann", True)
+    assert [step["exit_code"] for step in job["attempts"][0]["steps"]] == [0, 127, 0]
+
+
+def nextflow_task(work, script, outputs=(), **resources):
+    """Scripts and data by bare path, every output alike, and patterns with the work directory."""
+    work.mkdir()
+    (work / ".command.sh").write_text(script)
+    run = "sh -e .command.sh >.command.out 2>.command.err; c=$?; echo $c >.exitcode; exit $c"
+    (work / ".command.run").write_text(run)
+    controls = ".command.out", ".command.err", ".command.log", ".exitcode"
+    return {
+        "name": "ALIGN (sample 1)",
+        "inputs": [
+            {"url": f"{work}/{name}", "path": f"/work/{name}", "type": "FILE"}
+            for name in (".command.sh", ".command.run")
+        ],
+        "outputs": [
+            {"path": f"/work/{name}", "path_prefix": "/work", "url": str(work), "type": "FILE"}
+            if "*" in name
+            else {"path": f"/work/{name}", "url": f"{work}/{name}", "type": "FILE"}
+            for name in (*controls, *outputs)
+        ],
+        "resources": {"cpu_cores": 1, "backend_parameters_strict": False, **resources},
+        "executors": [
+            shell(
+                "set -o pipefail; sh /work/.command.run 2>&1 | tee /work/.command.log",
+                workdir="/work",
+            )
+        ],
+    }
+
+
+def test_nextflow_gets_its_patterns_directories_and_optional_outputs(tes_site, registry):
+    work = tes_site.root / "nextflow"
+    script = "mkdir qc index; touch qc/a.html index/1 s.bam s.bai s.tmp 'x[1].txt' /opt2/bin/new"
+    declared = "*.{bam,bai}", "s*.bam", "s.bam", "s.bam", "qc/*.html", "index", "x[1].txt", "absent"
+    task = nextflow_task(work, script, declared)
+    task["inputs"].append({"url": f"{work}/.command.sh", "path": "/opt2/bin/tool"})
+    task["executors"][0]["image"] = registry.push("tes-user", "1", {"User": "1000"})
+
+    done = tes_site.tes.run(task)
+
+    assert done["state"] == "COMPLETE", (done["logs"], files_in(work))
+    made = {name for name in files_in(work) if not name.startswith(".")}
+    assert made == {"s.bam", "s.bai", "qc/a.html", "index/1", "x[1].txt"}
+    assert len(done["logs"][0]["outputs"]) == len(made) + 4
+    assert [o["path"] for o in done["outputs"] if o["type"] == "DIRECTORY"] == ["/work/index"]
+    assert "The output /work/absent is missing, or holds no file." in done["logs"][0]["system_logs"]
+
+
+def test_nextflow_finds_the_last_attempts_exit_code_first_and_its_logs_uploaded(tes_site):
+    work, script = tes_site.root / "failing", "echo no >&2; exit $((10 + DISPATCHER_ATTEMPT))"
+    task = nextflow_task(work, script, ["*.bam"], backend_parameters={"Retries": "1"})
+    task["executors"].append(shell("echo never"))
+
+    done = tes_site.tes.run(task)
+
+    assert done["state"] == "EXECUTOR_ERROR"
+    assert [[each["exit_code"] for each in log["logs"]] for log in done["logs"]] == [[12], [11]]
+    assert done["logs"][0]["system_logs"] == ["Step 1 of 2 exited with code 12."]
+    assert (files_in(work)[".exitcode"], files_in(work)[".command.err"]) == ("12\n", "no\n")
+    assert done["id"] in str(tes_site.tes.list("state=EXECUTOR_ERROR"))
+    assert done["id"] not in str(tes_site.tes.list("state=SYSTEM_ERROR"))
+
+
+def test_running_out_of_memory_is_the_executors_error_and_a_missing_input_is_not(tes_site):
+    hog = {"executors": [shell("exec tail /dev/zero")], "resources": {"ram_gb": 0.03}}
+    absent = {"url": f"{tes_site.root}/absent", "path": "/in/x"}
+    ids = map(tes_site.tes.create, [hog, {"executors": [shell("true")], "inputs": [absent]}])
+
+    killed, starved = map(tes_site.tes.reaches, list(ids))
+
+    assert (killed["state"], killed["logs"][0]["logs"][0]["exit_code"]) == ("EXECUTOR_ERROR", 137)
+    assert (starved["state"], starved["logs"][0]["logs"]) == ("SYSTEM_ERROR", [])
+    assert absent["url"] in starved["logs"][0]["system_logs"][0]
+
+
+def test_cromwell_gets_its_streams_its_glob_and_a_price(tes_site):
+    (call := tes_site.root / "cromwell").mkdir()
+    inside = "/cromwell-executions/wf/1234/call-count/execution"
+    (call / "script").write_text(
+        f"set -e; cd {inside}; mkdir glob-1; echo a >glob-1/a\n"
+        "cat ../inputs/n | tee stdout; echo 0 >rc"
+    )
+    (call / "n").write_text("seven\n")
+    data = {"url": f"{call}/n", "path": f"{inside[:-10]}/inputs/n", "type": "FILE"}
+    task = {
+        "name": "wf.count",
+        "description": "1234:BackendJobDescriptorKey_CommandCallNode_wf.count:-1:1",
+        "inputs": [
+            {"name": "commandScript", "url": f"{call}/script", "path": f"{inside}/script"},
+            {"name": "wf.count.first.0", **data},
+            {"name": "wf.count.second.0", **data},
+        ],
+        "outputs": [
+            {"url": f"{call}/out/{name}", "path": f"{inside}/{name}", "type": kind}
+            for name, kind in [("rc", "FILE"), ("stdout", "FILE"), ("glob-1", "DIRECTORY")]
+        ],
+        "resources": {
+            "cpu_cores": 2,
+            "ram_gb": 2.0,
+            "preemptible": False,
+            "backend_parameters": {},
+        },
+        "executors": [
+            {"image": IMAGE, "command": ["sh", f"{inside}/script"], "stdout": f"{inside}/stdout"}
+        ],
+        "tags": {"workflow_id": "1234", "parent_workflow_id": None},
+    }
+
+    done = tes_site.tes.run(task)
+
+    assert done["state"] == "COMPLETE", done["logs"]
+    assert files_in(call / "out") == {"rc": "0\n", "stdout": "seven\n", "glob-1/a": "a\n"}
+    (log,) = done["logs"]
+    began, ended = (datetime.fromisoformat(log[key]) for key in ("start_time", "end_time"))
+    hours = (ended - began) / timedelta(hours=1)
+    billed = float(log["metadata"]["vm_price_per_hour_usd"]) * hours
+    assert billed == pytest.approx(tes_site.daemon.client.job(done["id"])["cost"], rel=0.02)
+    assert tes_site.daemon.client.job(done["id"])["labels"]["workflow_id"] == "1234"
+
+
+def test_a_rule_gives_reuse_until_any_executors_image_moves(tes_site, registry):
+    first, second = registry.push("tes-first", "1"), registry.push("tes-second", "1")
+
+    def run(name):
+        executors = [shell("true", first), shell("cat /proc/uptime", second, stdout="/out/up.txt")]
+        output = {"path": "/out/*.txt", "path_prefix": "/out", "url": f"{tes_site.root}/{name}"}
+        task = {"executors": executors, "outputs": [output], "tags": {"cache": "yes"}}
+        (log,) = tes_site.tes.run(task)["logs"]
+        assert files_in(tes_site.root / name) == {"up.txt": log["logs"][1]["stdout"]}
+        return log["metadata"].get("reused"), log["logs"][1]["stdout"]
+
+    original, again = run("one"), run("two")
+    assert (original[0], again) == (None, ("true", original[1]))
+    registry.push("tes-second", "1", files={"/new": "file"})
+    assert run("three")[0] is None
+
+
+def test_a_running_task_is_cancelled(tes_site):
+    tes = tes_site.tes
+    id = tes.create({"executors": [shell("sleep 600")]})
+    assert tes.reaches(id, "RUNNING")["state"] == "RUNNING"
+    assert [each["id"] for each in tes.list("state=RUNNING")["tasks"]] == [id]
+
+    tes.cancel(id)
+
+    assert tes.get(id)["state"] == "CANCELED"
+    assert tes.cancel(id) == {}

@@ -1,0 +1,94 @@
+"""A real Snakemake, through its TES plug-in, with Podman and with moto for its storage."""
+
+import contextlib
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import token_of
+from tests.support.s3 import Bucket
+from tests.support.system import need, sh
+from tests.support.tes import Site
+
+HOME = Path("/opt/snakemake")
+SNAKEFILE = """
+rule gather:
+    input: expand("shout/{word}.txt", word=["fan", "out"])
+    output: "all.txt"
+    shell: "cat {input} >{output}; echo $DISPATCHER_JOB_ID >>{output}"
+
+rule words:
+    output: "words.txt"
+    shell: "echo fan in and out | tr ' ' '\\\\n' >{output}"
+
+rule shout:
+    input: "words.txt"
+    output: "shout/{word}.txt"
+    shell: "grep {wildcards.word} {input} | tr a-z A-Z >{output}"
+"""
+# The plug-in idles for 40 s before its first poll, and has no option for that.
+IMPATIENT = """if True:
+    import snakemake.cli, snakemake_executor_plugin_tes as plugin
+    plugin.common_settings.init_seconds_before_status_checks = 0
+    snakemake.cli.main()"""
+
+
+@pytest.fixture
+def site(tmp_path, podman):
+    """A rule gives each task this machine's Python and Snakemake, in place of a large image."""
+    python = need(str(HOME / "bin" / "python"))
+    prefix = Path(sh(python, "-c", "import sys; print(sys.base_prefix)").strip())
+    paths = {"usr": "/usr", "snakemake": str(HOME)}
+    paths |= {} if prefix.is_relative_to("/usr") else {"python": str(prefix)}
+    settings = Path(podman.env["CONTAINERS_CONF"]).read_text()
+    (own := tmp_path / "containers.conf").write_text(settings.replace('"none"', '"host"'))
+    rule = {"match": {"name": "snakejob.*"}, "set": {"volumes": paths, "app": "snakemake"}}
+    volumes = {name: {"path": path} for name, path in paths.items()}
+    made = Site(tmp_path, podman.env | {"CONTAINERS_CONF": str(own)}, None, [rule], volumes=volumes)
+    yield made
+    made.daemon.clean_up()
+
+
+def test_a_workflow_of_three_rules_with_a_fan_out(site, registry, moto_server, tmp_path):
+    bucket = Bucket(moto_server)
+    files = {f"/{name}": Path(f"/usr/{name}") for name in ("lib", "lib64", "bin/bash")}
+    # Each job would fetch the storage plug-in, which it has already.
+    files["/bin/pip"] = "#!/bin/sh\n"
+    files["/etc/passwd"] = "root:x:0:0::/tmp:/bin/sh\n"
+    env = [f"PATH=/bin:{HOME}/bin:/usr/bin", "AWS_EC2_METADATA_DISABLED=true", "HOME=/tmp"]
+    image = registry.push("snakemake", "test", {"Env": env}, files)
+    (work := tmp_path / "workflow").mkdir()
+    (work / "Snakefile").write_text(SNAKEFILE)
+    options = {
+        "executor": "tes",
+        "tes-url": site.daemon.url,
+        "container-image": image,
+        "default-storage-provider": "s3",
+        "default-storage-prefix": bucket.url,
+        "storage-s3-endpoint-url": bucket.settings["endpoint_url"],
+        "jobs": 2,
+        "scheduler": "greedy",
+        "seconds-between-status-checks": 1,
+    }
+    keys = {f"SNAKEMAKE_STORAGE_S3_{name}_KEY": "testing" for name in ("ACCESS", "SECRET")}
+
+    with contextlib.closing(bucket):
+        done = subprocess.run(
+            [HOME / "bin/python", "-c", IMPATIENT, *(f"--{k}={v}" for k, v in options.items())],
+            cwd=work,
+            env={**os.environ, **keys, "SNAKEMAKE_TES_TOKEN": token_of("ann"), "HOME": str(work)},
+            capture_output=True,
+            text=True,
+            check=False,
+            timeout=200,
+        )
+        tasks = site.tes.list(view="FULL")["tasks"]
+        assert done.returncode == 0, done.stderr + json.dumps([task["logs"] for task in tasks])
+        result = bucket.client.get_object(Bucket=bucket.name, Key="all.txt")["Body"].read()
+
+    assert result.decode() == f"FAN\nOUT\n{tasks[0]['id']}\n"
+    assert [task["name"].split(".")[1] for task in tasks] == ["gather", "shout", "shout", "words"]
+    assert site.daemon.client.counts(app="snakemake")["succeeded"] == 4
