@@ -103,6 +103,7 @@ def test_cloud_test_says_why_nothing_could_be_launched(aws, command):
 
 def test_destroy_lists_asks_and_removes_only_its_own_cluster(aws, serve, command):
     config = aws.config(SMALL, min_workers=1)
+    aws.front.iam.admit(cluster="other")
     for cluster in ("other", "lab"):
         daemon = serve({**config, "cluster": cluster})
         until(lambda daemon=daemon: any(worker["instance"] for worker in daemon.client.workers()))

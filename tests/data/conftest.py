@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.daemon import Daemon, local_pool
+from tests.support.ec2_front import Ec2Front
 from tests.support.s3 import Bucket
 
 EIGHT = {"eight": {"cpus": 8, "memory": "16GiB", "price": 3.6}}
@@ -11,7 +12,7 @@ class Site:
 
     def __init__(self, directory, moto_url):
         self.root, self.secret = directory / "data", directory / "token"
-        self.bucket = Bucket(moto_url)
+        self.bucket, self.sts = Bucket(moto_url), Ec2Front(moto_url)
         for folder in (self.root, directory / "ref"):
             folder.mkdir()
         (directory / "ref" / "genome").write_text("ACGT\n")
@@ -27,7 +28,7 @@ class Site:
             },
             "secrets": {"token": {"file": "token"}},
             "aws_roles": {
-                "trainer": {"arn": "arn:aws:iam::123456789012:role/t", "endpoint_url": moto_url}
+                "trainer": {"arn": "arn:aws:iam::123456789012:role/t", "endpoint_url": self.sts.url}
             },
             "pools": {"here": local_pool(EIGHT, min_workers=1, max_workers=1, volumes=volumes)},
         }
@@ -40,6 +41,7 @@ def shared_site(tmp_path_factory, moto_server):
     yield site
     site.daemon.clean_up()
     site.bucket.close()
+    site.sts.close()
 
 
 @pytest.fixture

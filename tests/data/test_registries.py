@@ -95,9 +95,9 @@ async def test_only_a_strong_etag_from_an_allowed_host_pins_a_url(listen, tmp_pa
         await look("/?to=" + f"https://{host}/strong".replace("127.0.0.1", "localhost"))
 
 
-def test_an_ecr_token_is_renewed_half_way_through_its_life(moto_server):
+def test_an_ecr_token_is_renewed_half_way_through_its_life(aws):
     host = "123456789012.dkr.ecr.eu-west-1.amazonaws.com"
-    settings = DataSettings(registries={host: {"auth": "ecr", "endpoint_url": moto_server}})
+    settings = DataSettings(registries={host: {"auth": "ecr", "endpoint_url": aws.url}})
     keeper = credentials.Credentials(settings, "key")
     client, calls = keeper._ecr[host].get("eu-west-1"), []
     client.meta.events.register("before-call", lambda **_: calls.append(1))

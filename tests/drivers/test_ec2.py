@@ -26,6 +26,7 @@ from drivers.ec2.driver import Ec2Driver
 from drivers.ec2.options import Ec2Options
 from drivers.ec2.quotas import quota_group
 from tests.support.ec2_front import error
+from tests.support.iam import OPERATOR
 from tests.support.system import free_port
 
 M5 = InstanceType(name="m5.large", cpus=2, memory=2**33, price=0.1, disk=100 * 2**30)
@@ -141,7 +142,7 @@ def test_only_its_own_group_is_waited_for(aws):
 
 
 def test_a_launch_is_repeated_as_it_was_after_the_options_change(aws):
-    iam = boto3.client("iam", "us-east-1", endpoint_url=aws.url)
+    iam = boto3.client("iam", "us-east-1", endpoint_url=aws.url, **OPERATOR)
     iam.create_instance_profile(InstanceProfileName="workers")
     before = make_driver(aws, tags={"grant": "r01"}, instance_profile="workers")
     wanted = request(before.offers([M5])[0], count=2)
@@ -184,6 +185,7 @@ def test_the_console_is_read_with_or_without_support_for_the_latest(aws):
 
 
 def test_it_lists_tags_and_terminates_its_own_clusters_instances(aws):
+    aws.front.iam.admit(cluster="other")
     ours, theirs = make_driver(aws), make_driver(aws, cluster="other")
     first, second = launch(ours, count=2)
     launch(theirs, cluster="other")

@@ -75,6 +75,7 @@ def test_without_credentials_the_preflight_says_only_that(aws, monkeypatch):
 
 
 def test_all_that_the_cluster_made_is_found_and_removed_and_nothing_else(aws):
+    aws.front.iam.admit(cluster="lab2")
     ours, theirs = make_driver(aws), make_driver(aws, cluster="lab2")
     instances = [
         *launch(ours),

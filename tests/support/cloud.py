@@ -13,6 +13,7 @@ import boto3
 import pytest
 
 from tests.support.ec2_front import Ec2Front
+from tests.support.iam import OPERATOR
 from tests.support.machine import METADATA_URL, Machine
 from tests.support.nvidia import FakeDriver
 from tests.support.system import answers, free_port, need, oldest_python, until
@@ -40,8 +41,8 @@ class Aws:
         self.front = front
         self.url = url = front.url
         self.ssh_port = free_port()
-        self.ec2 = boto3.client("ec2", REGION, endpoint_url=url)
-        self.ssm = boto3.client("ssm", REGION, endpoint_url=url)
+        self.ec2 = boto3.client("ec2", REGION, endpoint_url=url, **OPERATOR)
+        self.ssm = boto3.client("ssm", REGION, endpoint_url=url, **OPERATOR)
 
     def loopback_subnet(self):
         return self.subnets[0]

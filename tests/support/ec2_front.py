@@ -13,7 +13,10 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
+from drivers.contract import CLUSTER_TAG
 from drivers.ec2.quotas import quota_group
+from tests.support import iam_needs
+from tests.support.iam import OPERATOR, Iam
 
 QUOTA_CODES = {
     "L-1216C47A": ("standard", "on-demand"),
@@ -24,6 +27,11 @@ QUOTA_CODES = {
     "L-7212CCBC": ("p", "spot"),
 }
 AMPLE_VCPUS = 10_000
+_LOOKUPS = {
+    "i": ("DescribeInstances", "InstanceId.1"),
+    "vol": ("DescribeVolumes", "VolumeId.1"),
+    "sg": ("DescribeSecurityGroups", "GroupId.1"),
+}
 
 
 def error(code, message="refused", status=400):
@@ -50,6 +58,8 @@ class Ec2Front:
         """Changes the body of an EC2 reply."""
         self.denied = set()
         """IAM actions, such as "ec2:RunInstances" or "pricing:GetProducts"."""
+        self.iam = Iam()
+        """The shipped policy, to which all but the `OPERATOR` are held."""
         self.spot_prices = {}
         """By type: a price for every zone, or prices by zone. Other types are not sold as spot."""
         self.prices = {}
@@ -80,6 +90,7 @@ class Ec2Front:
     def close(self):
         self._server.shutdown()
         self._server.server_close()
+        self.iam.check()
 
     def made(self, action):
         return [call for call in self.calls if call["Action"] == action]
@@ -91,17 +102,24 @@ class Ec2Front:
                 call = dict(parse_qsl(body.decode(), keep_blank_values=True))
                 status, reply = self._answer_ec2(headers, body, call, region)
                 return status, self.alter(call, reply)
-            action = f"{service}:{headers.get('X-Amz-Target', '').rpartition('.')[2]}"
-            if action in self.denied:
+            target = headers.get("X-Amz-Target", "").rpartition(".")[2]
+            request = json.loads(body) if target else dict(parse_qsl(body.decode()))
+            action = f"{service}:{target or request['Action']}"
+            needs = iam_needs.of_service(action, request, region)
+            if (_is_held(headers) and self.iam.refusal(needs)) or action in self.denied:
                 return _json(400, __type="AccessDeniedException", Message=_denial(action))
             if action == "pricing:GetProducts" and region == "us-east-1":
-                return self._products(json.loads(body))
+                return self._products(request)
             if action == "servicequotas:GetServiceQuota":
-                return self._quota(json.loads(body))
+                return self._quota(request)
             return self._forward(headers, body)
 
     def _answer_ec2(self, headers, body, call, region):
         self.calls.append(call)
+        if _is_held(headers):
+            needs = iam_needs.of_ec2(call, region, functools.partial(self._tags, headers))
+            if unmet := self.iam.refusal(needs):
+                return error("UnauthorizedOperation", _denial(unmet.action), 403)
         if reply := self.intercept(call):
             return reply
         if (action := f"ec2:{call['Action']}") in self.denied:
@@ -113,6 +131,15 @@ class Ec2Front:
         if call["Action"] == "DescribeSpotPriceHistory":
             return self._spot_history(call, region)
         return self._forward(headers, body)
+
+    def _tags(self, headers, id):
+        """What does not exist passes for ours, so that moto gets to say that it is not found."""
+        action, parameter = _LOOKUPS[id.partition("-")[0]]
+        status, listing = self._ask(headers, Action=action, **{parameter: id})
+        if status != 200:
+            return {CLUSTER_TAG: "lab"}
+        tags = ElementTree.fromstring(listing).iterfind(".//{*}tagSet/{*}item")
+        return {tag.findtext("{*}key"): tag.findtext("{*}value") for tag in tags}
 
     def _launch(self, headers, call):
         """EC2 launches as many as it can, and once for each token. moto does neither."""
@@ -215,6 +242,10 @@ class Ec2Front:
             return response.status, response.read()
         finally:
             connection.close()
+
+
+def _is_held(headers):
+    return f"Credential={OPERATOR['aws_access_key_id']}/" not in headers["Authorization"]
 
 
 def _json(status, **fields):

@@ -10,6 +10,9 @@ from urllib.parse import parse_qs, urlsplit
 import boto3
 import pytest
 
+from tests.support import iam_needs
+from tests.support.iam import Iam
+
 
 @dataclass
 class Call:
@@ -34,6 +37,8 @@ class Bucket:
         self.calls = []
         self.intercept = lambda call: None
         """May wait, and may return a `refusal` in place of moto's reply."""
+        self.iam = Iam(buckets=[self.name, "absent"])
+        """The shipped policy, to which all requests but those of `client` are held."""
         self.client = boto3.client("s3", "us-east-1", endpoint_url=moto_url)
         self.client.create_bucket(Bucket=self.name)
         bucket, one_at_a_time = self, threading.Lock()
@@ -50,7 +55,8 @@ class Bucket:
                     self.command, parts.path, parse_qs(parts.query, True), dict(self.headers)
                 )
                 bucket.calls.append(call)
-                if refused := bucket.intercept(call):
+                denied = bucket.iam.refusal(iam_needs.of_s3(call))
+                if refused := refusal(403, "AccessDenied") if denied else bucket.intercept(call):
                     (status, data), headers = refused, {"Content-Length": len(refused[1])}
                 else:
                     with one_at_a_time:
@@ -71,6 +77,7 @@ class Bucket:
     def close(self):
         self._server.shutdown()
         self._server.server_close()
+        self.iam.check()
 
     def put(self, key, data):
         self.client.put_object(Bucket=self.name, Key=key, Body=data)

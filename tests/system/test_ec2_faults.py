@@ -141,6 +141,7 @@ def test_an_instance_that_is_not_found_and_then_has_no_address_is_waited_for(clo
 
 
 def test_a_kill_during_a_launch_call_leaks_nothing_and_spares_another_cluster(aws, serve):
+    aws.front.iam.admit(cluster="other")
     neighbour = serve({**aws.config(m5(), min_workers=1), "cluster": "other"})
     (theirs,) = launched(neighbour, 1)
     neighbour.stop()

@@ -181,6 +181,7 @@ def site(arvados, aws, postgresql, nvidia_library, tmp_path, monkeypatch):
     need("unshare", "nsenter", "sshd", "useradd", "catatonit", "pgrep", "sudo", "curl", root=True)
     oldest_python()
     monkeypatch.setenv("AWS_ENDPOINT_URL", aws.url)
+    aws.front.iam.admit(tag="ArvadosInstanceSetID", cluster=INSTANCE_SET)
     with contextlib.ExitStack() as stack:
         cloud = stack.enter_context(contextlib.closing(Cloud(aws, tmp_path, None, nvidia_library)))
         running = Site(tmp_path, arvados, cloud, postgresql)
