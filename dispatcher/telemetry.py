@@ -85,6 +85,8 @@ class Telemetry:
             self._attempts.labels(outcome)
         for result in ("success", "shared", "miss", "unpinned"):
             self._reuse.labels(result)
+        for result in ("accepted", "refused"):
+            self.reloads.labels(result)
 
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"dispatcher_{name}", help, labels, registry=self.registry)

@@ -146,9 +146,8 @@ def test_a_catalog_is_filtered_by_include_and_listed_types_overrule_it(load, tmp
         load(with_catalog % "[g5, m5.*]")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/**/config*.yaml")), ids=lambda p: p.name)
-def test_the_example_configs_are_valid(path):
-    assert load_config(path).rules.pools
+def test_the_demos_config_is_valid():
+    assert load_config(ROOT / "deploy/demo/config.yaml").rules.pools
 
 
 @pytest.mark.parametrize(

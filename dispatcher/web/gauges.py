@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from dispatcher.core.census import running_containers
 from dispatcher.core.core import Core
 from dispatcher.core.state import State
-from dispatcher.model.states import JobState, WorkerState
+from dispatcher.model.states import JobState, Phase, WorkerState
 from dispatcher.node import Node
 from dispatcher.planner.shares import Shares
 
@@ -64,6 +64,12 @@ class Gauges(Collector):
         yield _gauge("pool_paused", "1 if an operator has paused it.", "pool", paused)
         suspect = {name: pool.network_suspect for name, pool in state.pools.items()}
         yield _gauge("network_suspect", "1 if workers are silent together.", "pool", suspect)
+        failing = {
+            name: bool(pool.instances_poll.error or pool.offers_poll.error)
+            for name, pool in state.pools.items()
+        }
+        yield _gauge("pool_failing", "1 if its driver's latest listing failed.", "pool", failing)
+        yield from _longest(state, now)
         if (most := state.rules.max_hourly_cost) is not None:
             yield _gauge(
                 "max_hourly_cost_dollars", "The config's cap on that price.", "", {(): most}
@@ -95,6 +101,24 @@ def _budgets(state: State, now: float) -> Iterator[Metric]:
     used = {name: shares.spent(name) + shares.at_stake(name) for name in amounts}
     yield _gauge("budget_dollars", "A user's budget for one period.", "user", amounts)
     yield _gauge("budget_used_dollars", "Of that, spent or at stake.", "user", used)
+
+
+def _longest(state: State, now: float) -> Iterator[Metric]:
+    """Counts cannot tell one that is stuck from many that pass through."""
+    terminating, preparing = dict.fromkeys(state.pools, 0.0), dict.fromkeys(state.pools, 0.0)
+    for worker in state.workers.values():
+        pool = worker.pool
+        if worker.state is WorkerState.TERMINATING:
+            terminating[pool] = max(terminating[pool], now - worker.since)
+        for attempt in worker.attempts.values():
+            if attempt.phase is Phase.PREPARE:
+                preparing[pool] = max(preparing[pool], now - attempt.assigned_at)
+    yield _gauge(
+        "longest_termination_seconds", "Of workers not yet confirmed gone.", "pool", terminating
+    )
+    yield _gauge(
+        "longest_preparation_seconds", "Of attempts that have not started yet.", "pool", preparing
+    )
 
 
 def _breakers(state: State, now: float) -> dict[str, int]:

@@ -5,6 +5,7 @@ import glob
 import secrets
 import shutil
 import tempfile
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -22,6 +23,7 @@ class Server:
         self._directory = tempfile.mkdtemp(prefix="postgresql-")
         shutil.chown(self._directory, "postgres")
         self.port = free_port()
+        self.socket = Path(self._directory, f".s.PGSQL.{self.port}")
         # ICU sorts text as most servers do, which is not byte by byte.
         locale = "--locale-provider=icu", "--icu-locale=en", "--encoding=UTF8"
         self._run("initdb", "--no-sync", "--auth=trust", *locale, self._directory)

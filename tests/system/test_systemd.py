@@ -13,8 +13,10 @@ import sysconfig
 import asyncssh
 import pytest
 
+from dispatcher.client import Client
 from tests.support.arvados.site import CRUNCH_RUN, INSTANCE_SET
-from tests.support.system import ROOT, need, sh, until
+from tests.support.daemon import token_of
+from tests.support.system import ROOT, free_port, need, sh, until
 
 UNITS = ROOT / "systemd"
 CONFIG = "pools: {here: {driver: local, allow_processes: true, labels: {site: %s}}}\n"
@@ -67,7 +69,9 @@ def host(podman, network, tmp_path):
     """Runs a command on the pretend host."""
     need("systemctl", "systemd-sysusers", "systemd-analyze")
     make_root(root := tmp_path / "root")
+    (sockets := tmp_path / "postgresql").mkdir()
     shared = {
+        sockets: "/run/postgresql",
         "/usr": "/usr",
         sys.base_prefix: "/opt/python",
         sysconfig.get_path("purelib"): "/opt/packages",
@@ -138,6 +142,42 @@ def test_systemd_starts_reloads_and_restarts_the_daemon_while_a_job_keeps_runnin
     assert logs.stdout == "dispatcher-agent\ndone\n"
     assert "token: Permission denied" in logs.stderr
     assert len(json.loads(host(program, "show", id, "--json"))["attempts"]) == 1
+
+
+@pytest.mark.parametrize("network", ["host"])  # For PostgreSQL, which is on loopback.
+def test_the_sandbox_lets_the_daemon_read_its_secrets_and_reach_postgresql_both_ways(
+    host, postgresql_server, certificate, tmp_path
+):
+    etc, tls, port = tmp_path / "root/etc/dispatcher", certificate("head"), free_port()
+    shutil.copy(tls["cert_file"], etc / "cert.pem")
+    shutil.copy(tls["key_file"], etc / "key.pem")
+    (etc / "ann.token").write_text(token_of("ann"))
+    for name in ("key.pem", "ann.token"):
+        (etc / name).chmod(0o600)
+    host("chown", "dispatcher", "/etc/dispatcher/key.pem", "/etc/dispatcher/ann.token")
+    socket = postgresql_server.socket
+    os.link(socket, tmp_path / "postgresql" / socket.name)
+    by_tcp = postgresql_server.new_database()
+    by_socket = (
+        re.sub("@[^/]+", "@", by_tcp) + f"&host=/run/postgresql&port={postgresql_server.port}"
+    )
+    ann = Client(f"https://127.0.0.1:{port}", token_of("ann"), outage=60, ca_file=tls["cert_file"])
+
+    def start(database):
+        config = {
+            "listen": f"127.0.0.1:{port}",
+            "database": database,
+            "tls": {"cert_file": "cert.pem", "key_file": "key.pem"},
+            "users": {"ann": {"token_file": "ann.token"}},
+        }
+        (etc / "config.yaml").write_text(json.dumps(config))
+        host("systemctl", "restart", "dispatcher")
+
+    start(by_tcp)
+    (id,) = ann.submit({"image": "busybox", "priority": 0}).ids
+    start(by_socket)
+    assert ann.job(id)["state"] == "queued"
+    assert not (tmp_path / "root/var/lib/dispatcher/store.db").exists()
 
 
 @pytest.mark.parametrize("network", ["host"])  # For the site, which is on loopback.
