@@ -44,6 +44,12 @@ class Usage(BaseModel):
     gpus: float | None
 
 
+class Step(BaseModel):
+    started_at: datetime
+    ended_at: datetime
+    exit_code: int
+
+
 class Attempt(BaseModel):
     id: str
     number: int
@@ -64,6 +70,7 @@ class Attempt(BaseModel):
     late: bool
     outvoted: bool
     usage: Usage | None
+    steps: list[Step]
 
 
 class ListedJob(BaseModel):
