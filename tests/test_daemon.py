@@ -10,9 +10,11 @@ import pytest
 from dispatcher.client import ApiError
 from tests.support.daemon import THIS_MACHINE, cli, local_pool
 from tests.support.engines import IMAGE
+from tests.support.postgresql import only_sqlite
 from tests.support.system import free_port, gate, until
 
 
+@only_sqlite
 def test_a_second_daemon_on_the_same_store_is_refused(serve):
     daemon = serve()
     second = cli("serve", "--config", daemon.config_file)
@@ -29,6 +31,7 @@ def test_a_port_in_use_gets_a_message(tmp_path):
     assert "Address already in use; change listen" in done.stderr
 
 
+@only_sqlite
 def test_its_secrets_are_for_its_own_user_and_stay_out_of_the_log(serve):
     daemon = serve(umask=0)
     daemon.run("true", env={"KEY": "hunter2"})
@@ -107,6 +110,7 @@ def test_a_pool_runs_images_under_the_engine_that_it_names(podman, docker, serve
         daemon.submit("true")
 
 
+@only_sqlite
 def test_a_failed_commit_accepts_nothing_and_the_daemon_recovers_by_itself(serve, tmp_path):
     daemon = serve()
     running = daemon.submit(f"echo up; {gate(tmp_path / 'go')}")
@@ -128,6 +132,7 @@ def test_a_failed_commit_accepts_nothing_and_the_daemon_recovers_by_itself(serve
     assert not (tmp_path / "ran").exists()
 
 
+@only_sqlite
 def test_the_watchdog_is_fed_only_while_the_loop_turns(serve, monkeypatch):
     """A commit that waits for a lock stops the loop, though the daemon still answers requests."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:

@@ -8,6 +8,7 @@ from dispatcher.model.states import Outcome
 from dispatcher.store import pins
 from dispatcher.store.logs import LogFiles
 from dispatcher.store.retention import sweep
+from tests.support.postgresql import only_sqlite
 from tests.support.world import cloud_pool
 
 TYPES = {"m": {"cpus": 2, "memory": "8GiB", "price": 1, "spot_price": 0.3}}
@@ -210,6 +211,7 @@ def test_a_held_job_is_pinned_but_takes_no_result_until_it_is_released(world):
     assert resolves(world, held) == 2
 
 
+@only_sqlite
 def test_a_failure_hides_no_older_success_and_the_lookup_uses_an_index(world):
     good = resolved(world)
     world.boot()

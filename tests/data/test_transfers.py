@@ -283,7 +283,8 @@ def test_a_secret_reaches_the_job_and_nothing_that_others_can_read(site, tmp_pat
     daemon.ended(id)
 
     assert printed == "esroh-tcerroc\nesroh-tcerroc\nis ***\nup\n"
-    with sqlite3.connect(daemon.state_dir / "store.db") as store:
+    daemon.cli("backup", "--config", daemon.config_file, tmp_path / "copy.db")
+    with sqlite3.connect(tmp_path / "copy.db") as store:
         dump = "".join(store.iterdump()).encode()
     api = daemon.http("GET", f"/api/v1/jobs/{id}").body
     assert id.encode() in dump and b"TOKEN" in api and b"TOKEN" in command_lines
