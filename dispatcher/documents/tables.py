@@ -114,8 +114,3 @@ def _number(text: str, mark: str | None, place: str) -> str:
     if not (_GROUPED[mark].fullmatch(text) and _PLAIN.fullmatch(plain)):
         raise Invalid(f"{place}: {quote(text)} is not a number; write one such as 2 or 0{mark}5")
     return plain
-
-
-def as_text(cell: str) -> str:
-    """So that a spreadsheet does not take it for a formula."""
-    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

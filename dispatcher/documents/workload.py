@@ -11,7 +11,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dispatcher.documents.tables import Row, as_text, read_table
+from dispatcher.documents.tables import Row, read_table
+from dispatcher.model.spreadsheet import as_text
 from dispatcher.documents.validate import Invalid, validate
 from dispatcher.model import fields
 from dispatcher.model.fields import Section

@@ -12,6 +12,7 @@ from dispatcher.core import effects, events
 from dispatcher.data.contract import DataError, Transient
 from dispatcher.data.desk import Desk
 from dispatcher.fleet import messages, orders
+from dispatcher.fleet.pacing import Bucket
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.shipping import in_words
 from dispatcher.fleet.streams import LinkError, Stream
@@ -22,6 +23,11 @@ from dispatcher.store.history import Work
 
 SILENCE_LIMIT = 60.0
 QUESTIONS_AT_ONCE = 32
+
+BURST, RATE = 1000, 1000
+"""Of a worker's messages, so that a flood slows only its own link. Results, logs and questions
+are not counted: each of those is one that we wait for, or waits for its turn itself."""
+_BYTES_COUNTED_AS_ONE = 4096
 
 
 class Conversation:
@@ -35,7 +41,9 @@ class Conversation:
         self._received = bytearray()
         self._errors = b""
         self._hello: messages.Hello | None = None
-        self.established = False
+        self.established = self._preempted = False
+        self._measurements_due = 0
+        self._pace = Bucket(BURST, RATE)
         self._followed: dict[str, bool] = {}
         """Attempts, and whether we take their logs. A worker can write to no other log."""
         self._unsealed: set[str] = set()
@@ -80,6 +88,7 @@ class Conversation:
 
     def _measure(self, engine_wait: float, retest: bool = False) -> None:
         volumes = orders.volumes_of(self._services.depot.rules.pools[self._pool])
+        self._measurements_due += 1
         self._write("measure", engine_wait=engine_wait, volumes=volumes, retest=retest)
 
     def _wanted(self, id: str) -> Attempt | None:
@@ -157,16 +166,33 @@ class Conversation:
             message = messages.MESSAGE.validate_json(line)
         except ValidationError:
             raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
+        match message:
+            case messages.Ask():
+                await self._turns.acquire()
+                tasks.create_task(self._answer(message))
+            case messages.Log() if self._followed.get(message.attempt):
+                self._unsealed.add(message.attempt)
+                where = message.attempt, message.stream, message.offset
+                await self._services.logs.write(*where, message.data)
+            case messages.Ended() if message.attempt in self._followed:
+                await self._finish(message)
+            case _:
+                await self._pace.take(1 + len(line) // _BYTES_COUNTED_AS_ONE)
+                await self._take_news(message)
+
+    async def _take_news(self, message: messages.Message) -> None:
         tell, logs = self._services.tell, self._services.logs
         match message:
             case messages.Refused():
                 raise LinkError(f"the agent refuses: {message.message}")
-            case messages.Hello():
+            case messages.Hello() if not self._hello:
                 self._hello = message
                 self._stored = await logs.sizes(list(filter(self._wanted, message.claims())))
-            case messages.Measured():
+            case messages.Measured() if self._measurements_due:
+                self._measurements_due -= 1
                 self._take_measurement(message)
-            case messages.Notice():
+            case messages.Notice() if not self._preempted:
+                self._preempted = True
                 tell(events.PreemptionNotice(self._worker))
             case messages.Started() if message.attempt in self._followed:
                 tell(events.AttemptStarted(self._worker, message.attempt, message.ago))
@@ -177,14 +203,6 @@ class Conversation:
                 tell(events.GpusRead(self._worker, [gpu.gpu() for gpu in message.gpus], readings))
             case messages.Cached():
                 tell(events.Cached(self._worker, message.marks))
-            case messages.Ask():
-                await self._turns.acquire()
-                tasks.create_task(self._answer(message))
-            case messages.Log() if self._followed.get(message.attempt):
-                self._unsealed.add(message.attempt)
-                await logs.write(message.attempt, message.stream, message.offset, message.data)
-            case messages.Ended() if message.attempt in self._followed:
-                await self._finish(message)
 
     def _take_measurement(self, message: messages.Measured) -> None:
         if self.established:

@@ -1,4 +1,4 @@
-"""Keeps calls within a cloud's rate limits, and repeats those that it turns away."""
+"""Keeps calls within a rate limit, and repeats those that a cloud turns away."""
 
 import asyncio
 import time
@@ -32,10 +32,11 @@ class Bucket:
         self._depth = burst * self._interval
         self._full_at = 0.0
 
-    async def take(self) -> None:
+    async def take(self, calls: int = 1) -> None:
         now = time.monotonic()
-        self._full_at = max(self._full_at, now) + self._interval
-        await asyncio.sleep(self._full_at - self._depth - now)
+        self._full_at = max(self._full_at, now) + calls * self._interval
+        if (wait := self._full_at - self._depth - now) > 0:
+            await asyncio.sleep(wait)
 
 
 Buckets = dict[tuple[str, str], Bucket]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dispatcher.documents.tables import as_text
+from dispatcher.model.spreadsheet import as_text
 from dispatcher.model.hardware import Hardware
 from dispatcher.model.money import SECONDS_PER_HOUR
 from dispatcher.model.shape import WHOLE_GPU

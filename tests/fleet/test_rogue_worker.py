@@ -1,0 +1,198 @@
+"""A worker that sends rubbish, or too much, harms only itself."""
+
+import contextlib
+import json
+import random
+import socket
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from dispatcher.agent.protocol import LONGEST_LINE, VERSION, encode
+from dispatcher.fleet import messages
+from dispatcher.fleet.conversation import BURST, RATE
+from tests.support.daemon import local_pool
+from tests.support.mutations import spoilt, with_each_odd_value
+from tests.support.system import until
+
+GPU = {"uuid": "GPU-1", "model": "T4", "memory": 2**34, "capability": "7.5", "fault": None}
+MACHINE = {
+    **{"cpus": 1000, "memory": 2**42, "disk": 2**42, "arch": "amd64", "gpus": [GPU]},
+    **{"engines": {}, "engine_faults": {}, "cuda": "12.4", "driver_version": "550"},
+    **{"gpu_fault": None, "cpu_model": "Xeon", "cpu_flags": "avx2", "missing_volumes": []},
+}
+STEP = {"started": 2, "ended": 1, "exit_code": 0, "stdout": 0, "stderr": 0}
+USAGE = {"memory": 1, "cpus": 1, "gpu_memory": 1, "gpus": 1}
+ITS_OWN = {"attempt": "its-own"}
+MEANWHILE = [
+    {"op": "started", **ITS_OWN, "ago": 0},
+    {"op": "uploading", **ITS_OWN},
+    {"op": "log", **ITS_OWN, "stream": "stdout", "offset": 0, "data": "aGk="},
+    {"op": "gpus", "gpus": [{**GPU, "busy": None, "utilisation": 0.5, "memory_used": 1}]},
+    {"op": "cached", "marks": {"a": 1}},
+    {"op": "hello", "attempts": {"a-1": {"container": "c-1", "gpus": [], "variant": "x"}}},
+    *(
+        {"op": "ask", **ITS_OWN, "serial": 1, "question": {"about": about, **rest}}
+        for about, rest in {
+            "input": {"path": "in"},
+            "read": {"path": "in", "name": "", "version": "", "offset": 0, "length": 1},
+            "stage": {"files": [{"output": "o", "name": "n", "size": 1, "sha256": "0" * 64}]},
+            "write": {"upload": "u", "part": 1, "data": "aGk="},
+            "login": {"registry": "r"},
+        }.items()
+    ),
+]
+ENDED = {
+    **{"op": "ended", **ITS_OWN, "outcome": "succeeded", "exit_code": 0, "message": "m"},
+    **{"ago": 0, "uploaded": 0, "transfer_failed": False, "digest": "d"},
+    **{"usage": USAGE, "steps": [STEP]},
+}
+MEASURED = {"op": "measured", "machine": MACHINE}
+
+
+class Rogue:
+    """The agent's end of the link of a real daemon, which also has an honest worker."""
+
+    def __init__(self, listener, daemon):
+        self._listener, self.daemon = listener, daemon
+        self._link = self._lines = None
+
+    def greet(self):
+        self.hang_up()
+        self._link = self._listener.accept()[0]
+        self._link.settimeout(90)
+        self._lines = self._link.makefile("rb")
+        self.write(encode("hello", protocol=VERSION, attempts={}) + encode(**MEASURED))
+        self.next("hold")
+        (self.id,) = (w["id"] for w in self.daemon.client.workers() if w["pool"] == "rogue")
+
+    def hang_up(self):
+        if self._link:
+            self._lines.close()
+            self._link.close()
+
+    def write(self, data):
+        self._link.sendall(data)
+
+    def say(self, message, attempt=None):
+        own = {"attempt": attempt} if message.get("attempt") == ITS_OWN["attempt"] else {}
+        self.write(encode(**{**message, **own}))
+
+    def next(self, op, **fields):
+        wanted = {"op": op, **fields}.items()
+        return next(order for order in map(json.loads, self._lines) if wanted <= order.items())
+
+    def be_heard(self):
+        self.write(encode("ask", attempt="none", serial=7, question={"about": "role"}))
+        self.next("answer", serial=7)
+
+    def is_cut_off(self):
+        with contextlib.suppress(ConnectionResetError):
+            self._lines.read()
+        return self.daemon.client.worker(self.id)["state"] == "unreachable"
+
+    def is_seen_everywhere(self):
+        paths = "workers", f"workers/{self.id}", "summary", "pools", "apps", "jobs?limit=1000"
+        for path in *(f"/api/v1/{path}" for path in paths), "/metrics":
+            reply = self.daemon.http("GET", path)
+            assert reply.status == 200 and b"Infinity" not in reply.body, path
+
+
+@pytest.fixture
+def rogue(serve, tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("rogue") / "socket")
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        listener.settimeout(90)
+        pools = {
+            "rogue": {"driver": "local", "allow_processes": True, "options": {"socket": path}},
+            "honest": local_pool({"one": {"cpus": 2, "memory": "4GiB", "price": 0}}),
+        }
+        rogue = Rogue(listener, serve({"pools": pools}))
+        rogue.greet()
+        yield rogue
+        rogue.hang_up()
+    assert rogue.daemon.run("echo well", requires={"pools": "honest"})["stdout"] == "well\n"
+
+
+def accepted(*sound):
+    """The spoilt messages that get past the check."""
+    for message in (each for message in sound for each in with_each_odd_value(message)):
+        with contextlib.suppress(ValidationError):
+            messages.MESSAGE.validate_json(encode(**message))
+            yield message
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.binary() | spoilt(*map(json.dumps, [*MEANWHILE, ENDED, MEASURED])).map(str.encode))
+def test_any_line_is_a_message_that_could_be_sent_again_or_is_refused(line):
+    with contextlib.suppress(ValidationError):
+        message = messages.MESSAGE.validate_json(line)
+        assert messages.MESSAGE.validate_json(message.model_dump_json()) == message
+
+
+def test_odd_values_in_every_field_leave_all_jobs_finished_and_readable(rogue):
+    endings = [each for each in accepted(ENDED) if each["attempt"] == ITS_OWN["attempt"]]
+    job = {"command": ["true"], "app": "a", "requires": {"pools": "rogue"}}
+    ids = rogue.daemon.client.submit({**job, "array": len(endings)}).ids
+    attempts = [rogue.next("start")["attempt"] for _ in ids]
+    chance = random.Random(1)
+    for message in accepted(*MEANWHILE):
+        rogue.say(message, chance.choice(attempts))
+    rogue.be_heard()
+    rogue.is_seen_everywhere()
+    for message, attempt in zip(endings, attempts, strict=True):
+        rogue.say(message, attempt)
+    rogue.be_heard()
+    rogue.daemon.client.cancel(ids=ids)
+    for id in ids:
+        assert rogue.daemon.ended(id)["attempts"][0]["outcome"] == "succeeded"
+        rogue.daemon.client.logs(id)
+    rogue.is_seen_everywhere()
+    rogue.daemon.stop()
+    rogue.daemon.start()
+    rogue.greet()
+
+
+def test_no_measurement_upsets_the_daemon(rogue):
+    rogue.daemon.submit("true", requires={"pools": "rogue"}, resources={"gpu": 1})
+    for number, message in enumerate(m for m in accepted(MEASURED) if m["machine"]):
+        rogue.daemon.client.command_worker(rogue.id, "resume")
+        rogue.next("measure")
+        rogue.say(message)
+        rogue.be_heard()
+        assert rogue.daemon.client.worker(rogue.id)
+        if number % 10 == 0:
+            rogue.is_seen_everywhere()
+
+
+@pytest.mark.parametrize("rubbish", [b"\xff\0\n", b"x" * (2 * LONGEST_LINE)], ids=["line", "long"])
+def test_what_is_no_message_ends_its_link_alone(rogue, rubbish):
+    with contextlib.suppress(ConnectionError):
+        rogue.write(rubbish)
+    until(rogue.is_cut_off)
+    rogue.greet()
+
+
+def test_it_cannot_speak_for_the_attempt_of_another(rogue):
+    daemon = rogue.daemon
+    id = daemon.submit("echo mine; sleep 600", requires={"pools": "honest"})
+    daemon.printed(id, "mine")
+    before = daemon.client.job(id)["attempts"][0]
+    for message in *MEANWHILE, {**MEANWHILE[2], "offset": 5}, ENDED:
+        rogue.say(message, before["id"])
+    assert "no longer wanted" in rogue.next("answer")["error"]
+    rogue.be_heard()
+    assert daemon.client.job(id)["attempts"][0]["phase"] == before["phase"]
+    assert daemon.client.logs(id) == b"mine\n"
+
+
+def test_a_flood_is_read_no_faster_than_the_limit_and_repeats_change_nothing(rogue):
+    began, flood = time.monotonic(), encode("notice") + encode(**MEASURED)
+    rogue.write(flood * ((BURST + RATE) // 2))
+    rogue.be_heard()
+    assert time.monotonic() - began > 0.9
+    for event in "worker measured", "worker mode changed":
+        assert len([e for e in rogue.daemon.log(event) if e["worker"] == rogue.id]) == 1
