@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 from .folder import read_file
 
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_INHERITED = signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT
+"""The agent ignores the first. `nohup` and a script's `&` ignore the others, and so would jobs."""
 _HEED_INTERVAL = 0.2
 _LIBC = ctypes.CDLL(None)
 
@@ -37,7 +39,8 @@ def fork(work: Callable[[], object], keep: Collection[int] = ()) -> int:
         return pid
     try:
         os.setsid()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for number in _INHERITED:
+            signal.signal(number, signal.SIG_DFL)
         null = os.open(os.devnull, os.O_RDWR)
         for standard in (0, 1, 2):
             os.dup2(null, standard)

@@ -76,7 +76,8 @@ def ensure_group(api: Api, options: Ec2Options, context: PoolContext, vpc: str) 
 
 
 def new_group(options: Ec2Options, context: PoolContext, vpc: str, name: str) -> dict[str, Any]:
-    tags = {**options.tags, CLUSTER_TAG: context.cluster, POOL_TAG: context.pool}
+    # An IAM policy that is limited to our instances asks the same marks of our group.
+    tags = {**options.tags, **context.marks, CLUSTER_TAG: context.cluster, POOL_TAG: context.pool}
     return {
         "GroupName": name,
         "Description": "SSH from the dispatcher to its workers",

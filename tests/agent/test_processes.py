@@ -34,7 +34,8 @@ def test_a_process_sees_its_own_environment_and_nothing_of_the_agents(nvidia, co
     assert env["ROCR_VISIBLE_DEVICES"] == ""
 
 
-def test_a_process_inherits_no_file_and_ignores_no_signal(agent):
+def test_a_process_inherits_no_file_and_ignores_no_signal(connect):
+    agent = connect(launcher=["sh", "-c", 'trap "" HUP INT QUIT; exec "$@"', "sh"])
     assert agent.run("ls /proc/$$/fd")["stdout"].split() == ["0", "1", "2"]
     ignored = int(agent.run("grep SigIgn /proc/$$/status")["stdout"].split()[1], 16)
     # glibc keeps two signals for itself, and its posix_spawn, as in make, leaves them ignored.

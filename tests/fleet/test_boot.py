@@ -10,6 +10,7 @@ import time
 import asyncssh
 import pytest
 
+from dispatcher.agent.protocol import VERSION
 from dispatcher.fleet.boot import BOOT_RECORD, boot_script, launch_secret
 from dispatcher.fleet.bundle import agent_bundle
 from dispatcher.model.records import PendingLaunch
@@ -90,7 +91,7 @@ def converse(machine, *messages, then="true", background=False):
     if not succeeds(machine, "test -e /tmp/agent.pyz"):
         for start in range(0, len(bundle), 100_000):
             machine.sh(f"echo {bundle[start : start + 100_000]} | base64 -d >>/tmp/agent.pyz")
-    hello = {"op": "hello", "protocol": 1, "store": "store", "epoch": 1}
+    hello = {"op": "hello", "protocol": VERSION, "store": "store", "epoch": 1}
     lines = shlex.join(map(json.dumps, (hello, *messages)))
     agent = "/usr/local/bin/python3 /tmp/agent.pyz .dispatcher-agent >/tmp/said"
     text = as_user(f"(printf '%s\\n' {lines}; {then}) | {agent}")
