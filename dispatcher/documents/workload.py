@@ -12,12 +12,12 @@ from typing import Annotated
 from pydantic import Field
 
 from dispatcher.documents.tables import Row, read_table
-from dispatcher.model.spreadsheet import as_text
 from dispatcher.documents.validate import Invalid, validate
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.requests import GpuCount, GpuRequest
 from dispatcher.model.shape import WHOLE_GPU, Shape
+from dispatcher.model.spreadsheet import as_text
 from dispatcher.model.units import MILLICPUS, MiB, quote
 
 _Amount = Annotated[fields.Number, Field(ge=0, le=10**10)]

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Base64Bytes, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+)
 
 from dispatcher.core.events import Claim
 from dispatcher.data.desk import Question
@@ -15,7 +23,9 @@ from dispatcher.model.units import MILLICPUS
 
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9-]{0,99}$")]
 Words = Annotated[str, BeforeValidator(lambda text: str(text)[:2000])]
-Age = Annotated[float, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0, le=10**6)]
+Age = Annotated[float, Field(ge=0), AfterValidator(lambda seconds: min(seconds, 10.0**9))]
+"""Cut down and not refused, since an honest worker's clock may have been set meanwhile."""
 Bytes = Annotated[int, Field(ge=0, lt=2**62)]
 VersionReading = Annotated[
     str | None, BeforeValidator(lambda text: text if versions.is_version(str(text)) else None)
@@ -128,9 +138,9 @@ class Gpus(_Message):
 
 class Usage(_Message):
     memory: Bytes | None = None
-    cpus: Age | None = None
+    cpus: Amount | None = None
     gpu_memory: Bytes | None = None
-    gpus: Age | None = None
+    gpus: Amount | None = None
 
 
 class StepResult(_Message):

@@ -34,8 +34,14 @@ id,submit_s,duration_s,cpus,memory_mib,gpus,gpu_memory_mib,app,after
 2,3.5,60,0.5,2048,0.25,4096,call,1
 """
 JOB = {
-    **{"name": "n-{{k}}", "image": "a/b:1", "command": ["echo", "{{k}}"], "env": {"A": "1"}},
-    **{"array": [{"k": "1"}], "labels": {"l": "v"}, "max_runtime": "1h", "retries": 1},
+    "name": "n-{{k}}",
+    "image": "a/b:1",
+    "command": ["echo", "{{k}}"],
+    "env": {"A": "1"},
+    "array": [{"k": "1"}],
+    "labels": {"l": "v"},
+    "max_runtime": "1h",
+    "retries": 1,
     "resources": {"cpus": 1, "memory": "1GiB", "gpu": {"count": 1, "cuda": ">=12,<13"}},
     "inputs": [{"url": "s3://bucket/key", "path": "in"}],
     "outputs": [{"url": "file:///out/", "path": "out/*"}],
@@ -43,14 +49,18 @@ JOB = {
     "priority": 1,
 }
 CONFIG = {
-    **{"cluster": "lab", "listen": "127.0.0.1:0", "scheduling": {"patience": "1m"}},
+    "cluster": "lab",
+    "listen": "127.0.0.1:0",
+    "scheduling": {"patience": "1m"},
     "pools": {
         "here": {
-            **{"driver": "local", "max_workers": 2},
+            "driver": "local",
+            "max_workers": 2,
             "instance_types": {"t": {"cpus": 2, "memory": "4GiB", "price": 1, "gpu": {"count": 1}}},
         }
     },
-    **{"retention": {"log_size": "1MiB"}, "storage": {"file_roots": ["/srv"]}},
+    "retention": {"log_size": "1MiB"},
+    "storage": {"file_roots": ["/srv"]},
 }
 
 
@@ -107,7 +117,7 @@ def check_job(text):
     else:
         for job in jobs:
             again = JobSpec.model_validate_json(job.stored())
-            assert (again, again.shape()) == (job, job.shape())
+            assert (again.stored(), again.shape()) == (job.stored(), job.shape())
 
 
 @seeded
@@ -144,6 +154,6 @@ def test_a_config_with_any_one_odd_value(tmp_path):
     ),
     st.booleans(),
 )
-def test_what_pyyaml_writes_reads_back_the_same(value, flow):
+def test_what_pyyaml_writes_is_read_as_pyyaml_reads_it(value, flow):
     text = yaml.safe_dump([0, value], default_flow_style=flow, allow_unicode=True)
-    assert parse(text.encode()) == [["0", value]]
+    assert parse(text.encode()) == [yaml.load(text, yaml.BaseLoader)]

@@ -20,9 +20,19 @@ from tests.support.system import until
 
 GPU = {"uuid": "GPU-1", "model": "T4", "memory": 2**34, "capability": "7.5", "fault": None}
 MACHINE = {
-    **{"cpus": 1000, "memory": 2**42, "disk": 2**42, "arch": "amd64", "gpus": [GPU]},
-    **{"engines": {}, "engine_faults": {}, "cuda": "12.4", "driver_version": "550"},
-    **{"gpu_fault": None, "cpu_model": "Xeon", "cpu_flags": "avx2", "missing_volumes": []},
+    "cpus": 1000,
+    "memory": 2**42,
+    "disk": 2**42,
+    "arch": "amd64",
+    "gpus": [GPU],
+    "engines": {},
+    "engine_faults": {},
+    "cuda": "12.4",
+    "driver_version": "550",
+    "gpu_fault": None,
+    "cpu_model": "Xeon",
+    "cpu_flags": "avx2",
+    "missing_volumes": [],
 }
 STEP = {"started": 2, "ended": 1, "exit_code": 0, "stdout": 0, "stderr": 0}
 USAGE = {"memory": 1, "cpus": 1, "gpu_memory": 1, "gpus": 1}
@@ -46,9 +56,17 @@ MEANWHILE = [
     ),
 ]
 ENDED = {
-    **{"op": "ended", **ITS_OWN, "outcome": "succeeded", "exit_code": 0, "message": "m"},
-    **{"ago": 0, "uploaded": 0, "transfer_failed": False, "digest": "d"},
-    **{"usage": USAGE, "steps": [STEP]},
+    "op": "ended",
+    **ITS_OWN,
+    "outcome": "succeeded",
+    "exit_code": 0,
+    "message": "m",
+    "ago": 0,
+    "uploaded": 0,
+    "transfer_failed": False,
+    "digest": "d",
+    "usage": USAGE,
+    "steps": [STEP],
 }
 MEASURED = {"op": "measured", "machine": MACHINE}
 
@@ -119,7 +137,7 @@ def rogue(serve, tmp_path_factory):
 
 def accepted(*sound):
     """The spoilt messages that get past the check."""
-    for message in (each for message in sound for each in with_each_odd_value(message)):
+    for message in (odd for each in sound for odd in with_each_odd_value(each)):
         with contextlib.suppress(ValidationError):
             messages.MESSAGE.validate_json(encode(**message))
             yield message
@@ -136,6 +154,8 @@ def test_any_line_is_a_message_that_could_be_sent_again_or_is_refused(line):
 def test_odd_values_in_every_field_leave_all_jobs_finished_and_readable(rogue):
     endings = [each for each in accepted(ENDED) if each["attempt"] == ITS_OWN["attempt"]]
     job = {"command": ["true"], "app": "a", "requires": {"pools": "rogue"}}
+    rogue.daemon.client.submit(job)
+    rogue.say(ENDED, rogue.next("start")["attempt"])  # This ends its probation.
     ids = rogue.daemon.client.submit({**job, "array": len(endings)}).ids
     attempts = [rogue.next("start")["attempt"] for _ in ids]
     chance = random.Random(1)
@@ -159,7 +179,7 @@ def test_odd_values_in_every_field_leave_all_jobs_finished_and_readable(rogue):
 def test_no_measurement_upsets_the_daemon(rogue):
     rogue.daemon.submit("true", requires={"pools": "rogue"}, resources={"gpu": 1})
     for number, message in enumerate(m for m in accepted(MEASURED) if m["machine"]):
-        rogue.daemon.client.command_worker(rogue.id, "resume")
+        rogue.daemon.client.command_worker(rogue.id, "retest")
         rogue.next("measure")
         rogue.say(message)
         rogue.be_heard()
