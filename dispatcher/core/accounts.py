@@ -80,7 +80,8 @@ def _restake(state: State, attempt: Attempt, budget: Budget) -> float:
     worker, now = state.workers[attempt.worker], state.now
     since = max(attempt.assigned_at, budget.days(now).start * SECONDS_PER_DAY)
     so_far = attempt.share * worker.bill(since, now)
-    end = (attempt.started_at or now) + (state.rules.max_runtime(attempt.shape) or 0)
+    longest = (state.rules.max_runtime(attempt.shape) or 0) + attempt.shape.overtime
+    end = (attempt.started_at or now) + longest
     stake = so_far + cost_of(attempt.share * worker.offer.price, now, end)
     state.usage.of(("users", attempt.shape.user)).stake += stake - attempt.stake
     attempt.stake = stake

@@ -97,7 +97,7 @@ def _may_join(state: State, need: Need, container: Container) -> bool:
     flexible = ours.spot == "prefer" and (running or theirs.spot == "never")
     return (
         (ours.spot == theirs.spot or flexible)
-        and ours.max_runtime == theirs.max_runtime
+        and (ours.max_runtime, ours.overtime) == (theirs.max_runtime, theirs.overtime)
         and _demands(ours) == _demands(theirs)
         and all(a.arch in (None, b.arch) for a, b in zip(_all(ours), _all(theirs), strict=True))
         and (

@@ -9,6 +9,7 @@ from dispatcher.model.users import ADMIN
 T = TypeVar("T")
 
 DEFAULT_VARIANT = "default"
+USUAL_GRACE = 10
 
 WHOLE_GPU = 1000
 """Shares are counted in thousandths, so that they add up exactly."""
@@ -81,6 +82,8 @@ class Shape(_Derived):
     replicas: Replication | None = None
     types: tuple[str, ...] = ()
     """If its queue has a say in where it runs: the instance types that are allowed."""
+    overtime: float = 0
+    """Its `stop_grace` beyond the usual. It may run for that long past its `max_runtime`."""
 
     variant: str = DEFAULT_VARIANT
     speed: float = 1

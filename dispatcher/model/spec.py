@@ -22,7 +22,7 @@ from dispatcher.model.fields import Entries, Section, ShortText, Text
 from dispatcher.model.places import Place, mark_of, parse_url
 from dispatcher.model.requests import Replicas, Requires, Resources, as_count
 from dispatcher.model.rules import Build
-from dispatcher.model.shape import DEFAULT_VARIANT, Shape, either
+from dispatcher.model.shape import DEFAULT_VARIANT, USUAL_GRACE, Shape, either
 from dispatcher.model.steps import MOST_STEPS, Command, Env, Image, Step, Workdir
 from dispatcher.model.units import MILLICPUS, MiB, parse_duration, quote
 from dispatcher.model.users import ADMIN
@@ -129,7 +129,7 @@ class JobSpec(Section):
     priority: Priority = 100
     retries: Annotated[fields.Whole, Field(ge=0, le=100)] = 0
     max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
-    stop_grace: fields.Duration = 10
+    stop_grace: fields.Duration = USUAL_GRACE
     labels: fields.Labels = Field(default_factory=dict)
     array: (
         Annotated[
@@ -359,6 +359,7 @@ class JobSpec(Section):
             spot=self.spot,
             app=self.app,
             max_runtime=self.max_runtime,
+            overtime=max(0, self.stop_grace - USUAL_GRACE),
             volumes=tuple(sorted(self.volumes)),
             cpu_flags=tuple(sorted(self.requires.cpu_flags)),
             user=user,

@@ -21,11 +21,11 @@ _NO_BUDGET = Budget(math.inf)
 
 
 def stake_of(rules: Rules, shape: Shape, price: float, hardware: Hardware) -> float:
-    """What an attempt would cost by its `max_runtime`. It counts only for a user with a budget."""
+    """What an attempt would cost by the time it is killed. It counts only for a user with a budget."""
     if not (price and rules.user(shape.user).budget):
         return 0
     share = min(1, hardware.share_of(shape))
-    return cost_of(price * share, 0, rules.max_runtime(shape) or math.inf)
+    return cost_of(price * share, 0, (rules.max_runtime(shape) or math.inf) + shape.overtime)
 
 
 class Shares:
@@ -74,10 +74,12 @@ class Shares:
             return None
         if not (longest := rules.max_runtime(shape)):
             return Reason("budget", f"users.{user} has a budget, and the job has no max_runtime")
+        stake = stake_of(rules, shape, price, hardware)
+        own = f"this job {dollars(stake)} in its {format_duration(longest)}"
+        own += " and its stop_grace" * bool(shape.overtime)
         return Reason(
             "budget",
             f"users.{user}.budget is {dollars(budget.amount)} a {budget.per}, and begins anew on "
             f"{spell_day(budget.days(self._situation.now).stop)}: {dollars(self.spent(user))} is "
-            f"spent, work under way may take {dollars(self.at_stake(user))}, and this job "
-            f"{dollars(stake_of(rules, shape, price, hardware))} in its {format_duration(longest)}",
+            f"spent, work under way may take {dollars(self.at_stake(user))}, and {own}",
         )

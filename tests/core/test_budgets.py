@@ -16,9 +16,9 @@ def budget(amount, **more):
     return {"ann": {"budget": {"amount": amount, "per": "day", **more}}, "bob": {}}
 
 
-def whole_worker(world, hours=1, user="ann", **options):
+def whole_worker(world, hours=1, user="ann", stop_grace=10, **options):
     """A job that costs $2 an hour."""
-    job = {"max_runtime": f"{hours}h"} if hours else {}
+    job = {"stop_grace": stop_grace, "max_runtime": hours and f"{hours}h"}
     id = world.submit(cpus=2, memory="7520MiB", job=job, user=user, **options)
     world.boot(memory=7776 * 2**20)
     return id
@@ -52,6 +52,15 @@ def test_a_user_with_a_budget_needs_a_max_runtime_or_a_default(make_world):
     jobs = [whole_worker(world, hours=None) for _ in range(2)]
     assert states(world, *jobs) == ["running", "queued"]
     assert world.seen(effects.StartAttempt)[0].max_runtime == 2 * HOUR
+
+
+def test_a_long_stop_grace_is_at_stake_like_a_max_runtime(make_world):
+    world = make_world(POOLS, users=budget(5))
+    world.start(whole_worker(world, stop_grace=HOUR + 10))
+    world.advance(10)
+    assert "work under way may take $4.00" in world.why(whole_worker(world)).message
+    brief = whole_worker(world, hours=0.01, stop_grace="1h")
+    assert "$2.01 in its 36s and its stop_grace" in world.why(brief).message
 
 
 def test_a_restart_keeps_the_books_and_a_new_period_clears_them(make_world):

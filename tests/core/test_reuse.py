@@ -112,6 +112,7 @@ def test_cancelling_one_leaves_the_container_running_for_the_other_who_then_pays
         ({"spot": "never"}, {"spot": "prefer"}, True),
         ({"max_runtime": "1h"}, {"max_runtime": "2h"}, False),
         ({}, {"max_runtime": "2h"}, False),
+        ({}, {"stop_grace": "2h"}, False),
         ({"max_runtime": "1h"}, {"max_runtime": "60m"}, True),
         ({}, {"requires": {"pools": ["aws"]}}, False),
     ],
