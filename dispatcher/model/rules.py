@@ -11,7 +11,7 @@ from drivers.contract import InstanceType
 
 LISTING_INTERVAL = 15.0
 
-_FORMER_USER = User()
+_FORMER_USER = User(limits=Limits(containers=0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class Rules:
     fair_share_half_life: float = 6 * 3600
 
     def user(self, name: str) -> User:
-        """Jobs outlast their user's place in the config."""
+        """Jobs outlast their user's place in the config. They wait, as no budget holds them now."""
         return self.users.get(name, _FORMER_USER)
 
     def max_runtime(self, shape: Shape) -> float | None:

@@ -95,6 +95,9 @@ def _passed(shape: Shape, rules: Rules, *tallies: Tally) -> Iterator[tuple[float
 
 def limit_met(shape: Shape, rules: Rules, *tallies: Tally) -> Reason | None:
     """The limit that one more such container would pass."""
+    if shape.user not in rules.users:
+        advice = "cancel their jobs, or put them back"
+        return Reason("user_limit", f"the config's users no longer has {shape.user}; {advice}")
     return next((reason for _, reason in _passed(shape, rules, *tallies)), None)
 
 

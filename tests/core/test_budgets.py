@@ -63,6 +63,19 @@ def test_a_long_stop_grace_is_at_stake_like_a_max_runtime(make_world):
     assert "$2.01 in its 36s and its stop_grace" in world.why(brief).message
 
 
+def test_removing_a_user_does_not_set_loose_what_their_budget_held_back(make_world):
+    world = make_world(POOLS, users=budget(3))
+    running, waiting = whole_worker(world), whole_worker(world)
+    world.reload(POOLS, users={"bob": {}})
+    assert (states(world, running, waiting), len(world.launched())) == (["running", "queued"], 1)
+    assert "users no longer has ann" in world.why(waiting).message
+    world.end(running)
+    assert world.why(waiting).code == "user_limit"
+    world.reload(POOLS, users=budget(3))
+    world.boot()
+    assert world.job(waiting).state == "running"
+
+
 def test_a_restart_keeps_the_books_and_a_new_period_clears_them(make_world):
     world = make_world(POOLS, users=budget(4.5))
     done = whole_worker(world)
