@@ -1,5 +1,8 @@
 """The lives of attempts."""
 
+from dataclasses import replace
+from functools import lru_cache
+
 from dispatcher.core import accounts, devices, jobs, replicas, retries, trust
 from dispatcher.core.effects import DiscardUploads, ForgetAttempt, StartAttempt
 from dispatcher.core.events import AttemptEnded, AttemptStarted, AttemptUploading
@@ -35,7 +38,7 @@ def record(
         worker=worker.id,
         instance_type=worker.type_name,
         arch=worker.hardware.arch,
-        shape=shape,
+        shape=_limited(shape, state.rules.max_runtime(shape)),
         variant=shape.variant,
         model=host.model(shape),
         projected=state.forecast.projection(shape, state.now, host) if foreseeable else None,
@@ -62,6 +65,12 @@ def record(
     else:
         container.attempt = attempt
     return attempt
+
+
+@lru_cache(1024)
+def _limited(shape: Shape, max_runtime: float | None) -> Shape:
+    """Its worker keeps to the default that it was sent, whatever a reload makes of that."""
+    return shape if shape.max_runtime == max_runtime else replace(shape, max_runtime=max_runtime)
 
 
 def send(state: State, worker: Worker, attempt: Attempt) -> None:

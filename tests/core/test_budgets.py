@@ -54,6 +54,15 @@ def test_a_user_with_a_budget_needs_a_max_runtime_or_a_default(make_world):
     assert world.seen(effects.StartAttempt)[0].max_runtime == 2 * HOUR
 
 
+def test_a_lower_default_takes_nothing_off_the_stake_of_what_already_runs(make_world):
+    ann = budget(5)["ann"]
+    world = make_world(POOLS, users={"ann": {**ann, "default_max_runtime": "2h"}})
+    world.start(whole_worker(world, hours=None))
+    world.reload(POOLS, users={"ann": {**ann, "default_max_runtime": "1h"}})
+    waiting = whole_worker(world, hours=None)
+    assert "work under way may take $4.00" in world.why(waiting).message
+
+
 def test_a_long_stop_grace_is_at_stake_like_a_max_runtime(make_world):
     world = make_world(POOLS, users=budget(5))
     world.start(whole_worker(world, stop_grace=HOUR + 10))
