@@ -77,6 +77,8 @@ class Shares:
         stake = stake_of(rules, shape, price, hardware)
         own = f"this job {dollars(stake)} in its {format_duration(longest)}"
         own += " and its stop_grace" * bool(shape.overtime)
+        if stake > budget.amount > 0:
+            own += ", which no new period will cover; submit it with a lower max_runtime"
         return Reason(
             "budget",
             f"users.{user}.budget is {dollars(budget.amount)} a {budget.per}, and begins anew on "

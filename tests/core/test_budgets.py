@@ -44,6 +44,13 @@ def test_work_waits_once_the_spent_and_the_stakes_would_pass_the_budget(make_wor
     assert "$1.33 is spent" in world.why(whole_worker(world)).message
 
 
+def test_a_job_that_is_dearer_than_the_whole_budget_is_told_that_waiting_will_not_help(make_world):
+    world = make_world(POOLS, users=budget(3))
+    _, in_time, never = (whole_worker(world, hours) for hours in (1, 1, 2))
+    advice = "no new period will cover; submit it with a lower max_runtime"
+    assert [advice in world.why(job).message for job in (in_time, never)] == [False, True]
+
+
 def test_a_user_with_a_budget_needs_a_max_runtime_or_a_default(make_world):
     world = make_world(POOLS, users=budget(5))
     with pytest.raises(Impossible, match="max_runtime is required, since ann has a budget"):
