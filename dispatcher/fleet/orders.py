@@ -23,6 +23,9 @@ def order_for(
     if denial := next(settings.denials(work.spec, work.user, rules.user(work.user).role), None):
         raise DataError(f"The config has changed: {denial}.")
     spec = work.spec.way(start.variant, build)
+    if not spec.has_image and work.user not in pool.allow_processes:
+        denial = f"pools.{pool.name}.allow_processes does not name {work.user}"
+        raise DataError(f"The config has changed: it has no image, and {denial}.")
     need = spec.resources.gpu.need() if start.gpus else None
     env = {"DISPATCHER_ATTEMPT": str(start.number)}
     if not spec.reuse:
