@@ -55,6 +55,7 @@ class Lab:
     def _start(self, order):
         seconds, now = self._random.uniform(300, 1500), self.clock.now
         self.runs.append((self.core.state.attempts[order.attempt].shape, now, now + seconds))
+        self.memory = self.core.state.workers[order.worker].hardware.usable_memory
         outcome = Outcome.FAILED if self._random.random() < 0.1 else Outcome.SUCCEEDED
         self.tell(events.AttemptStarted(order.worker, order.attempt))
         self.clock.after(
@@ -86,6 +87,14 @@ def test_users_get_their_shares_and_the_costs_add_up_to_the_bill(tmp_path, cpus)
                 1.37 * hours, abs=0.005
             )
             assert report.total["total"] == pytest.approx(1.37 * hours, abs=0.005)
+            # Idle is whatever work leaves, so the total holds even if every job is charged wrongly.
+            owed, charged = Counter(), Counter()
+            for shape, start, stop in lab.runs:
+                share = (shape.millicpus / 8000 + shape.memory / lab.memory) / 2
+                owed[shape.user] += share * 1.37 * (min(stop, now) - start) / 3600
+            for row in report.items:
+                charged[row["user"]] += row["work"]
+            assert +charged == pytest.approx(owed, abs=0.005)
 
         lab.run(until=lambda: lab.clock.now >= end)
         check_the_bill()
