@@ -6,7 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 # A spreadsheet may skip white space, and split cells at a semicolon, a tab or a line's end.
-_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s\0-\x1f\ufeff\u200b"]*[-=+@])|^(?=\s*[\t\r])""")
+# In East Asian locales it may read the full-width signs as the plain ones.
+_FORMULA = re.compile(
+    r"""(?:^|(?<=[;\t\r\n]))(?=[\s\0-\x1f\ufeff\u200b"]*[-=+@\uff0d\uff1d\uff0b\uff20])"""
+    r"|^(?=\s*[\t\r])"
+)
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:

@@ -10,7 +10,9 @@ def read_back(value):
     return list(csv.reader(io.StringIO(as_csv(["a"], [{"a": value}]), newline="")))[1][0]
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@A1", "\tx", "\rx", "  =1", "\n\xa0@A1"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+1", "-1", "@A1", "\tx", "\rx", "  =1", "\n\xa0@A1", "\uff1d1"]
+)
 def test_no_text_becomes_a_formula(text):
     assert read_back(text).startswith("'")
 
