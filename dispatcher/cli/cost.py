@@ -66,6 +66,8 @@ def cost(
         sys.stdout.buffer.write(as_csv(report["columns"], report["items"]).encode())
     else:
         _print(report)
+    if not report["items"] and (user or app or pool or labels):
+        say("nothing that was spent on those days matches; check the names, or give --since")
     if report["truncated"] and not limit:
         shown = count(len(report["items"]), "dearest row")
         say(f"these are only the {shown}; ask for less, or raise --limit")

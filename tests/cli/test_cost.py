@@ -28,6 +28,7 @@ def test_costs_and_budgets_are_shown_to_admins_and_to_their_own_user(serve, tmp_
     report = json.loads(daemon.cli("cost", "--since", "1d", "--json").stdout)
     assert {row["user"] for row in report["items"]} == {"ann", None}
     assert daemon.cli("cost").stdout.splitlines()[-1].startswith("total ")
+    assert "check the names" in daemon.cli("cost", "--user", "anne").stderr
     assert "did you mean pool?" in daemon.cli("cost", "--by", "pol").stderr
 
     assert ann.cost(since="1d")["total"]["total"] == pytest.approx(done["cost"], abs=1e-8)
