@@ -21,7 +21,7 @@ _NO_BUDGET = Budget(math.inf)
 
 
 def stake_of(rules: Rules, shape: Shape, price: float, hardware: Hardware) -> float:
-    """What an attempt would cost by the time it is killed. It counts only for a user with a budget."""
+    """What an attempt would cost until it is killed. It counts only for a user with a budget."""
     if not (price and rules.user(shape.user).budget):
         return 0
     share = min(1, hardware.share_of(shape))
