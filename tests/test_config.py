@@ -173,3 +173,9 @@ def test_a_mistake_in_access_is_named_and_gives_no_secret_away(tmp_path, text, m
     with pytest.raises(ConfigError, match=message) as refusal:
         load_config(tmp_path / "config.yaml")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_an_empty_file_is_refused_and_one_of_comments_gives_the_defaults(load):
+    with pytest.raises(ConfigError, match="the file is empty"):
+        load(" \n")
+    assert load("# Nothing yet.\n").rules == load("{}").rules

@@ -92,7 +92,10 @@ def _bytes(path: Path) -> bytes:
 
 
 def read_document(path: Path, last_wins: bool = False) -> Any:
-    documents = parse(_bytes(path), last_wins=last_wins)
+    if not (data := _bytes(path)).strip():
+        # As a failed copy leaves it. A reload would take that for the removal of every pool.
+        raise Invalid("the file is empty; for the defaults, write {} in it")
+    documents = parse(data, last_wins=last_wins)
     if len(documents) > 1:
         raise Invalid("the file holds several documents; remove the --- between them")
     return documents[0] if documents else {}
