@@ -68,7 +68,8 @@ def test_a_workflow_of_three_rules_with_a_fan_out(site, registry, moto_server, t
         "container-image": image,
         "default-storage-provider": "s3",
         "default-storage-prefix": bucket.url,
-        "storage-s3-endpoint-url": bucket.settings["endpoint_url"],
+        # Snakemake has keys of its own, so it is not held to the daemon's IAM policy.
+        "storage-s3-endpoint-url": moto_server,
         "jobs": 2,
         "scheduler": "greedy",
         "seconds-between-status-checks": 1,
