@@ -19,7 +19,8 @@ TASK = {"executors": [shell("true")]}
 @pytest.fixture(scope="module")
 def held(tmp_path_factory):
     directory = tmp_path_factory.mktemp("held")
-    daemon = Daemon(directory, CONFIG | {"users": users(directory, ann={})}).start()
+    people = users(directory, ann={}, bob={"limits": {"cpus": 1}}, vic={"role": "viewer"})
+    daemon = Daemon(directory, CONFIG | {"users": people}).start()
     yield daemon
     daemon.clean_up()
 
@@ -103,6 +104,20 @@ def test_reads_that_share_a_query_each_get_their_own_answer(held):
         replies = list(threads.map(lambda id: ann.http("GET", f"/tasks/{id}"), ids))
 
     assert [r.json.get("state", r.status) for r in replies] == ["QUEUED", "CANCELED", 404, 404] * 25
+
+
+def test_a_task_has_its_users_limits_and_only_they_or_an_admin_may_cancel_it(held):
+    ann, bob, vic = (Tes(held, name) for name in ("ann", "bob", "vic"))
+    id = bob.create(TASK)
+
+    over = bob.http("POST", "/tasks", TASK | {"resources": {"cpu_cores": 2}})
+    assert (over.status, "limit" in over.json["detail"]) == (400, True), over.json
+    assert [task["id"] for task in bob.list()["tasks"]] == [id]
+    assert id not in str(ann.list()) and vic.get(id)["state"] == "QUEUED"
+    assert vic.http("POST", "/tasks", TASK).status == 403
+    assert [each.http("POST", f"/tasks/{id}:cancel").status for each in (ann, vic)] == [404, 403]
+    Tes(held).cancel(id)
+    assert bob.get(id)["state"] == "CANCELED"
 
 
 @pytest.mark.parametrize(

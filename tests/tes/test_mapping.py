@@ -2,6 +2,8 @@
 
 import json
 import re
+import string
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -20,6 +22,11 @@ RULES = [
     {"match": {"name": ["FOLD*", "wf.fold"]}, "set": {"resources": {"gpu": 2}, "spot": "prefer"}},
     {"match": {"image": "lab/cuda*"}, "defaults": {"resources": {"gpu": {"memory": "16GiB"}}}},
     {"match": {"tags": {"tier": "urgent*"}, "users": "ann"}, "set": {"priority": 900}},
+    {
+        "match": {"name": "ruled"},
+        "defaults": {"env": {"A": "rule", "B": "rule"}, "labels": {"a": "rule", "b": "rule"}},
+        "set": {"env": {"C": "rule"}},
+    },
     {
         "match": {"name": "either"},
         "set": {
@@ -81,6 +88,32 @@ def test_tags_become_labels_where_they_can_and_replace_none_of_a_rules():
     assert job(tags=tags).labels == {"run": "7", "via": "tes"}
 
 
+def test_variables_and_tags_override_defaults_and_yield_to_set():
+    spec = job(name="ruled", tags={"a": "own"}, executors=[RUN | {"env": {"A": "own", "C": "own"}}])
+    (step,) = spec.programs()
+    assert spec.env | step.env == {"A": "own", "B": "rule", "C": "rule"}
+    assert spec.labels == {"a": "own", "b": "rule", "via": "tes"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("[[:digit:]]", string.digits),
+        ("[![:alpha:][:punct:] ]", string.digits),
+        ("[[:punct:]]", string.punctuation.replace("/", "")),
+        ("[]x[:space:]]", " ]x"),
+        ("[:a:]", ":a"),
+        ("\\*", "*"),
+        ("\\a*", "a"),
+        ("\\[*", "["),
+    ],
+)
+def test_posix_classes_and_backslashes_match_as_in_a_shell(pattern, names):
+    (output,) = job(outputs=[{"path": f"/o/{pattern}", "path_prefix": "/o", "url": "/c"}]).outputs
+    every = (chr(code) for code in range(32, 127) if chr(code) != "/")
+    assert "".join(name for name in every if fnmatchcase(f"/o/{name}", output.path)) == names
+
+
 def test_the_workdir_and_the_inputs_directories_are_writable_but_not_the_systems():
     paths = "/data/a/1", "/data/a/b/2", "/data-2/3", "/etc/conf", "/usr/bin/tool", "/top"
     inputs = [{"path": path, "content": ""} for path in paths]
@@ -101,6 +134,13 @@ def test_the_workdir_and_the_inputs_directories_are_writable_but_not_the_systems
         ({"inputs": [{"path": "/a"}]}, "inputs[0]: needs either url or content"),
         ({"inputs": [{"path": "/a", "url": "gs://b/c"}]}, "must start with s3://"),
         ({"outputs": [{"path": "/a/*", "path_prefix": "/b", "url": "/c"}]}, "must be a start of"),
+        ({"outputs": [{"path": "/a/[[:x:]]", "path_prefix": "/a", "url": "/c"}]}, "not a class"),
+        ({"outputs": [{"path": "/a*/b", "path_prefix": "/", "url": "/c"}]}, "search all of /"),
+        ({"outputs": [{"path": "/a", "type": "FILE", "url": "/c"}]}, "a file in / itself"),
+        (
+            {"outputs": [{"path": "/log", "url": "/c"}], "executors": [RUN | {"stdout": "/log"}]},
+            "a file in / itself",
+        ),
         (
             {
                 "inputs": [{"path": "/work/.command.run", "content": ""}],

@@ -1,7 +1,10 @@
 """Tasks under a real Podman: from py-tes, and shaped as Nextflow and Cromwell send them."""
 
+import contextlib
+import sqlite3
 from datetime import datetime, timedelta
 
+import psycopg
 import pytest
 import tes as py_tes
 
@@ -23,7 +26,8 @@ def test_py_tes_runs_executors_in_turn_over_shared_files(tes_site):
         {"image": IMAGE, "command": ["sort"], "stdin": "/in/words", "stdout": "/vol/sorted"},
         {"image": IMAGE, "command": ["no-such-program"], "ignore_error": True},
         shell(
-            "head -n 1 sorted; mkdir /out/deep; echo $WHO >/out/deep/a.txt; echo oops >&2",
+            "head -n 1 sorted; mkdir /out/deep; echo $WHO >/out/deep/a.txt; echo oops >&2"
+            "; echo made >/logs/more/b",
             ENTRYPOINT_IMAGE,
             workdir="/vol",
             env={"WHO": "third"},
@@ -36,6 +40,7 @@ def test_py_tes_runs_executors_in_turn_over_shared_files(tes_site):
         outputs=[
             py_tes.Output(path="/out/*/*.txt", path_prefix="/", url=f"file://{results}"),
             py_tes.Output(path="/logs/err", url=f"{results}/err"),
+            py_tes.Output(path="/logs/more", url=f"{results}/more", type="DIRECTORY"),
         ],
         volumes=["/vol"],
         executors=[py_tes.Executor(**each) for each in executors],
@@ -52,9 +57,10 @@ def test_py_tes_runs_executors_in_turn_over_shared_files(tes_site):
     ]
     times = [time for each in log.logs for time in (each.start_time, each.end_time)]
     assert times == sorted(times) and log.start_time < times[0]
-    assert files_in(results) == {"out/deep/a.txt": "third\n", "err": "oops\n"}
+    assert files_in(results) == {"out/deep/a.txt": "third\n", "err": "oops\n", "more/b": "made\n"}
     assert {(f.path, f.size_bytes) for f in log.outputs} == {
         ("/logs/err", 5),
+        ("/logs/more/b", 5),
         ("/out/deep/a.txt", 6),
     }
     assert client.get_task(id, "BASIC").inputs[0].content is None
@@ -139,7 +145,7 @@ def test_running_out_of_memory_is_the_executors_error_and_a_missing_input_is_not
     assert absent["url"] in starved["logs"][0]["system_logs"][0]
 
 
-def test_cromwell_gets_its_streams_its_glob_and_a_price(tes_site):
+def test_cromwell_gets_its_streams_its_glob_a_price_and_no_size_that_it_cannot_read(tes_site):
     (call := tes_site.root / "cromwell").mkdir()
     inside = "/cromwell-executions/wf/1234/call-count/execution"
     (call / "script").write_text(
@@ -182,6 +188,16 @@ def test_cromwell_gets_its_streams_its_glob_and_a_price(tes_site):
     billed = float(log["metadata"]["vm_price_per_hour_usd"]) * hours
     assert billed == pytest.approx(tes_site.daemon.client.job(done["id"])["cost"], rel=0.02)
     assert tes_site.daemon.client.job(done["id"])["labels"]["workflow_id"] == "1234"
+
+    # Uploading a real file of this size would take many seconds.
+    daemon = tes_site.daemon
+    store = psycopg.connect(daemon.database) if daemon.database else None
+    with contextlib.closing(store or sqlite3.connect(daemon.state_dir / "store.db")) as db:
+        db.execute(f"UPDATE outputs SET size = {2**31} WHERE url = '{log['outputs'][0]['url']}'")
+        db.commit()
+    (after,) = tes_site.tes.get(done["id"])["logs"]
+    assert after["outputs"] == log["outputs"][1:]
+    assert f"{log['outputs'][0]['url']} has 2,147,483,648 bytes" in str(after["system_logs"])
 
 
 def test_a_rule_gives_reuse_until_any_executors_image_moves(tes_site, registry):

@@ -9,13 +9,13 @@ from typing import Any
 from dispatcher.documents.validate import Invalid
 from dispatcher.model.data import MOST_ENTRIES, bare, is_pattern
 from dispatcher.model.units import quote
+from dispatcher.web.tes.patterns import from_posix, without_braces
 from dispatcher.web.tes.task import Input, Output, Task
 
 Entry = dict[str, Any]
 
 _THE_IMAGES_OWN = re.compile(r"/($|(bin|dev|etc|lib\w*|opt|proc|run|sbin|sys|usr|var)(/|$))")
 """Trees that are too large to copy for each task, or that the engine fills."""
-_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def _tidy(path: str) -> str:
@@ -40,8 +40,8 @@ def _input(given: Input) -> Entry:
 def outputs_of(task: Task) -> list[Entry]:
     """Nextflow declares optional ones like any other, and all engines want logs after a failure."""
     terms: Entry = {"optional": True, "when": "always"}
-    if task.from_nextflow or task.from_cromwell:
-        terms["make_directory"] = False  # Their scripts may hold a plain mkdir.
+    if task.makes_its_directories:
+        terms["make_directory"] = False
     entries = (entry | terms for output in task.outputs for entry in _outputs(output, task))
     if len(found := list(islice(entries, MOST_ENTRIES + 1))) > MOST_ENTRIES:
         raise Invalid(f"outputs: with their braces expanded, there are over {MOST_ENTRIES:,}")
@@ -50,18 +50,30 @@ def outputs_of(task: Task) -> list[Entry]:
 
 def _outputs(given: Output, task: Task) -> Iterator[Entry]:
     path, url = _tidy(given.path), given.url
+    directory, in_root = given.type == "DIRECTORY", posixpath.dirname(path) == "/"
+    if path.startswith("/") and is_pattern(path.split("/")[1]):
+        raise Invalid(f"outputs: {quote(path)} would search all of /; start it with a directory")
+    if in_root and not directory and _is_a_file(given, task):
+        advice = "put it in a directory, or give it the type DIRECTORY"
+        raise Invalid(f"outputs: {quote(path)} is a file in / itself; {advice}")
     if not is_pattern(path):
-        mounted = given.type == "DIRECTORY" and posixpath.dirname(path) == "/"
-        yield {"path": f"{path}/" if mounted else path, "url": url}
+        made = directory and (in_root or not task.makes_its_directories)
+        yield {"path": f"{path}/" if made else path, "url": url}
     elif given.path_prefix:
         prefix = _tidy(given.path_prefix)
-        for pattern in _expanded(path) if task.from_nextflow else [path]:
+        for pattern in map(from_posix, without_braces(path) if task.from_nextflow else [path]):
             if is_pattern(pattern):
                 yield {"path": pattern, "url": url, "path_prefix": prefix}
             else:
                 yield {"path": pattern, "url": bare(url) + pattern.removeprefix(bare(prefix))}
     else:
         yield from _without_prefix(path, url)
+
+
+def _is_a_file(given: Output, task: Task) -> bool:
+    """Whether that is certain. In / itself the job would find a directory in its place."""
+    streams = (path for each in task.executors for path in (each.stdout, each.stderr))
+    return (given.type == "FILE" and not given.path.endswith("/")) or given.path in streams
 
 
 def _without_prefix(path: str, url: str) -> Iterator[Entry]:
@@ -73,17 +85,6 @@ def _without_prefix(path: str, url: str) -> Iterator[Entry]:
         return
     for spelling in dict.fromkeys([path, path.replace("[", "[[]")]):
         yield {"path": spelling, "url": url.removesuffix(rest)}
-
-
-def _expanded(pattern: str) -> Iterator[str]:
-    """Nextflow passes on patterns such as *.{bam,bai}, which POSIX does not have."""
-    if len(pattern) > 1024:
-        raise Invalid(f"outputs: {quote(pattern)} is longer than 1,024 characters; shorten it")
-    if choice := _CHOICE.search(pattern):
-        for word in choice[1].split(","):
-            yield from _expanded(pattern[: choice.start()] + word + pattern[choice.end() :])
-    else:
-        yield pattern
 
 
 def writable_of(task: Task, volumes: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import reduce
 from typing import Any
 
@@ -44,14 +44,15 @@ def job_for(task: Task, user: str, section: TesSection) -> tuple[JobSpec, TaskRe
     rules = [r for r in section.rules if r.match.holds(task.name, images, task.tags, user)]
     layers = [given(rule.defaults) for rule in rules]
     layers += [_asked(task.resources), _parameters(task.resources.backend_parameters)]
+    forced: dict[str, Any] = reduce(overlaid, (given(rule.set) for rule in rules), {})
     layers += [given(rule.set) for rule in rules]
     job: dict[str, Any] = reduce(overlaid, layers, {})
     job |= {
         "name": task.name[:256] or None,
-        "labels": _labels(task.tags, job.get("labels", {})) or None,
+        "labels": _labels(task.tags, job.get("labels", {}), forced.get("labels", {})) or None,
         # As the job's, the first image is the one that a variant or a pool's build replaces.
         "image": images[0],
-        "steps": [_step(executor, images[0]) for executor in task.executors],
+        "steps": [_step(each, images[0], forced.get("env", {})) for each in task.executors],
         "scratch": task.volumes or None,
         "writable": files.writable_of(task, job.get("volumes", {}).values()) or None,
         "inputs": files.inputs_of(task) or None,
@@ -111,21 +112,26 @@ def _parameters(parameters: Mapping[str, str]) -> dict[str, Any]:
     return keys
 
 
-def _labels(tags: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
+def _labels(
+    tags: Mapping[str, str], ours: Mapping[str, str], forced: Container[str]
+) -> dict[str, str]:
     """The rules' own, and as many tags as can be labels."""
     labels = dict(ours)
     for key, value in tags.items():
         if (
-            len(labels) < _MOST_LABELS
+            key not in forced
+            and (key in labels or len(labels) < _MOST_LABELS)
             and len(value) <= 256
             and re.fullmatch(r"[^\s=,]{1,128}", key)
         ):
-            labels.setdefault(key, value)
+            labels[key] = value
     return labels
 
 
-def _step(executor: Executor, job_image: str) -> dict[str, Any]:
-    step = {key: value for key, value in executor if value}
+def _step(executor: Executor, job_image: str, forced_env: Container[str]) -> dict[str, Any]:
+    # A step's variable would override the job's, which is where a rule's goes.
+    env = {name: value for name, value in executor.env.items() if name not in forced_env}
+    step = {key: value for key, value in (dict(executor) | {"env": env}).items() if value}
     for stream in ("stdin", "stdout", "stderr"):
         if step.get(stream) in _NO_FILE:
             step.pop(stream, None)

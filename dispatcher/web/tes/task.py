@@ -91,6 +91,11 @@ class Task(Section):
     def from_nextflow(self) -> bool:
         return any(each.path.endswith("/.command.run") for each in self.inputs)
 
+    @property
+    def makes_its_directories(self) -> bool:
+        """These engines' scripts may hold a plain mkdir, which fails on one that exists."""
+        return self.from_nextflow or self.from_cromwell
+
 
 def read_task(body: bytes) -> Task:
     documents = parse(body, json_only=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -121,12 +122,16 @@ class _Viewer:
             reverse=True,
         )
         logs = list(map(self._log, attempts)) or [{"logs": [], "outputs": [], "metadata": {}}]
-        logs[0]["outputs"] = list({file.url: self._output(file) for file in self._files}.values())
+        files = {file.url: file for file in self._files}.values()
+        # Cromwell would fail the call on a larger size, and the schema wants one for each file.
+        largest = _LARGEST_FOR_CROMWELL if self._task.from_cromwell else math.inf
+        logs[0]["outputs"] = [self._output(file) for file in files if file.size <= largest]
         logs[0]["metadata"] |= {"cost": f"{self._standing.cost:.6f}"}
         logs[0]["metadata"] |= {"reason": reason.code} if reason else {}
         logs[0]["metadata"] |= {"reused": "true"} if job.reused else {}
         if self._full:
             said = [*([reason.message] if reason else []), *logs[0].get("system_logs", ())]
+            said += [f"The output {f.url} has {f.size:,} bytes." for f in files if f.size > largest]
             logs[0]["system_logs"] = [*dict.fromkeys(said), *self._missing(), *self._warnings]
         return logs
 
@@ -137,11 +142,8 @@ class _Viewer:
                 yield f"The output {path} is missing, or holds no file."
 
     def _output(self, file: OutputFile) -> View:
-        view = {"url": file.url, "path": self._declared[file.output].path_of(file.name)}
-        # Cromwell would fail the call on a larger size, and does without one.
-        if file.size <= _LARGEST_FOR_CROMWELL or not self._task.from_cromwell:
-            view["size_bytes"] = str(file.size)
-        return view
+        path = self._declared[file.output].path_of(file.name)
+        return {"url": file.url, "path": path, "size_bytes": str(file.size)}
 
     def _log(self, attempt: Attempt) -> View:
         workers = self._node.history.workers(limit=1, id=attempt.worker)

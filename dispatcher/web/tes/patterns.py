@@ -1,0 +1,54 @@
+"""Turns the wildcards that clients send into a job's, which are `*`, `?` and plain brackets."""
+
+import re
+from collections.abc import Iterator
+
+from dispatcher.documents.validate import Invalid
+from dispatcher.model.units import quote
+
+_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_ESCAPE_OR_BRACKET = re.compile(r"\\(.)|\[!?\]?(?:\[:\w+:\]|[^\]/])*+")
+_CLASS = re.compile(r"\[:(\w+):\]")
+# None starts with !, which would negate it, or names /, at which a pattern is split.
+_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "blank": " \t",
+    "cntrl": "\x01-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "0-~!-.",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": ":-@[-`{-~!-.",
+    "space": " \t-\r",
+    "upper": "A-Z",
+    "xdigit": "0-9A-Fa-f",
+}
+
+
+def from_posix(pattern: str) -> str:
+    """TES also has backslashes and classes such as [[:digit:]], here as in the C locale."""
+
+    def members(named: re.Match[str]) -> str:
+        if named[1] not in _CLASSES:
+            advice = f"use one of {', '.join(_CLASSES)}"
+            raise Invalid(f"outputs: {quote(named[1])} is not a class of characters; {advice}")
+        return _CLASSES[named[1]]
+
+    def plain(part: re.Match[str]) -> str:
+        if escaped := part[1]:
+            return f"[{escaped}]" if escaped in "*?[" else escaped
+        return "[" + _CLASS.sub(members, part[0][1:])
+
+    return _ESCAPE_OR_BRACKET.sub(plain, pattern)
+
+
+def without_braces(pattern: str) -> Iterator[str]:
+    """Nextflow passes on patterns such as *.{bam,bai}, which POSIX does not have."""
+    if len(pattern) > 1024:
+        raise Invalid(f"outputs: {quote(pattern)} is longer than 1,024 characters; shorten it")
+    if choice := _CHOICE.search(pattern):
+        for word in choice[1].split(","):
+            yield from without_braces(pattern[: choice.start()] + word + pattern[choice.end() :])
+    else:
+        yield pattern
