@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 
-from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Group
 
 Order = tuple[int, int, str]
 

@@ -169,6 +169,14 @@ class Costs:
         return room.offer.price * run_time.beyond(busy_for) * stretch / sharers
 
 
+def ready_in(situation: Situation, room: Room) -> float:
+    """What is expected to be left of its boot."""
+    if room.ready:
+        return 0
+    booted = situation.now - room.worker.launched_at if room.worker else 0
+    return max(0, situation.forecast.boot(room.pool.name) - booted)
+
+
 def busy_for(situation: Situation, room: Room) -> float:
     """For how long the worker would live on in any case, at an even chance."""
     now, forecast, worker = situation.now, situation.forecast, room.worker

@@ -9,8 +9,7 @@ from dispatcher.model.states import Reason, WorkerState
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.precedence import Precedence
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room, new_room
+from dispatcher.planner.room import Group, Room, new_room
 from dispatcher.planner.shares import Shares, stake_of
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.turnover import Turnover

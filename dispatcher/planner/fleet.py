@@ -10,8 +10,7 @@ from dispatcher.model.states import WorkerMode, WorkerState
 from dispatcher.planner.alarms import Alarms
 from dispatcher.planner.holders import Holders
 from dispatcher.planner.limits import Load
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Room
 from dispatcher.planner.shelves import Shelves
 from dispatcher.planner.situation import RECONNECT_GRACE, Situation
 from dispatcher.planner.usage import Tally
@@ -38,8 +37,10 @@ class Fleet:
         """Groups to look at again, as when they have lost a booking."""
         self.holders = Holders()
         self.booked = Tally()
+        """What the bookings will hold, for limits and budgets."""
         self._bits: Counter[int] = Counter()
         self._counted: dict[Worker, tuple[WorkerState, bool, int, Offer]] = {}
+        """As each was last tallied: its state, whether it stays, its type's bit and its offer."""
         self.alarms = Alarms[Worker]()
 
     def take_unbooked(self) -> dict[Group, None]:

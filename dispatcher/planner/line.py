@@ -6,7 +6,7 @@ from itertools import takewhile
 from operator import itemgetter
 
 from dispatcher.model.records import Rank
-from dispatcher.planner.queue import Group
+from dispatcher.planner.room import Group
 from dispatcher.planner.shares import Shares
 
 _PLACE = itemgetter(0)

@@ -10,10 +10,9 @@ from dispatcher.model.records import Rank
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
 from dispatcher.planner.choosing import Choosing, Merit
-from dispatcher.planner.costs import Option, busy_for
+from dispatcher.planner.costs import Option, busy_for, ready_in
 from dispatcher.planner.draft import Draft
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Room
 from dispatcher.planner.shelves import LOOK, Shelves
 from dispatcher.planner.trials import Trials
 from dispatcher.planner.usage import curbs_on
@@ -32,10 +31,12 @@ class Placing:
         self._draft, self._group, self._shape = draft, group, group.shape
         self._situation, self._fleet, self._trials = draft.situation, draft.fleet, trials
         self._passed_up = False
+        """There was room, but a new worker seemed better."""
         self._curbed = bool(curbs_on(group.shape, draft.situation.rules))
-        self._picky = self._shape.due is not None or draft.situation.forecast.duds.has_any(
-            group.shape.app
-        )
+        """A limit or a budget applies to it."""
+        has_duds = draft.situation.forecast.duds.has_any(group.shape.app)
+        self._picky = self._shape.due is not None or has_duds
+        """Not all room that it fits will do."""
 
     def steps(self) -> Iterator[Rank]:
         """Yields the rank of the container that its next step is for.
@@ -167,17 +168,13 @@ class Placing:
             (room, shape) for room in (dict.fromkeys(chain(rooms, holding)) if wants else rooms)
         ]
 
-    def _wait_for(self, room: Room) -> float:
-        booted = self._situation.now - room.worker.launched_at if room.worker else 0
-        return 0 if room.ready else max(0, self._situation.forecast.boot(room.pool.name) - booted)
-
     def _will_do(self, shape: Shape, room: Room, wait: float = 0) -> bool:
-        return self._choosing.will_do(shape, room.host, wait or self._wait_for(room))
+        return self._choosing.will_do(shape, room.host, wait or ready_in(self._situation, room))
 
     def _merit(self, shape: Shape, room: Room, busy: float | None = None) -> Merit:
         if busy is None:  # A trial is made in the hope that it will end sooner than is thought.
             busy = 0 if room.has_trial else busy_for(self._situation, room)
-        return self._choosing.merit_of_room(shape, room, busy, self._wait_for(room))
+        return self._choosing.merit_of_room(shape, room, busy, ready_in(self._situation, room))
 
     def _preference(self, wants: Sequence[str], spot: _Spot) -> tuple[float, ...]:
         """Cheap, without needless GPUs, quick, with the bytes, then full, so that others can go.
@@ -276,7 +273,7 @@ class Placing:
 
     def _launch_or_wait(self) -> bool:
         draft, group, situation = self._draft, self._group, self._situation
-        self.__dict__.pop("_launch", None)
+        self.__dict__.pop("_launch", None)  # Cached, and each launch may bring a limit nearer.
         if not situation.any_launchable(self._fleet.load):
             return False
         if 2 * group.uncovered <= self._choosing.waiting:  # The rest may call for a smaller type.

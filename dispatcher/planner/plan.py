@@ -17,8 +17,7 @@ from dispatcher.planner.draft import Draft, Plan
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.placing import Placing
 from dispatcher.planner.precedence import Precedence
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Room
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.trials import Trials
 from dispatcher.planner.usage import Party, curbs_on
@@ -41,13 +40,16 @@ class Planner:
         """The groups to put on the agenda."""
         self._agenda = Agenda()
         self._expecting: dict[Group, None] = {}
+        """The groups that wait for slots to come free. Each plan asks whether they still should."""
         self._limited: defaultdict[Party, dict[Group, None]] = defaultdict(dict)
         """By app or user, the groups that may have been held back by its limits or budget."""
         self._alarms = Alarms[Group]()
         self._trials = Trials()
         self._idle = standing.Idle()
         self._world: tuple[object, ...] = ()
+        """What every arrangement rests on. If it changes, all is looked at again."""
         self._limits: tuple[object, ...] = ()
+        """`_what_limits`, as the last plan left it."""
 
     def plan(self, situation: Situation, changed: Iterable[Worker]) -> Plan:
         """`changed` are the workers that have, since the last plan was `applied`."""
@@ -63,10 +65,10 @@ class Planner:
                 self._active |= self._limited.pop(party)
             tally.eased.clear()
         emptied = dict.fromkeys(self.fleet.rooms[w] for w in workers if w in self.fleet.rooms)
-        budget, stuck_anew = STEPS_AT_ONCE, self._unfinished
-        while (self._unfinished or self.fleet.grown) and budget > 0:
+        steps_left, stuck_anew = STEPS_AT_ONCE, self._unfinished
+        while (self._unfinished or self.fleet.grown) and steps_left > 0:
             emptied.update(self.fleet.grown)
-            budget = self._take_turns(draft, budget)
+            steps_left = self._take_turns(draft, steps_left)
         if eased:
             standing.keep_standing_workers(draft)
         self._idle.review(draft, emptied, unfinished=self._unfinished, stuck_anew=stuck_anew)
@@ -77,6 +79,7 @@ class Planner:
         return draft.plan
 
     def applied(self, situation: Situation, plan: Plan) -> None:
+        """The core has carried the plan out, and so given each launch's room its worker."""
         for room, _ in plan.launches:
             self.fleet.enrol(room)
         self.fleet.update([*plan.drains, *plan.retirements], situation)
@@ -153,7 +156,8 @@ class Planner:
             if group.shape.millicpus <= room.millicpus and may_fit(group, room):
                 yield group
 
-    def _take_turns(self, draft: Draft, budget: int) -> int:
+    def _take_turns(self, draft: Draft, steps_left: int) -> int:
+        """Lets groups place their containers, best rank first. Returns the steps that are left."""
         situation, agenda = draft.situation, self._agenda
         grown, self.fleet.grown = list(self.fleet.grown), {}
         if len(grown) > _FEW_ROOMS:
@@ -167,7 +171,7 @@ class Planner:
             g for g in self._takers(draft, grown) if g not in begun and g not in agenda and len(g)
         )
         taker = None
-        while budget > 0:
+        while steps_left > 0:
             if taker is None and (taker := next(takers, None)) is not None:
                 self._schedule(situation, taker)
             if not agenda:
@@ -182,7 +186,7 @@ class Planner:
             stepped = group in begun
             while (rank := next(steps, None)) == due:
                 stepped = True
-            begun[group], budget = (steps, rank), budget - 1
+            begun[group], steps_left = (steps, rank), steps_left - 1
             if rank:
                 agenda.put(group, self._order(group, rank))
             else:
@@ -191,7 +195,7 @@ class Planner:
                 taker = None
         # Steps cannot outlive their draft. Those that are under way begin again, in their turn.
         self._active = dict.fromkeys(takers) | self.fleet.take_unbooked()
-        return budget
+        return steps_left
 
     def _schedule(self, situation: Situation, group: Group) -> None:
         if len(group):
@@ -228,10 +232,8 @@ class Planner:
         )
 
     def _set_alarm(self, situation: Situation) -> None:
-        now, times = (
-            situation.now,
-            [self.fleet.alarms.next, self._alarms.next, situation.refusals.next_end()],
-        )
+        now = situation.now
+        times = [self.fleet.alarms.next, self._alarms.next, situation.refusals.next_end()]
         if self._unfinished or self.fleet.grown:
             times.append(now)
         if self._expecting:

@@ -4,11 +4,8 @@ Small jobs go past one that is stuck, but not so as to delay it: room is reserve
 worker makes way for the type that it needs.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import islice
 
 from dispatcher.model.records import Attempt, Rank, Worker
@@ -20,8 +17,7 @@ from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.limits import Load, quota_scope
 from dispatcher.planner.line import Line
 from dispatcher.planner.menu import Choice
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Reservation, Room
 from dispatcher.planner.shares import Shares
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.turnover import CONFIDENCE
@@ -31,18 +27,6 @@ MOST_PASSES = 8
 """How often a job is overtaken, to save a boot or for a scarce worker, before age alone counts."""
 
 _RIVALS_AT_A_LIMIT = 16
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Reservation:
-    group: Group
-    shape: Shape
-    """Of the variant."""
-    blockers: frozenset[Attempt]
-    """Once these have ended, there is room."""
-    due: float
-    """When that is sure to take until, as far as is known."""
-    likely: float
 
 
 class Precedence:

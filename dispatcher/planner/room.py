@@ -1,23 +1,23 @@
-"""The free room on one worker, real or still to come."""
+"""The free room on one worker, real or still to come, and the groups of containers that claim it.
+
+A claim is a booking, of room on a worker that is on its way, or a reservation, of room that is
+still in use. Rooms and groups both hold their claims, so each can find the other at once.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from dispatcher.model.hardware import Gpu, Hardware
-from dispatcher.model.records import Attempt, Worker
+from dispatcher.model.records import Attempt, Container, Rank, Worker
 from dispatcher.model.rules import PoolRules
 from dispatcher.model.shape import WHOLE_GPU, GpuNeed, Shape
 from dispatcher.planner.fit import make_of, suits
+from dispatcher.planner.menu import Choice
 from drivers.contract import Offer
-
-if TYPE_CHECKING:
-    from dispatcher.planner.menu import Choice
-    from dispatcher.planner.precedence import Reservation
-    from dispatcher.planner.queue import Group
 
 SMALLEST_DISK = 20 * 2**30
 """Leaves room for jobs with small requests to join, for about a fifth of a cent an hour."""
@@ -196,3 +196,93 @@ def new_room(choice: Choice, offer: Offer, shape: Shape | None) -> Room:
     room = Room(choice.pool, offer, hardware)
     room.bit = choice.bit
     return room
+
+
+class Group:
+    """Containers of one shape, and what the planner has arranged for them.
+
+    Arrangements are for so many of them, not for particular ones: whatever room comes first goes
+    to the first in line.
+    """
+
+    __slots__ = (
+        "_head",
+        "_items",
+        "bookings",
+        "displaced",
+        "expected",
+        "limited",
+        "passed",
+        "place",
+        "reserved",
+        "shape",
+        "types",
+    )
+
+    def __init__(self, shape: Shape, displaced: bool) -> None:
+        self.shape = shape
+        self.displaced = displaced
+        """Its containers still run where they are being preempted, so room is only booked."""
+        self.types = 0
+        """The menu's bits for the instance types that fit it."""
+        self.bookings: list[Room] = []
+        """One for each of its first containers, on workers that are on their way."""
+        self.expected = 0
+        """How many more wait for slots that should soon be free."""
+        self.limited = False
+        """The rest wait for a limit or a budget, and so make no claim on any room."""
+        self.place: Rank | None = None
+        """If the rest are stuck: the rank of the first of them."""
+        self.passed = 0
+        """How often it was overtaken since it last got anything."""
+        self.reserved: Room | None = None
+        self._items: list[Container] = []
+        self._head = 0  # Removing a long list's first item would move all the others.
+
+    def __len__(self) -> int:
+        return len(self._items) - self._head
+
+    def __getitem__(self, index: int) -> Container:
+        return self._items[self._head + index]
+
+    def __iter__(self) -> Iterator[Container]:
+        return itertools.islice(self._items, self._head, None)
+
+    @property
+    def covered(self) -> int:
+        return len(self.bookings) + self.expected
+
+    @property
+    def uncovered(self) -> int:
+        return len(self) - self.covered
+
+    def position(self, rank: Rank) -> int:
+        return bisect_left(self._items, rank, self._head, key=Container.rank) - self._head
+
+    def add(self, container: Container) -> None:
+        if not len(self) or self._items[-1].rank() < container.rank():
+            self._items.append(container)
+        else:
+            insort(self._items, container, self._head, key=Container.rank)
+
+    def discard(self, container: Container) -> None:
+        if len(self) and self[0] is container:
+            self._head += 1
+            if 2 * self._head >= len(self._items):
+                self._items, self._head = self._items[self._head :], 0
+        elif (index := self.position(container.rank())) < len(self) and self[index] is container:
+            del self._items[self._head + index]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reservation:
+    """Room that is kept for a stuck group as it comes free, so that small jobs cannot starve it."""
+
+    group: Group
+    shape: Shape
+    """Of the variant."""
+    blockers: frozenset[Attempt]
+    """Once these have ended, there is room."""
+    due: float
+    """When that is sure to take until, as far as is known."""
+    likely: float

@@ -15,8 +15,7 @@ from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.costs import Option
 from dispatcher.planner.forecast import MEMORY
 from dispatcher.planner.menu import Choice
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Room
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.speeds import Speeds, terms_of
 from drivers.contract import Tenure

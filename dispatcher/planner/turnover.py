@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from dispatcher.model.shape import Shape
+from dispatcher.planner.costs import ready_in
 from dispatcher.planner.fleet import Fleet
 from dispatcher.planner.forecast import RunTime
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Room
 from dispatcher.planner.situation import Situation
 
 CONFIDENCE = 0.8
@@ -78,8 +78,7 @@ class Turnover:
         run_time = forecast.run_time(shape, now, room.host)
         left = run_time.left(0, self._chance)
         if not room.ready:
-            booted = now - room.worker.launched_at if room.worker else 0
-            left += max(0, forecast.boot(room.pool.name) - booted)
+            left += ready_in(self._situation, room)
         return _Slot(room, shape, left) if left <= self._reach and self._counts(run_time) else None
 
     def serve(

@@ -12,8 +12,7 @@ from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.fit import misfits
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.plan import Planner
-from dispatcher.planner.queue import Group
-from dispatcher.planner.room import Room
+from dispatcher.planner.room import Group, Room
 from dispatcher.planner.shares import Shares
 from dispatcher.planner.situation import Situation
 from dispatcher.planner.usage import curbs_on, limit_met
