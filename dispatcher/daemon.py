@@ -12,8 +12,7 @@ import structlog
 
 from dispatcher import __version__, systemd
 from dispatcher.config import Address, Config, ConfigError, load_config
-from dispatcher.core.events import WindDown
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused, WindDown
 from dispatcher.listener import Listener
 from dispatcher.loop import TICK
 from dispatcher.model.records import Worker

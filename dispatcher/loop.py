@@ -16,7 +16,7 @@ from dispatcher.core.attempts import wanted_by
 from dispatcher.core.changes import Changes
 from dispatcher.core.core import Core
 from dispatcher.core.effects import LaunchInstances, Notice, StartAttempt, TerminateInstances
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 from dispatcher.data.depot import Depot
 from dispatcher.fleet.fleet import Fleet
 from dispatcher.fleet.intake import LogIntake

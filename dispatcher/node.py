@@ -16,7 +16,7 @@ from sqlalchemy import Engine
 from dispatcher.config import Config
 from dispatcher.core import pools
 from dispatcher.core.census import census
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 from dispatcher.loop import Loop
 from dispatcher.statedir import LOGS_FOLDER
 from dispatcher.store import samples

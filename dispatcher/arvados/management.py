@@ -16,7 +16,7 @@ from dispatcher.arvados import views
 from dispatcher.arvados.shell import Shell
 from dispatcher.arvados.terms import POOL
 from dispatcher.core import events
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 
 log = structlog.get_logger()
 

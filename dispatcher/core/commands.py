@@ -1,8 +1,7 @@
 """What operators tell workers and pools to do. All of it is stored."""
 
 from dispatcher.core import devices, pools, trust, workers
-from dispatcher.core.events import PoolCommand, WorkerCommand
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import PoolCommand, Refused, WorkerCommand
 from dispatcher.core.state import State
 from dispatcher.model.states import Reason, WorkerMode, WorkerState
 

@@ -1,11 +1,11 @@
 """The core's face: events go in with the time, and changes and effects come out."""
 
-from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from dispatcher.core import (
     accounts,
     attempts,
+    cancelling,
     commands,
     dependencies,
     devices,
@@ -28,7 +28,7 @@ from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect
 from dispatcher.core.state import State
 from dispatcher.model.rules import Rules
-from dispatcher.model.states import JobState, Reason, WorkerState
+from dispatcher.model.states import Reason, WorkerState
 from dispatcher.planner.plan import Planner
 from dispatcher.planner.why import Explainer
 
@@ -72,7 +72,7 @@ class Core:
             case events.Submitted():
                 return submissions.submit(state, event)
             case events.Cancelled():
-                return self._cancel(event.jobs)
+                return cancelling.cancel(state, event.jobs)
             case events.Reprioritised() if event.job in state.unbound:
                 dependencies.reprioritise(state, event.job, event.priority)
             case events.Reprioritised():
@@ -84,7 +84,7 @@ class Core:
             case events.Configured():
                 pools.configure(state, event.rules)
             case events.WindDown():
-                self._wind_down()
+                cancelling.wind_down(state)
             case events.Tick():
                 self._tick()
             case events.OffersListed():
@@ -192,57 +192,16 @@ class Core:
                 workers.attempt_ended(state, worker, event)
 
     def _tick(self) -> None:
-        silence.check_deadlines(self.state)
-        launches.retry_due(self.state)
-        measurements.renew(self.state)
-        trust.review(self.state)
-        replicas.review(self.state)
-        if self.state.now >= self.state.budgets_due:
-            accounts.review_budgets(self.state)
+        state = self.state
+        silence.check_deadlines(state)
+        launches.retry_due(state)
+        measurements.renew(state)
+        trust.review(state)
+        replicas.review(state)
+        if state.now >= state.budgets_due:
+            accounts.review_budgets(state)
         # These are large, and change with every job. A crash loses only the last few samples.
-        apps, self.state.unsaved_speeds = self.state.unsaved_speeds, {}
-        self.state.changes.speeds |= {app: self.state.forecast.speeds[app] for app in apps}
+        apps, state.unsaved_speeds = state.unsaved_speeds, {}
+        state.changes.speeds |= {app: state.forecast.speeds[app] for app in apps}
         if self.planner.unplaceable:
-            self.state.chores.append(self._fail_unplaceable())
-
-    def _cancel(self, ids: Iterable[str]) -> int:
-        state = self.state
-
-        def in_time(job: str) -> bool:
-            """Once a winner is committed there is nothing left to stop."""
-            container = state.container_of.get(job)
-            return container.id not in state.publishing if container else state.is_unfinished(job)
-
-        found = list(filter(in_time, dict.fromkeys(ids)))
-
-        def cancel(job: str) -> None:
-            if job in state.unbound:
-                dependencies.cancel(state, job, jobs.CANCELLED)
-            elif job in state.deliveries:
-                reuse.cancel_delivery(state, job)
-            else:
-                jobs.cancel(state, job)
-
-        if found:
-            state.chores.append(map(cancel, found))
-            state.notice("jobs cancelled", jobs=len(found), first=found[0])
-        return len(found)
-
-    def _wind_down(self) -> None:
-        state = self.state
-        state.winding_down = True
-        self._cancel([*state.unbound, *state.container_of])
-        for worker in state.workers.values():
-            workers.drain(state, worker, Reason("stopping", "the dispatcher is stopping"))
-
-    def _fail_unplaceable(self) -> Iterator[None]:
-        state = self.state
-        for group, since in list(self.planner.unplaceable.items()):
-            if state.now < since + state.rules.unplaceable_timeout:
-                break
-            if group.uncovered > 0 and not (group.displaced or state.menu.types_for(group.shape)):
-                reason = Reason("unplaceable", state.menu.refusal(group.shape))
-                state.notice("jobs failed", "warning", jobs=group.uncovered, reason=reason.message)
-                for container in reversed(list(group)[group.covered :]):
-                    jobs.finish(state, container, JobState.FAILED, reason)
-                    yield
+            state.chores.append(cancelling.fail_unplaceable(state, self.planner.unplaceable))

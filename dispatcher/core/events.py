@@ -1,4 +1,4 @@
-"""Everything that can happen to the core."""
+"""Everything that can happen to the core, and its refusal of what it cannot take."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,10 @@ from dispatcher.model.states import JobState, Outcome, Reason, WorkerMode
 from dispatcher.model.tasks import TaskRecord
 from dispatcher.model.users import ADMIN
 from drivers.contract import DriverError, Instance, Offer
+
+
+class Refused(Exception):
+    """The event was not taken, and nothing has changed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,15 +2,11 @@
 
 from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import DiscardUploads, StopAttempt
+from dispatcher.core.events import Refused
 from dispatcher.core.state import State
 from dispatcher.model.records import Container, Need, Share
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Phase, Reason
-
-
-class Refused(Exception):
-    """The event was not taken, and nothing has changed."""
-
 
 CANCELLED = Reason("cancelled", "It was cancelled.")
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from dispatcher.core import accounts, listings, workers
 from dispatcher.core.effects import ListInstances, ListOffers, TerminateInstances
-from dispatcher.core.events import InstancesListed, OffersListed
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import InstancesListed, OffersListed, Refused
 from dispatcher.core.state import Launching, Poll, Pool, State
 from dispatcher.model.records import Worker
 from dispatcher.model.rules import Rules

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from dispatcher.core import dependencies, reuse
 from dispatcher.core.changes import Submission
-from dispatcher.core.events import NewJob, Submitted
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import NewJob, Refused, Submitted
 from dispatcher.core.state import State
 from dispatcher.model.records import Gate, Need
 from dispatcher.model.shape import Shape

@@ -7,7 +7,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 from dispatcher.documents.parse import MAX_BYTES, TooLarge, Unreadable
 from dispatcher.documents.validate import Invalid
 from dispatcher.model.units import format_size

@@ -1,7 +1,7 @@
 import pytest
 
 from dispatcher.core import effects, events
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 from dispatcher.model.states import WorkerState
 from drivers.contract import (
     STORE_TAG,

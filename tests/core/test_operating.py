@@ -3,7 +3,7 @@
 import pytest
 
 from dispatcher.core import effects, events
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 from tests.support.world import cloud_pool, static_pool
 
 TYPES = {"t": {"cpus": 2, "memory": "8GiB", "price": 1}}

@@ -2,7 +2,7 @@
 
 from dispatcher.core import effects, events
 from dispatcher.core.core import Core
-from dispatcher.core.jobs import Refused
+from dispatcher.core.events import Refused
 
 TICK = 20
 
