@@ -4,7 +4,7 @@ from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import DiscardUploads, StopAttempt
 from dispatcher.core.events import Refused
 from dispatcher.core.state import State
-from dispatcher.model.records import Container, Need, Share
+from dispatcher.model.records import Container, Need, Sharing
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Phase, Reason
 
@@ -16,9 +16,9 @@ def bind(state: State, job: str, need: Need, key: str | None = None) -> str:
     container = Container(state.new_id("c"), need.shape, need.priority, state.now, (job,))
     container.retries, container.wants = need.retries, need.wants
     if key:
-        container.share = Share(key)
-        container.share.add(job, need)
-        container.jobs = container.share.needs
+        container.sharing = Sharing(key)
+        container.sharing.add(job, need)
+        container.jobs = container.sharing.needs
     admit(state, container)
     container.asked_memory = max(form.memory for form in container.shape.forms)
     for form in need.shape.forms:
@@ -31,15 +31,15 @@ def admit(state: State, container: Container) -> None:
     state.containers[container.id] = container
     for job in container.jobs:
         state.container_of[job] = container
-    if container.share:
-        state.sharable.setdefault(container.share.key, []).append(container)
+    if container.sharing:
+        state.sharable.setdefault(container.sharing.key, []).append(container)
     if container.state is JobState.QUEUED:
         state.queue.add(container)
 
 
 def join(state: State, container: Container, job: str, need: Need) -> None:
-    assert container.share
-    container.share.add(job, need)
+    assert container.sharing
+    container.sharing.add(job, need)
     container.retries = max(container.retries, need.retries - max(0, container.attempts - 1))
     state.container_of[job] = container
     state.changes.jobs[job] = JobStatus(container.state, need.priority)
@@ -49,12 +49,12 @@ def join(state: State, container: Container, job: str, need: Need) -> None:
 def cancel(state: State, job: str) -> None:
     """A running attempt keeps its room until it stops."""
     container = state.container_of[job]
-    if container.share and len(container.jobs) > 1:
+    if container.sharing and len(container.jobs) > 1:
         del state.container_of[job]
-        priority = container.share.remove(job).priority
+        priority = container.sharing.remove(job).priority
         end(state, job, JobStatus(JobState.CANCELLED, priority, state.now, None, CANCELLED))
-        payer = container.share.needs[container.lead].shape.user
-        _rerank(state, container, max(container.share.priorities), payer)
+        payer = container.sharing.needs[container.lead].shape.user
+        _rerank(state, container, max(container.sharing.priorities), payer)
         return
     if attempt := container.attempt:
         state.effects.append(StopAttempt(attempt.worker, attempt.id))
@@ -66,9 +66,9 @@ def reprioritise(state: State, job: str, priority: int) -> None:
     if container is None:
         raise Refused(f"job {job} has no more to run, so its priority cannot change")
     state.changes.jobs[job] = JobStatus(container.state, priority)
-    if container.share:
-        container.share.reprioritise(job, priority)
-    _rerank(state, container, max(container.share.priorities) if container.share else priority)
+    if container.sharing:
+        container.sharing.reprioritise(job, priority)
+    _rerank(state, container, max(container.sharing.priorities) if container.sharing else priority)
 
 
 def _rerank(state: State, container: Container, priority: int, payer: str | None = None) -> None:
@@ -145,8 +145,8 @@ def close(state: State, container: Container, final: JobState) -> None:
     state.changes.containers[container.id] = state.containers.pop(container.id)
     for job in container.jobs:
         del state.container_of[job]
-    if container.share:
-        state.sharable[key := container.share.key].remove(container)
+    if container.sharing:
+        state.sharable[key := container.sharing.key].remove(container)
         if not state.sharable[key]:
             del state.sharable[key]
 
@@ -158,7 +158,7 @@ def end(state: State, job: str, status: JobStatus) -> None:
 
 
 def _priority(container: Container, job: str) -> int:
-    return container.share.needs[job].priority if container.share else container.priority
+    return container.sharing.needs[job].priority if container.sharing else container.priority
 
 
 def _record(state: State, container: Container, new: JobState) -> None:

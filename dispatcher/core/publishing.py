@@ -54,11 +54,11 @@ def hindered(state: State, event: Hindered) -> None:
 
 def fail_lead(state: State, container: Container, attempt: Attempt, reason: Reason) -> None:
     """Its URLs were at fault. Those that shared its container look for another."""
-    if not container.share:
+    if not container.sharing:
         jobs.finish(state, container, JobState.FAILED, reason, attempt.exit_code)
         return
     jobs.close(state, container, JobState.FAILED)
-    for job, need in container.share.needs.items():
+    for job, need in container.sharing.needs.items():
         if job == container.lead:
             ending = state.now, attempt.exit_code, reason
             jobs.end(state, job, JobStatus(JobState.FAILED, need.priority, *ending))
@@ -71,15 +71,15 @@ def fail_lead(state: State, container: Container, attempt: Attempt, reason: Reas
 def _finish(state: State, container: Container, attempt: Attempt, served: str) -> None:
     """Jobs other than `served` have yet to get their copies of the outputs."""
     final, reason = verdict(attempt)
-    if not container.share:
+    if not container.sharing:
         jobs.finish(state, container, final, reason, attempt.exit_code)
         return
     jobs.close(state, container, final)
     if final is JobState.SUCCEEDED:
-        reuse.note_success(state, container.share.key)
+        reuse.note_success(state, container.sharing.key)
     else:
         state.notice("job failed", job=container.lead, reason=reason and reason.message)
-    for job, need in container.share.needs.items():
+    for job, need in container.sharing.needs.items():
         if job == served:
             jobs.end(
                 state, job, JobStatus(final, need.priority, state.now, attempt.exit_code, reason)

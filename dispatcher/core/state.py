@@ -8,7 +8,7 @@ from typing import Any
 from dispatcher.core import ids
 from dispatcher.core.changes import Changes, Stored
 from dispatcher.core.effects import Effect, Level, Notice
-from dispatcher.model.conduct import Work
+from dispatcher.model.conduct import WorkKind
 from dispatcher.model.hardware import Measurement
 from dispatcher.model.records import Attempt, Container, Delivery, Gate, Need, PendingLaunch, Worker
 from dispatcher.model.rules import Rules
@@ -112,7 +112,7 @@ class State:
         self.budget_periods: dict[str, range] = {}
         """By user, at the last review."""
         self.quarantine = dict(stored.quarantine)
-        self.witnesses: dict[Work, dict[str, deque[bool]]] = {}
+        self.witnesses: dict[WorkKind, dict[str, deque[bool]]] = {}
         """By kind of work and worker, which of its latest attempts failed."""
         self.suspects: dict[Worker, None] = {}
         """Those that are barred."""

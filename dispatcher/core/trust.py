@@ -10,7 +10,7 @@ from collections import Counter, deque
 from itertools import islice
 
 from dispatcher.core.state import State
-from dispatcher.model.conduct import QUOTA, Conduct, Work
+from dispatcher.model.conduct import QUOTA, Conduct, WorkKind
 from dispatcher.model.records import Attempt, Worker
 from dispatcher.model.states import Outcome
 from drivers.contract import Tenure
@@ -45,7 +45,7 @@ def note(state: State, worker: Worker, attempt: Attempt, outcome: Outcome) -> No
         _judge(state, worker, attempt)
 
 
-def _witness(state: State, worker: Worker, work: Work, failed: bool) -> None:
+def _witness(state: State, worker: Worker, work: WorkKind, failed: bool) -> None:
     if work not in state.witnesses and len(state.witnesses) >= _KINDS:
         del state.witnesses[next(iter(state.witnesses))]
     witnesses = state.witnesses.setdefault(work, {})
@@ -55,7 +55,7 @@ def _witness(state: State, worker: Worker, work: Work, failed: bool) -> None:
         del witnesses[next(iter(witnesses))]
 
 
-def _failure_rate(state: State, worker: Worker, work: Work) -> float | None:
+def _failure_rate(state: State, worker: Worker, work: WorkKind) -> float | None:
     """On the middling other worker. What is still running counts as a success, though until
     it is proven only on a worker that has no other result."""
     results = {id: list(each) for id, each in state.witnesses.get(work, {}).items()}
@@ -69,13 +69,13 @@ def _failure_rate(state: State, worker: Worker, work: Work) -> float | None:
     return statistics.median(rates) if rates else None
 
 
-def _is_suspect(state: State, worker: Worker, failures: list[Work]) -> bool:
+def _is_suspect(state: State, worker: Worker, failures: list[WorkKind]) -> bool:
     """Work that no other has tried is taken to succeed elsewhere."""
     rates = {work: _failure_rate(state, worker, work) or 0 for work in set(failures)}
     return len(failures) >= QUOTA and math.prod(map(rates.__getitem__, failures)) < UNLIKELY
 
 
-def _failures(conduct: Conduct, work: Work | None) -> list[Work]:
+def _failures(conduct: Conduct, work: WorkKind | None) -> list[WorkKind]:
     return [work] * len(conduct.streaks.get(work, ())) if work else list(conduct.streak.values())
 
 
@@ -91,7 +91,7 @@ def _judge(state: State, worker: Worker, attempt: Attempt) -> None:
     conduct.excused = len(conduct.streak) >= QUOTA
 
 
-def _is_good_for_other_work(state: State, worker: Worker, work: Work) -> bool:
+def _is_good_for_other_work(state: State, worker: Worker, work: WorkKind) -> bool:
     if set(worker.conduct.streak.values()) != {work}:
         return False
     if any(
@@ -115,7 +115,7 @@ def _has_peer(state: State, worker: Worker, attempt: Attempt) -> bool:
     return any(sizes[pool.name] < pool.max_workers for pool in rented)
 
 
-def bar(state: State, worker: Worker, scope: Work | None) -> None:
+def bar(state: State, worker: Worker, scope: WorkKind | None) -> None:
     conduct = worker.conduct
     if scope in conduct.barred:
         return  # It had more under way.

@@ -14,7 +14,7 @@ from dispatcher.data.desk import Desk
 from dispatcher.fleet import messages, orders
 from dispatcher.fleet.pacing import Bucket
 from dispatcher.fleet.services import Services
-from dispatcher.fleet.shipping import in_words
+from dispatcher.fleet.shipping import failure_message
 from dispatcher.fleet.streams import LinkError, Stream
 from dispatcher.model.records import Attempt, Usage
 from dispatcher.model.states import Outcome
@@ -99,7 +99,10 @@ class Conversation:
         try:
             reply: protocol.Reply = {"answer": await self._desk.answer(ask.attempt, ask.question)}
         except Exception as error:
-            reply = {"error": in_words(error), "retry": isinstance(error, Transient | StoreError)}
+            reply = {
+                "error": failure_message(error),
+                "retry": isinstance(error, Transient | StoreError),
+            }
         self._write("answer", serial=ask.serial, **reply)
         self._flush()
         with contextlib.suppress(OSError):

@@ -52,7 +52,7 @@ class Shipping:
         try:
             event = await self._pinning.resolve(job, since)
         except Exception as error:
-            event = events.Resolved(job, pin=Pin(problem=in_words(error)))
+            event = events.Resolved(job, pin=Pin(problem=failure_message(error)))
         self._services.tell(event)
 
     async def _try(
@@ -77,7 +77,7 @@ class Shipping:
                 self._spawn(self._later(call, since))
                 return
             event = (events.Published if publishes else events.Delivered)(
-                subject, error=in_words(error)
+                subject, error=failure_message(error)
             )
         await self._conclude(event, call.attempt if isinstance(call, effects.Publish) else call.job)
 
@@ -110,7 +110,7 @@ class Shipping:
                     await self._untidy.wait()
 
 
-def in_words(error: Exception) -> str:
+def failure_message(error: Exception) -> str:
     """Whatever went wrong, the job must not wait for ever."""
     if isinstance(error, DataError):
         return str(error)

@@ -13,21 +13,21 @@ LONGEST_PROOF = 30.0
 RELIABLE = 10
 """Successes, or agreements, in a row."""
 
-Work = tuple[str | None, str]
+WorkKind = tuple[str | None, str]
 """An app, and a variant."""
 
 
 @dataclass(slots=True, eq=False)
 class Conduct:
-    streak: dict[str, Work] = field(default_factory=dict)
+    streak: dict[str, WorkKind] = field(default_factory=dict)
     """By container, its failures since it last succeeded at anything."""
-    streaks: dict[Work, set[str]] = field(default_factory=dict)
+    streaks: dict[WorkKind, set[str]] = field(default_factory=dict)
     """The same for each kind of work, since it last succeeded at that."""
     failed_at: float = 0
     excused: bool = False
     """The fault is the jobs', as far as can be told."""
     outvoted: bool = False
     """That is why it is barred, so no failure elsewhere lifts the bar."""
-    barred: dict[Work | None, float] = field(default_factory=dict)
+    barred: dict[WorkKind | None, float] = field(default_factory=dict)
     """Until when. None stands for all work."""
     offences: int = 0

@@ -42,7 +42,7 @@ class Container:
     """Its attempt is being preempted. It is back in the queue, to have room ready in time."""
     wants: tuple[str, ...] = ()
     """The marks of its image and inputs."""
-    share: Share | None = None
+    sharing: Sharing | None = None
     vote: Vote | None = None
     """In place of `attempt`, if it runs as replicas."""
 
@@ -122,7 +122,7 @@ class Need:
 
 
 @dataclass(slots=True, eq=False)
-class Share:
+class Sharing:
     """What a container has if identical jobs may join it."""
 
     key: str

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 
 from dispatcher.core.changes import Changes, Submission
 from dispatcher.model import arrays
-from dispatcher.model.records import Container, Delivery, Gate, Need, Share
+from dispatcher.model.records import Container, Delivery, Gate, Need, Sharing
 from dispatcher.model.states import JobState
 from dispatcher.store import rows, schema, tasks
 from dispatcher.store.bulk import each_row, inserting, updating, upserting
@@ -98,7 +98,7 @@ def _label_rows(submission: Submission) -> Iterator[tuple[str, str, str]]:
 
 
 def _container_row(each: Container) -> tuple[Any, ...]:
-    sharing = (each.share.key, each.lead) if each.share else (None, None)
+    sharing = (each.sharing.key, each.lead) if each.sharing else (None, None)
     identity = each.id, each.lead, *sharing, " ".join(each.wants)
     place = rows.SHAPE.dump(each.shape), each.priority, each.state.value, each.queued_at
     return *identity, *place, each.attempts, each.retries, each.faults, each.asked_memory
@@ -128,8 +128,8 @@ def load_containers(db: Connection) -> tuple[list[Container], dict[str, Delivery
         container = Container(id, *place, (job,), states[state], *counts)
         container.asked_memory, container.wants = shared(memory, memory), _marks(wants)
         if key:
-            container.share = Share(key)
-            container.jobs, sharable[id] = container.share.needs, container
+            container.sharing = Sharing(key)
+            container.jobs, sharable[id] = container.sharing.needs, container
         else:
             found.append(container)
     deliveries = _load_sharers(db, sharable) if sharable else {}
@@ -160,8 +160,8 @@ def _load_sharers(db: Connection, containers: dict[str, Container]) -> dict[str,
         if container.state.final:
             ending = container.state, row.exit_code, row.reason and rows.REASON.load(row.reason)
             deliveries[row.id] = Delivery(_need(row), container.id, *ending)
-        elif container.share:
-            container.share.add(row.id, _need(row))
+        elif container.sharing:
+            container.sharing.add(row.id, _need(row))
     return deliveries
 
 

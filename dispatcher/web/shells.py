@@ -77,7 +77,7 @@ async def exec_in_job(request: web.Request) -> web.StreamResponse:
         why = f"it has ended as {job.state}" if job.ended_at else f"see `dispatcher why {job.id}`"
         raise Problem(409, "not_running", f"job {job.id} is not running; {why}")
     across_users = request.app[NODE].config.data.reuse.across_users
-    if container.share and across_users and caller(request).confined_to:
+    if container.sharing and across_users and caller(request).confined_to:
         detail = f"other users may reuse the result of job {job.id}, so only an admin may enter it"
         raise Problem(403, "forbidden", detail)
     attempt = next((each for each in container.running if each.phase is Phase.RUN), None)

@@ -92,7 +92,7 @@ class Promises:
         assert len({a.variant for a in right}) == 1, "replicas: they differ in variant"
 
     def _container_changed(self, container):
-        key = container.share and container.share.key
+        key = container.sharing and container.sharing.key
         if key and container.id not in self.containers and not (self.spoilt_at or self.restored):
             assert not self._sim.storage.intact_success(key), "reuse: a success was overlooked"
         self.containers[container.id] = key, container.state
@@ -125,7 +125,7 @@ class Promises:
 
     def _check_sharing(self, state):
         kinds = Counter()
-        for container in (each for each in state.containers.values() if each.share):
+        for container in (each for each in state.containers.values() if each.sharing):
             assert {self.bindings[job] for job in container.jobs} == {container.id}
             highest = max(self._priorities[job] for job in container.jobs)
             assert container.priority == highest, "reuse: it lacks its jobs' highest priority"
@@ -133,7 +133,9 @@ class Promises:
                 assert self._spot[job] in ("prefer", container.shape.spot), "reuse: spot policy"
             if container.id not in state.publishing and container.shape.spot != "prefer":
                 # No job joins a container that waits on another user's budget or limits.
-                kinds[container.share.key, container.shape.spot, self._founders[container.id]] += 1
+                kinds[
+                    container.sharing.key, container.shape.spot, self._founders[container.id]
+                ] += 1
         assert max(kinds.values(), default=1) == 1, "reuse: identical jobs run side by side"
 
     def _attempt_changed(self, attempt, changes):

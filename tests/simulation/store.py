@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dispatcher.core import ids
 from dispatcher.core.changes import JobStatus, Stored
-from dispatcher.model.records import Delivery, Need, Share
+from dispatcher.model.records import Delivery, Need, Sharing
 from dispatcher.model.states import JobState
 from dispatcher.store import rows
 from dispatcher.store.backup import back_up, restore
@@ -36,8 +36,8 @@ class MemoryStore:
         for id, status in changes.jobs.items():
             jobs[id] = jobs[id]._replace(status=status)
         for id, container in changes.containers.items():
-            share = container.share and Share(container.share.key)
-            row = replace(container, jobs=(container.lead,), share=share)
+            sharing = container.sharing and Sharing(container.sharing.key)
+            row = replace(container, jobs=(container.lead,), sharing=sharing)
             kept["containers"][id] = replace(row, attempt=None, displaced=False, vote=None)
         for id, attempt in changes.attempts.items():
             kept["attempts"][id] = rows.ATTEMPTS.dump(attempt)
@@ -89,13 +89,13 @@ class MemoryStore:
                 unbound[id] = need
             elif row.state.final:
                 deliveries[id] = Delivery(need, row.id, row.state, status.exit_code, status.reason)
-            elif row.share:
-                share = Share(row.share.key)
+            elif row.sharing:
+                sharing = Sharing(row.sharing.key)
                 container = containers.setdefault(
-                    row.id, replace(row, jobs=share.needs, share=share)
+                    row.id, replace(row, jobs=sharing.needs, sharing=sharing)
                 )
-                container.share.add(id, need)
-                container.share.needs.move_to_end(id, last=id != row.lead)
+                container.sharing.add(id, need)
+                container.sharing.needs.move_to_end(id, last=id != row.lead)
             else:
                 containers[row.id] = replace(row)
         oldest_first = [containers[id] for id in sorted(containers)]
