@@ -5,13 +5,12 @@ import contextlib
 import time
 from typing import NoReturn
 
-from pydantic import ValidationError
-
 from dispatcher.agent import protocol
 from dispatcher.core import effects, events
 from dispatcher.data.contract import DataError, Transient
 from dispatcher.data.desk import Desk
 from dispatcher.fleet import messages, orders
+from dispatcher.fleet.lines import Lines, parse
 from dispatcher.fleet.pacing import Bucket
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.shipping import failure_message
@@ -38,7 +37,7 @@ class Conversation:
         self._stream = stream
         self._services = services
         self._unsent = bytearray()
-        self._received = bytearray()
+        self._lines = Lines(stream.reader, SILENCE_LIMIT)
         self._errors = b""
         self._hello: messages.Hello | None = None
         self.established = self._preempted = False
@@ -119,7 +118,7 @@ class Conversation:
             async with asyncio.TaskGroup() as tasks:
                 errors = tasks.create_task(self._collect_errors())
                 tasks.create_task(self._ping(ping_interval))
-                while line := await self._read_line():
+                while line := await self._lines.read():
                     await self._hear(line, tasks)
                 await asyncio.wait([errors], timeout=1)
                 last = self._errors.decode(errors="replace").strip().rpartition("\n")[2]
@@ -148,28 +147,8 @@ class Conversation:
             await asyncio.sleep(interval)
             self._write("ping")
 
-    async def _read_line(self) -> bytes | None:
-        while (end := self._received.find(b"\n")) < 0:
-            if len(self._received) > protocol.LONGEST_LINE:
-                raise LinkError("the agent sent a line that is too long")
-            try:
-                async with asyncio.timeout(SILENCE_LIMIT):
-                    data = await self._stream.reader.read(2**18)
-            except TimeoutError:
-                raise LinkError(f"the agent was silent for {SILENCE_LIMIT:g}s") from None
-            if not data:
-                return None
-            self._received += data
-        line = bytes(self._received[: end + 1])
-        del self._received[: end + 1]
-        return line
-
     async def _hear(self, line: bytes, tasks: asyncio.TaskGroup) -> None:
-        try:
-            message = messages.MESSAGE.validate_json(line)
-        except ValidationError:
-            raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
-        match message:
+        match message := parse(messages.MESSAGE, line):
             case messages.Ask():
                 await self._turns.acquire()
                 tasks.create_task(self._answer(message))

@@ -35,11 +35,7 @@ class Fleet:
             name: calls_for(name, config, self._services, self._buckets) for name in config.drivers
         }
 
-    def perform(
-        self,
-        effect: effects.Action,
-        work: Work | None,
-    ) -> None:
+    def perform(self, effect: effects.Action, work: Work | None) -> None:
         """An order to start an attempt needs its `work`."""
         if isinstance(effect, effects.AgentOrder):
             if effect.worker in self._links:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import asyncssh
-from pydantic import ValidationError
 
 from dispatcher.agent import protocol
 from dispatcher.fleet import messages, ssh
+from dispatcher.fleet.lines import Lines, parse
 from dispatcher.fleet.streams import LinkError, Reader, Stream
 from dispatcher.store.store import Identity
 
@@ -70,19 +70,15 @@ class AgentShell:
         await self._send("resize", rows=rows, columns=columns)
 
     async def follow(self, sink: Sink) -> Exit:
-        received = b""
-        while data := await self._read():
-            *lines, received = (received + data).split(b"\n")
-            if len(received) > protocol.LONGEST_LINE:
-                raise LinkError("the agent sent a line that is too long")
-            for line in lines:
-                match _parse(line):
-                    case messages.Output() as output:
-                        await sink(output.stream, output.data)
-                    case messages.Exited() as exited:
-                        return Exit(exited.code, exited.message)
-                    case messages.Refused() as refusal:
-                        return Exit(None, refusal.message)
+        lines = Lines(self._stream.reader, _SILENT_BEATS * protocol.SHELL_HEARTBEAT)
+        while line := await lines.read():
+            match parse(messages.SHELL_MESSAGE, line):
+                case messages.Output() as output:
+                    await sink(output.stream, output.data)
+                case messages.Exited() as exited:
+                    return Exit(exited.code, exited.message)
+                case messages.Refused() as refusal:
+                    return Exit(None, refusal.message)
         raise LinkError("the connection closed")
 
     async def _send(self, op: str, **fields: object) -> None:
@@ -90,21 +86,6 @@ class AgentShell:
         with contextlib.suppress(OSError, asyncssh.Error):
             await self._stream.writer.drain()
             self._stream.writer.write(protocol.encode(op, **fields))
-
-    async def _read(self) -> bytes:
-        limit = _SILENT_BEATS * protocol.SHELL_HEARTBEAT
-        try:
-            async with asyncio.timeout(limit):
-                return await self._stream.reader.read(2**18)
-        except TimeoutError:
-            raise LinkError(f"the agent was silent for {limit:g}s") from None
-
-
-def _parse(line: bytes) -> messages.ShellMessage:
-    try:
-        return messages.SHELL_MESSAGE.validate_json(line)
-    except ValidationError:
-        raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
 
 
 @contextlib.asynccontextmanager

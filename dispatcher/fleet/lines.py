@@ -1,0 +1,41 @@
+"""Reads an agent's messages off a stream. A broken agent can make us neither hang nor swell."""
+
+import asyncio
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from dispatcher.agent.protocol import LONGEST_LINE
+from dispatcher.fleet.streams import LinkError, Reader
+
+T = TypeVar("T")
+
+
+class Lines:
+    def __init__(self, reader: Reader, silence_limit: float) -> None:
+        self._reader, self._silence_limit = reader, silence_limit
+        self._received = bytearray()
+
+    async def read(self) -> bytes | None:
+        """The next line with its newline, or None once the stream has ended."""
+        while (end := self._received.find(b"\n")) < 0:
+            if len(self._received) > LONGEST_LINE:
+                raise LinkError("the agent sent a line that is too long")
+            try:
+                async with asyncio.timeout(self._silence_limit):
+                    data = await self._reader.read(2**18)
+            except TimeoutError:
+                raise LinkError(f"the agent was silent for {self._silence_limit:g}s") from None
+            if not data:
+                return None
+            self._received += data
+        line = bytes(self._received[: end + 1])
+        del self._received[: end + 1]
+        return line
+
+
+def parse(kind: TypeAdapter[T], line: bytes) -> T:
+    try:
+        return kind.validate_json(line)
+    except ValidationError:
+        raise LinkError(f"the agent sent what is not a message: {line[:100]!r}") from None
