@@ -80,17 +80,11 @@ def _prepare(backup: Path, draft: Path, now: float) -> None:
 
 
 def _restore_rows(draft: Path, url: str, kept: Path) -> None:
-    with postgresql.open_server(url, draft.parent):
-        pass
     with (
-        translating_errors(),
-        postgresql.connect(url) as server,
-        postgresql.own_connection(server) as target,
-        target.begin(),
+        postgresql.rewriting(url, draft.parent) as (server, target),
         sqlite.open_file(draft) as file,
         file.begin() as source,
     ):
-        postgresql.take_alone(target)
         if store_id(server):
             back_up(draft.parent, kept, url)
         copy_rows(source, target, source)

@@ -12,7 +12,7 @@ from dispatcher.store import postgresql, schema
 from dispatcher.store.backup import give_to_owner, set_aside
 from dispatcher.store.copying import copy_rows
 from dispatcher.store.database import open_database, store_id
-from dispatcher.store.errors import StoreError, translating_errors
+from dispatcher.store.errors import StoreError
 from dispatcher.store.logs import LogFiles
 
 _CHUNK = 2**18
@@ -33,16 +33,7 @@ def move_store(state_dir: Path, url: str) -> Moved:
         raise StoreError(f"there is no store to move in {state_dir}")
     with open_database(state_dir) as sqlite:
         give_to_owner(state_dir)
-        with postgresql.open_server(url, state_dir):
-            pass
-        with (
-            translating_errors(),
-            postgresql.connect(url) as server,
-            postgresql.own_connection(server) as target,
-            target.begin(),
-            sqlite.begin() as source,
-        ):
-            postgresql.take_alone(target)
+        with postgresql.rewriting(url, state_dir) as (server, target), sqlite.begin() as source:
             if store_id(server):
                 why = "holds a store already, as once a daemon has started on it"
                 raise StoreError(f"{postgresql.NAME} {why}; name an empty one")

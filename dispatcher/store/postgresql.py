@@ -96,6 +96,16 @@ def take_alone(db: Connection, advice: str = "stop it first") -> None:
         raise InUse(f"dispatcher is using {NAME}", advice)
 
 
+@contextmanager
+def rewriting(url: str, state_dir: Path) -> Iterator[tuple[Engine, Connection]]:
+    """For a command that fills the store: one transaction, in today's format, with no leader."""
+    with open_server(url, state_dir):
+        pass  # Only to migrate. Its engine is a daemon's, which may be deposed for its silence.
+    with translating_errors(), connect(url) as engine, own_connection(engine) as db, db.begin():
+        take_alone(db)
+        yield engine, db
+
+
 class Candidate:
     """Its methods block."""
 
