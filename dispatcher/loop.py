@@ -15,7 +15,13 @@ from dispatcher.core import events
 from dispatcher.core.attempts import wanted_by
 from dispatcher.core.changes import Changes
 from dispatcher.core.core import Core
-from dispatcher.core.effects import LaunchInstances, Notice, StartAttempt, TerminateInstances
+from dispatcher.core.effects import (
+    Effect,
+    LaunchInstances,
+    Notice,
+    StartAttempt,
+    TerminateInstances,
+)
 from dispatcher.core.events import Refused
 from dispatcher.data.depot import Depot
 from dispatcher.fleet.fleet import Fleet
@@ -40,6 +46,8 @@ _ALTERING = (LaunchInstances, TerminateInstances)
 
 @dataclass(slots=True)
 class _Letter:
+    """An event in the inbox. Its answer is held back until the commit."""
+
     event: events.Event
     reply: asyncio.Future[object] | None = None
     config: Config | None = None
@@ -76,10 +84,17 @@ class Loop:
         self._acquainted = asyncio.Event()
         self._writer = ThreadPoolExecutor(1, "commits")  # Slow reads must not hold up a commit.
         self._intake = LogIntake(logs, lambda id: watchers.wake([id]))
-        data = self._intake, Depot(config, store, history), self._wanted, self._awaits_copies
-        self._fleet = Fleet(
-            Services(store.identity, *data, self.tell, self.ask, telemetry.count_call)
+        services = Services(
+            identity=store.identity,
+            logs=self._intake,
+            depot=Depot(config, store, history),
+            wanted=self._wanted,
+            awaits_copies=self._awaits_copies,
+            tell=self.tell,
+            ask=self.ask,
+            count_call=telemetry.count_call,
         )
+        self._fleet = Fleet(services)
         self._adopt(config)
         self._collector = Collector()
         with self._collector.paused():
@@ -173,6 +188,7 @@ class Loop:
         self._collector.note(len(self.core.state.containers) + len(self.core.state.unbound))
 
     async def _turn(self, letters: list[_Letter]) -> None:
+        """Handles the events, plans, commits, answers those who asked, and only then acts."""
         now = time.time()
         for letter in letters:
             try:
@@ -201,6 +217,16 @@ class Loop:
             letter.deliver(letter.answer)
         if isinstance(work, StoreError):
             raise work
+        await self._perform(effects, work)
+        self._watchers.wake(changes.jobs)
+        self._watchers.wake(changes.attempts)
+        if not self._acquainted.is_set() and (
+            self.core.knows_its_machines() or time.monotonic() > self._acquainted_by
+        ):
+            self._acquainted.set()
+
+    async def _perform(self, effects: list[Effect], work: dict[str, Work]) -> None:
+        """`work` has the specs of the containers that start, which the core does not keep."""
         for count, effect in enumerate(effects, 1):
             if isinstance(effect, Notice):
                 self._telemetry.observe(effect)
@@ -209,12 +235,6 @@ class Loop:
                 self._fleet.perform(effect, starts or None)
             if not count % EFFECTS_AT_ONCE:
                 await asyncio.sleep(0)
-        self._watchers.wake(changes.jobs)
-        self._watchers.wake(changes.attempts)
-        if not self._acquainted.is_set() and (
-            self.core.knows_its_machines() or time.monotonic() > self._acquainted_by
-        ):
-            self._acquainted.set()
 
     def _commit(self, changes: Changes, starting: list[str]) -> dict[str, Work] | StoreError:
         """An error after the commit is returned, since those who asked must hear that it held."""
