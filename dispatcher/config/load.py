@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dispatcher.config.access import Tls, UserSection, read_tokens, with_admins
-from dispatcher.config.data import LONGEST_SECRET, DataSettings
+from dispatcher.config.data import DataSettings
+from dispatcher.config.hazards import hazards
 from dispatcher.config.keys import Address, ConfigFile, PoolSection
 from dispatcher.config.tes import TesSection
 from dispatcher.documents.catalog import included, read_catalog
@@ -17,9 +18,9 @@ from dispatcher.documents.validate import Invalid, mistake, suggest, validate
 from dispatcher.model import fields
 from dispatcher.model.rules import Accept, Build, PoolRules, Retention, Rules, Volume
 from dispatcher.model.units import format_size, quote
-from dispatcher.model.users import ADMIN, Limits, Role
+from dispatcher.model.users import ADMIN, Limits
 from dispatcher.statedir import default_state_dir
-from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext, Tenure
+from drivers.contract import BadConfiguration, Driver, HasCatalog, InstanceType, PoolContext
 
 _THIS_MACHINE_ONLY = {"local": PoolSection(driver="local", allow_processes=())}
 _RESOLVED = (
@@ -32,6 +33,7 @@ _RESOLVED = (
     "apps",
     "allow_processes",
 )
+"""A pool's keys that do not pass into its rules as they are."""
 
 
 class ConfigError(Exception):
@@ -124,9 +126,8 @@ class _Loader:
                 pools[name], drivers[name] = self._pool(name, pool)
             except Invalid as error:
                 mistakes += error.mistakes
-        mistakes += [mistake(self._document, *each) for each in _shared_machines(pools, drivers)]
-        mistakes += [mistake(self._document, *each) for each in _exposed(file, self._state_dir)]
-        mistakes += [mistake(self._document, *each) for each in _misgrants(file)]
+        unsafe = hazards(file, self._state_dir, pools, drivers)
+        mistakes += [mistake(self._document, *each) for each in unsafe]
         tokens, tls = self._tokens(mistakes), self._tls(mistakes)
         if mistakes:
             raise Invalid(*dict.fromkeys(mistakes))
@@ -137,8 +138,19 @@ class _Loader:
             app_limits={name: Limits(**dict(app.limits)) for name, app in file.apps.items()},
             users=self._users,
         )
-        rest = tokens, tls, file.advertise, file.database, file.tes
-        return Config(self._cluster, file.listen, self._state_dir, rules, drivers, file, *rest)
+        return Config(
+            cluster=self._cluster,
+            listen=file.listen,
+            state_dir=self._state_dir,
+            rules=rules,
+            drivers=drivers,
+            data=file,
+            tokens=tokens,
+            tls=tls,
+            advertise=file.advertise,
+            database=file.database,
+            tes=file.tes,
+        )
 
     def _tokens(self, mistakes: list[str]) -> dict[bytes, str]:
         tokens: dict[bytes, str] = {}
@@ -227,53 +239,6 @@ class _Loader:
             problem = f"the driver does not load ({error}); reinstall its package"
             raise self._mistake([*at, "driver"], problem) from None
         return kind
-
-
-def _exposed(file: ConfigFile, state_dir: Path) -> Iterator[tuple[list[str], str]]:
-    """Private files that are not there, or that any job could read or replace."""
-    roots = {root.resolve() for root in file.storage.file_roots}
-    private = [(["storage", "file_roots"], state_dir), *file.private_files()]
-    for at, path in private:
-        if within := next((root for root in roots if path.resolve().is_relative_to(root)), None):
-            yield at, f"{path} is within the file root {within}, where jobs can reach it; move it"
-    for at, path in file.private_files():
-        try:
-            with path.open("rb") as secret:
-                if len(secret.read(LONGEST_SECRET + 1)) > LONGEST_SECRET:
-                    yield at, f"{path} is over the limit of {LONGEST_SECRET:,} bytes"
-        except OSError as error:
-            yield at, f"{path}: {error.strerror}"
-
-
-def _misgrants(file: ConfigFile) -> Iterator[tuple[list[str | int], str]]:
-    """Mistakes in who may do what."""
-    if not (file.listen.loopback or file.tls or file.allow_plaintext):
-        fix = "add tls, or allow_plaintext: true if the network is trusted"
-        yield ["listen"], f"is beyond loopback, where tokens would travel in the clear; {fix}"
-    for name, user in file.users.items():
-        if name == ADMIN and user.role not in (None, Role.ADMIN):
-            yield ["users", name, "role"], "must be admin for this user; choose another name"
-        if name != ADMIN and not user.token_file:
-            yield ["users", name, "token_file"], "is required; name a file that holds a token"
-    known = sorted({ADMIN, *file.users})
-    for at, names in file.named_users():
-        for name in (name for name in names if name not in known):
-            yield at, f"there is no user {quote(name)}; {suggest(name, known)}"
-
-
-def _shared_machines(
-    pools: Mapping[str, PoolRules], drivers: Mapping[str, Driver]
-) -> Iterator[tuple[list[str], str]]:
-    """Two pools would each give out all of its room."""
-    homes: dict[str, str] = {}
-    for name, driver in drivers.items():
-        for offer in () if driver.cloud else driver.offers(pools[name].instance_types):
-            machine = offer.instance_type.name
-            if offer.tenure is Tenure.OWNED and homes.setdefault(machine, name) != name:
-                yield (
-                    ["pools", name],
-                    f"machine {machine} is in pool {homes[machine]} already; keep one",
-                )
 
 
 def _misuses(

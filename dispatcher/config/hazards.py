@@ -1,0 +1,70 @@
+"""Finds what makes a valid config unsafe: exposed secrets, wrong grants, shared machines."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from dispatcher.config.data import LONGEST_SECRET
+from dispatcher.config.keys import ConfigFile
+from dispatcher.documents.validate import suggest
+from dispatcher.model.rules import PoolRules
+from dispatcher.model.units import quote
+from dispatcher.model.users import ADMIN, Role
+from drivers.contract import Driver, Tenure
+
+Fault = tuple[Sequence[str | int], str]
+"""The keys that lead to it, and what to say."""
+
+
+def hazards(
+    file: ConfigFile, state_dir: Path, pools: Mapping[str, PoolRules], drivers: Mapping[str, Driver]
+) -> Iterator[Fault]:
+    yield from _shared_machines(pools, drivers)
+    yield from _exposed(file, state_dir)
+    yield from _misgrants(file)
+
+
+def _exposed(file: ConfigFile, state_dir: Path) -> Iterator[Fault]:
+    """Private files that are not there, or that any job could read or replace."""
+    roots = {root.resolve() for root in file.storage.file_roots}
+    private = [(["storage", "file_roots"], state_dir), *file.private_files()]
+    for at, path in private:
+        if within := next((root for root in roots if path.resolve().is_relative_to(root)), None):
+            yield at, f"{path} is within the file root {within}, where jobs can reach it; move it"
+    for at, path in file.private_files():
+        try:
+            with path.open("rb") as secret:
+                if len(secret.read(LONGEST_SECRET + 1)) > LONGEST_SECRET:
+                    yield at, f"{path} is over the limit of {LONGEST_SECRET:,} bytes"
+        except OSError as error:
+            yield at, f"{path}: {error.strerror}"
+
+
+def _misgrants(file: ConfigFile) -> Iterator[Fault]:
+    """Mistakes in who may do what."""
+    if not (file.listen.loopback or file.tls or file.allow_plaintext):
+        fix = "add tls, or allow_plaintext: true if the network is trusted"
+        yield ["listen"], f"is beyond loopback, where tokens would travel in the clear; {fix}"
+    for name, user in file.users.items():
+        if name == ADMIN and user.role not in (None, Role.ADMIN):
+            yield ["users", name, "role"], "must be admin for this user; choose another name"
+        if name != ADMIN and not user.token_file:
+            yield ["users", name, "token_file"], "is required; name a file that holds a token"
+    known = sorted({ADMIN, *file.users})
+    for at, names in file.named_users():
+        for name in (name for name in names if name not in known):
+            yield at, f"there is no user {quote(name)}; {suggest(name, known)}"
+
+
+def _shared_machines(
+    pools: Mapping[str, PoolRules], drivers: Mapping[str, Driver]
+) -> Iterator[Fault]:
+    """Two pools would each give out all of its room."""
+    homes: dict[str, str] = {}
+    for name, driver in drivers.items():
+        for offer in () if driver.cloud else driver.offers(pools[name].instance_types):
+            machine = offer.instance_type.name
+            if offer.tenure is Tenure.OWNED and homes.setdefault(machine, name) != name:
+                yield (
+                    ["pools", name],
+                    f"machine {machine} is in pool {homes[machine]} already; keep one",
+                )
