@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.counterpart import SIGNATURE, Server, make_certificate, sha256
+from tests.support.counterpart import SIGNATURE, make_certificate, sha256
+from tests.support.loopback import Server
 from tests.support.system import oldest_python, until
 
 BIG = os.urandom(1_300_000)

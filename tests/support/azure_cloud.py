@@ -4,11 +4,9 @@ import contextlib
 import ipaddress
 import json
 import socket
-import ssl
 import threading
 import traceback
 from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
@@ -20,6 +18,7 @@ from drivers.azure.driver import AzureDriver
 from drivers.azure.options import AzureOptions
 from drivers.contract import InstanceType, Launch, PoolContext
 from tests.support.azure_arm import LOCATION, SUBSCRIPTION, Arm, Call, Refused
+from tests.support.loopback import Server
 from tests.support.machine import METADATA_URL
 from tests.support.system import free_port
 
@@ -29,41 +28,6 @@ SECRET = "stand-in~secret"
 SMALL = {"Standard_D2s_v5": {"cpus": 2, "memory": "8GiB", "price": 0.096}}
 HANG_UP = None, None
 _TOKEN = "stand-in-token"
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def handle_any(self):
-        azure = self.server.azure
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        try:
-            status, body = azure.answer(self.command, urlsplit(self.path), self.headers, sent)
-        except Refused as refusal:
-            status, body = refusal.reply
-        except Exception:
-            azure.surprises.append(traceback.format_exc())
-            status, body = HANG_UP
-        if status is None:
-            self.close_connection = True
-            return
-        is_text = isinstance(body, str)
-        content = b"" if body is None else (body if is_text else json.dumps(body)).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "text/html" if is_text else "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        if status in (201, 202):
-            self.send_header("Azure-AsyncOperation", f"{azure.url}/never-to-be-polled")
-        if status == 429:
-            self.send_header("Retry-After", "1200")
-        self.end_headers()
-        self.wfile.write(content)
-
-    do_GET = do_PUT = do_POST = do_PATCH = do_DELETE = handle_any
-
-    def log_message(self, *_):
-        pass
 
 
 class Azure(Arm):
@@ -80,14 +44,8 @@ class Azure(Arm):
         self.secret_file.write_text(f"{SECRET}\n")
         self.ssh_port = free_port()
         self.lock = threading.RLock()
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(certificate)
-        self._server = server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        server.socket.listen(64)
-        server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.azure = self
-        self.url = f"https://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        self._server = Server(self._respond, certificate).start()
+        self.url = self._server.url
 
     def options(self, **changes):
         options = {
@@ -112,6 +70,27 @@ class Azure(Arm):
 
     def made(self, method, kind):
         return [call for call in self.calls if call.is_a(method, kind)]
+
+    def _respond(self, request):
+        url, sent = urlsplit(request.path), request.body.decode()
+        try:
+            status, body = self.answer(request.command, url, request.headers, sent)
+        except Refused as refusal:
+            status, body = refusal.reply
+        except Exception:
+            self.surprises.append(traceback.format_exc())
+            status, body = HANG_UP
+        if status is None:
+            request.close_connection = True
+            return
+        is_text = isinstance(body, str)
+        content = b"" if body is None else (body if is_text else json.dumps(body)).encode()
+        headers = {"Content-Type": "text/html" if is_text else "application/json"}
+        if status in (201, 202):
+            headers["Azure-AsyncOperation"] = f"{self.url}/never-to-be-polled"
+        if status == 429:
+            headers["Retry-After"] = "1200"
+        request.reply(status, content, headers)
 
     def answer(self, method, url, headers, sent):
         if url.path.startswith(f"/{TENANT}/"):
@@ -145,8 +124,7 @@ class Azure(Arm):
         return self.sign_in_reply or (200, granted)
 
     def close(self):
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.stop()
         assert not self.surprises, self.surprises[0]
 
 

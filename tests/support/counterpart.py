@@ -2,9 +2,6 @@
 
 import base64
 import hashlib
-import http.server
-import ssl
-import threading
 from collections import defaultdict
 from urllib.parse import quote, unquote, urlsplit
 
@@ -15,56 +12,6 @@ SIGNATURE = "X-Amz-Signature=never-to-be-shown"
 
 def sha256(data):
     return hashlib.sha256(data).hexdigest()
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def serve(self):
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.respond(self)
-
-    do_GET = do_PUT = do_HEAD = do_POST = serve
-
-    def reply(self, status, body=b"", headers=None, cut=None):
-        """With `cut`, it hangs up after so many bytes."""
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body[:cut] if self.command != "HEAD" else b"")
-        self.close_connection |= cut is not None
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(http.server.ThreadingHTTPServer):
-    """On loopback, for the length of a `with`."""
-
-    request_queue_size = 128
-
-    def __init__(self, respond, certificate=None):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.respond = respond
-        self.address = f"127.0.0.1:{self.server_port}"
-        self.url = f"{'https' if certificate else 'http'}://{self.address}"
-        if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate)
-            self.socket = context.wrap_socket(self.socket, server_side=True)
-
-    def handle_error(self, *_):
-        pass
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 def make_certificate(path):

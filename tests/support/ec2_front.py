@@ -7,7 +7,6 @@ import importlib.util
 import json
 import re
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
 from xml.etree import ElementTree
@@ -17,6 +16,7 @@ from drivers.contract import CLUSTER_TAG
 from drivers.ec2.quotas import quota_group
 from tests.support import iam_needs
 from tests.support.iam import OPERATOR, Iam
+from tests.support.loopback import Server
 
 QUOTA_CODES = {
     "L-1216C47A": ("standard", "on-demand"),
@@ -69,31 +69,18 @@ class Ec2Front:
         self._moto = urlsplit(moto_url).netloc
         self._launches = {}
         self._lock = threading.Lock()
-        front = self
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                body = self.rfile.read(int(self.headers["Content-Length"]))
-                status, reply = front._answer(dict(self.headers), body)
-                self.send_response(status)
-                self.send_header("Content-Length", str(len(reply)))
-                self.end_headers()
-                self.wfile.write(reply)
-
-            def log_message(self, *_):
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
+        self._server = Server(self._respond).start()
+        self.url = self._server.url
 
     def close(self):
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.stop()
         self.iam.check()
 
     def made(self, action):
         return [call for call in self.calls if call["Action"] == action]
+
+    def _respond(self, request):
+        request.reply(*self._answer(dict(request.headers), request.body), {"Connection": "close"})
 
     def _answer(self, headers, body):
         region, service = re.search(r"/([^/]+)/([^/]+)/aws4_", headers["Authorization"]).groups()

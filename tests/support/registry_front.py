@@ -6,7 +6,7 @@ import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.counterpart import Server
+from tests.support.loopback import Server
 from tests.support.system import need, sh
 
 _CLONE_NEWNET = 0x40000000
