@@ -31,6 +31,23 @@ def test_ec2_needs_only_a_region_and_its_types(load):
     assert (listed.name, listed.memory, listed.gpu.cuda) == ("g5.xlarge", 2**34, "12.10")
 
 
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("Whole", r"pools\.p\.driver: .*no attribute 'Whole'.*check its entry point"),
+        ("Half", r"pools\.p\.driver: the driver lacks rate_limits, tag, terminate;"),
+    ],
+)
+def test_a_plug_in_that_is_not_a_driver_is_a_mistake(load, tmp_path, monkeypatch, target, message):
+    members = "Options = cloud = listing_delay = offers = launch = instances = None"
+    (tmp_path / "half_driver.py").write_text(f"class Half:\n    {members}\n")
+    (info := tmp_path / "half-1.dist-info").mkdir()
+    (info / "entry_points.txt").write_text(f"[dispatcher.drivers]\nhalf = half_driver:{target}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        load("pools: {p: {driver: half}}")
+
+
 def test_with_no_file_this_machine_runs_plain_processes(tmp_path):
     config = load_config(None)
     assert [(p.driver, p.allow_processes) for p in config.rules.pools.values()] == [

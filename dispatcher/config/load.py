@@ -34,6 +34,7 @@ _RESOLVED = (
     "allow_processes",
 )
 """A pool's keys that do not pass into its rules as they are."""
+_DRIVER_MEMBERS = (*Driver.__annotations__, "offers", "launch", "instances", "tag", "terminate")
 
 
 class ConfigError(Exception):
@@ -238,6 +239,13 @@ class _Loader:
         except ImportError as error:
             problem = f"the driver does not load ({error}); reinstall its package"
             raise self._mistake([*at, "driver"], problem) from None
+        except AttributeError as error:
+            problem = f"the driver does not load ({error}); check its entry point"
+            raise self._mistake([*at, "driver"], problem) from None
+        # Otherwise a missing `terminate` would first show once there were instances to pay for.
+        if lacking := [member for member in _DRIVER_MEMBERS if not hasattr(kind, member)]:
+            problem = f"the driver lacks {', '.join(lacking)}; see Driver in drivers/contract.py"
+            raise self._mistake([*at, "driver"], problem)
         return kind
 
 
