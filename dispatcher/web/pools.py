@@ -12,6 +12,7 @@ from dispatcher.model.units import format_time, quote
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import NODE, loop_of
 from dispatcher.web.routes import ADMINS, OVERSEERS, Routes
+from dispatcher.web.views import reason_view
 
 routes = Routes()
 
@@ -38,12 +39,11 @@ async def command_pools(request: web.Request) -> web.Response:
 def _view(state: State, name: str) -> dict[str, Any]:
     pool, rules, now = state.pools[name], state.rules.pools[name], time.time()
     workers = [worker for worker in state.workers.values() if worker.pool == name]
-    closed = state.closed(name)
     return {
         "name": name,
         "driver": rules.driver,
         "paused": name in state.paused,
-        "reason": closed and {"code": closed.code, "message": closed.message},
+        "reason": reason_view(state.closed(name)),
         "network_suspect": pool.network_suspect,
         "workers": len(workers),
         "min_workers": rules.min_workers,

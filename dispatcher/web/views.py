@@ -1,4 +1,4 @@
-"""Jobs and workers as the API shows them."""
+"""Jobs as the API shows them."""
 
 import asyncio
 import time
@@ -8,16 +8,12 @@ from typing import Any
 
 from dispatcher.core import dependencies
 from dispatcher.core.core import Core
-from dispatcher.model.conduct import RELIABLE
-from dispatcher.model.hardware import Gpu
-from dispatcher.model.records import Attempt, Worker
-from dispatcher.model.shape import WHOLE_GPU
+from dispatcher.model.records import Attempt
 from dispatcher.model.states import JobState, Reason
-from dispatcher.model.units import format_time, whole_cpus
+from dispatcher.model.units import format_time
 from dispatcher.node import Node
 from dispatcher.planner.why import LATE, STARTING, Explainer
 from dispatcher.store.history import JobRecord
-from drivers.contract import SocketEndpoint, SshEndpoint
 
 _NO_LEADER = Reason("no_leader", "No daemon leads just now, so nothing starts until one does.")
 
@@ -39,7 +35,7 @@ async def job_views(node: Node, jobs: Sequence[JobRecord]) -> list[dict[str, Any
             "container": job.container,
             "reused": job.reused,
             "state": job.state,
-            "reason": _plain(reason_of(core, job, explainer)),
+            "reason": reason_view(reason_of(core, job, explainer)),
             "exit_code": job.exit_code if job.state.final else None,
             "cost": cost_of(core, job, now),
             "submitted_at": format_time(job.submitted_at),
@@ -88,7 +84,7 @@ def _while_running(core: Core, job: JobRecord, explainer: Explainer) -> Reason |
     return Reason("late", LATE) if job.attempts and job.attempts[-1].late else None
 
 
-def _plain(reason: Reason | None) -> dict[str, str] | None:
+def reason_view(reason: Reason | None) -> dict[str, str] | None:
     return {"code": reason.code, "message": reason.message} if reason else None
 
 
@@ -122,60 +118,3 @@ def _attempt_view(attempt: Attempt, last_output_at: float | None) -> dict[str, A
             for step in attempt.steps or ()
         ],
     }
-
-
-def worker_view(worker: Worker, now: float) -> dict[str, Any]:
-    """Until it has been measured, a worker shows its type's figures and no GPUs."""
-    hardware, measured = worker.hardware, worker.ready_at is not None
-    return {
-        "id": worker.id,
-        "pool": worker.pool,
-        "instance": worker.instance,
-        "address": _address(worker),
-        "image": worker.offer.image,
-        "instance_type": worker.type_name,
-        "zone": worker.offer.zone,
-        "state": worker.state,
-        "mode": worker.mode,
-        "reason": _plain(worker.reason),
-        "mode_reason": _plain(worker.mode_reason),
-        "spot": worker.offer.spot,
-        "price": worker.offer.price,
-        "cost": sum(worker.costs(now).values()),
-        "launched_at": format_time(worker.launched_at),
-        "ready_at": format_time(worker.ready_at),
-        "running": len(worker.attempts),
-        "cpus": whole_cpus(hardware.millicpus),
-        "memory": hardware.usable_memory,
-        "disk": hardware.disk,
-        "cpus_given": whole_cpus(sum(a.shape.millicpus for a in worker.attempts.values())),
-        "memory_given": sum(attempt.shape.memory for attempt in worker.attempts.values()),
-        "engines": hardware.engines if measured else None,
-        "cuda": hardware.cuda if measured else None,
-        "driver_version": hardware.driver_version if measured else None,
-        "gpu_fault": hardware.gpu_fault if measured else None,
-        "gpus": [_gpu_view(worker, gpu) for gpu in hardware.gpus if measured],
-        "cpu_model": hardware.cpu_model,
-        "reliable": worker.successes >= RELIABLE,
-        "trusted": worker.agreements >= RELIABLE,
-        "barred": [
-            {"app": work and work[0], "variant": work and work[1], "until": format_time(until)}
-            for work, until in worker.conduct.barred.items()
-        ],
-    }
-
-
-def _gpu_view(worker: Worker, gpu: Gpu) -> dict[str, Any]:
-    view = asdict(gpu)
-    view["utilisation"], view["memory_used"] = worker.readings.get(gpu.uuid, (None, None))
-    view["healthy"], view["quarantined"] = not gpu.fault, view.pop("lasting")
-    needs = (a.shape.gpu for a in worker.attempts.values() if gpu.uuid in a.gpus)
-    view["given"] = sum(need.share for need in needs if need) / WHOLE_GPU
-    return view
-
-
-def _address(worker: Worker) -> str | None:
-    match worker.endpoint:
-        case SshEndpoint(host=address) | SocketEndpoint(path=address):
-            return address
-    return "localhost" if worker.endpoint else None

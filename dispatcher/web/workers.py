@@ -2,18 +2,23 @@
 
 import asyncio
 import time
-from typing import cast
+from dataclasses import asdict
+from typing import Any, cast
 
 from aiohttp import web
 
 from dispatcher.core.events import WorkerAction, WorkerCommand
+from dispatcher.model.conduct import RELIABLE
 from dispatcher.model.fields import Section
+from dispatcher.model.hardware import Gpu
 from dispatcher.model.records import Worker
-from dispatcher.model.units import quote
+from dispatcher.model.shape import WHOLE_GPU
+from dispatcher.model.units import format_time, quote, whole_cpus
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import NODE, loop_of, read_query
 from dispatcher.web.routes import ADMINS, OVERSEERS, Routes
-from dispatcher.web.views import worker_view
+from dispatcher.web.views import reason_view
+from drivers.contract import SocketEndpoint, SshEndpoint
 
 routes = Routes()
 
@@ -32,14 +37,14 @@ async def list_workers(request: web.Request) -> web.Response:
         workers = {worker.id: worker for worker in stored}
     workers |= loop_of(node).core.state.workers
     now = time.time()
-    return web.json_response({"items": [worker_view(workers[id], now) for id in sorted(workers)]})
+    return web.json_response({"items": [_view(workers[id], now) for id in sorted(workers)]})
 
 
 @routes.get("/api/v1/workers/{id}", OVERSEERS)
 async def get_worker(request: web.Request) -> web.Response:
     worker = await read_worker(request)
     console = await asyncio.to_thread(request.app[NODE].history.console, worker.id)
-    return web.json_response({**worker_view(worker, time.time()), "console": console})
+    return web.json_response({**_view(worker, time.time()), "console": console})
 
 
 @routes.post("/api/v1/workers/{id}/{action:drain|hold|resume|terminate|retest}", ADMINS)
@@ -55,3 +60,60 @@ async def read_worker(request: web.Request) -> Worker:
     if not stored:
         raise Problem(404, "not_found", f"there is no worker {quote(id)}")
     return loop_of(node).core.state.workers.get(id, stored[0])
+
+
+def _view(worker: Worker, now: float) -> dict[str, Any]:
+    """Until it has been measured, a worker shows its type's figures and no GPUs."""
+    hardware, measured = worker.hardware, worker.ready_at is not None
+    return {
+        "id": worker.id,
+        "pool": worker.pool,
+        "instance": worker.instance,
+        "address": _address(worker),
+        "image": worker.offer.image,
+        "instance_type": worker.type_name,
+        "zone": worker.offer.zone,
+        "state": worker.state,
+        "mode": worker.mode,
+        "reason": reason_view(worker.reason),
+        "mode_reason": reason_view(worker.mode_reason),
+        "spot": worker.offer.spot,
+        "price": worker.offer.price,
+        "cost": sum(worker.costs(now).values()),
+        "launched_at": format_time(worker.launched_at),
+        "ready_at": format_time(worker.ready_at),
+        "running": len(worker.attempts),
+        "cpus": whole_cpus(hardware.millicpus),
+        "memory": hardware.usable_memory,
+        "disk": hardware.disk,
+        "cpus_given": whole_cpus(sum(a.shape.millicpus for a in worker.attempts.values())),
+        "memory_given": sum(attempt.shape.memory for attempt in worker.attempts.values()),
+        "engines": hardware.engines if measured else None,
+        "cuda": hardware.cuda if measured else None,
+        "driver_version": hardware.driver_version if measured else None,
+        "gpu_fault": hardware.gpu_fault if measured else None,
+        "gpus": [_gpu_view(worker, gpu) for gpu in hardware.gpus if measured],
+        "cpu_model": hardware.cpu_model,
+        "reliable": worker.successes >= RELIABLE,
+        "trusted": worker.agreements >= RELIABLE,
+        "barred": [
+            {"app": work and work[0], "variant": work and work[1], "until": format_time(until)}
+            for work, until in worker.conduct.barred.items()
+        ],
+    }
+
+
+def _gpu_view(worker: Worker, gpu: Gpu) -> dict[str, Any]:
+    view = asdict(gpu)
+    view["utilisation"], view["memory_used"] = worker.readings.get(gpu.uuid, (None, None))
+    view["healthy"], view["quarantined"] = not gpu.fault, view.pop("lasting")
+    needs = (a.shape.gpu for a in worker.attempts.values() if gpu.uuid in a.gpus)
+    view["given"] = sum(need.share for need in needs if need) / WHOLE_GPU
+    return view
+
+
+def _address(worker: Worker) -> str | None:
+    match worker.endpoint:
+        case SshEndpoint(host=address) | SocketEndpoint(path=address):
+            return address
+    return "localhost" if worker.endpoint else None
