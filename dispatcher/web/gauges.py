@@ -32,51 +32,16 @@ class Gauges(Collector):
         yield _gauge("store_failing", "1 while new work is refused.", "", failing)
         yield _gauge("tasks", "In the event loop.", "", {(): len(asyncio.all_tasks())})
         if loop:
-            yield from self._of_core(loop.core, time.time())
+            state, now = loop.core.state, time.time()
+            yield from _of_queue(loop.core, now)
+            yield from _of_workers(state)
+            yield from _devices(state)
+            yield from _of_pools(state, now)
+            yield from _longest(state, now)
+            yield from _of_money(state, now)
+            yield self._spent(state, now)
 
-    def _of_core(self, core: Core, now: float) -> Iterator[Metric]:
-        state = core.state
-        waiting = core.explainer(now).tally()
-        running = running_containers(state)
-        containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
-        strangers = {name: len(pool.strangers) for name, pool in state.pools.items()}
-        yield _gauge("containers", "Unfinished containers.", "state", containers)
-        yield _gauge(
-            "blocked_jobs", "Jobs that have no container yet.", "", {(): len(state.unbound)}
-        )
-        yield _gauge("waiting_containers", "Queued containers, by why.", "reason", waiting)
-        yield _gauge(
-            "workers", "Workers not yet gone.", "pool instance_type state", _workers(state)
-        )
-        yield _gauge("gpus", "Measured GPUs.", "pool model state", _gpus(state))
-        yield from _devices(state)
-        barred = Counter(
-            w.pool for w in state.suspects if w.conduct.barred and w.id in state.workers
-        )
-        yield _gauge(
-            "barred_workers",
-            "Barred for their failures.",
-            "pool",
-            {p: barred[p] for p in state.pools},
-        )
-        yield _gauge("hourly_cost_dollars", "The price of all workers.", "pool", _prices(state))
-        yield _gauge("foreign_instances", "Instances of another store.", "pool", strangers)
-        yield _gauge("breakers_open", "Paused for failed boots.", "pool", _breakers(state, now))
-        paused = {name: name in state.paused for name in state.pools}
-        yield _gauge("pool_paused", "1 if an operator has paused it.", "pool", paused)
-        suspect = {name: pool.network_suspect for name, pool in state.pools.items()}
-        yield _gauge("network_suspect", "1 if workers are silent together.", "pool", suspect)
-        failing = {
-            name: bool(pool.instances_poll.error or pool.offers_poll.error)
-            for name, pool in state.pools.items()
-        }
-        yield _gauge("pool_failing", "1 if its driver's latest listing failed.", "pool", failing)
-        yield from _longest(state, now)
-        if (most := state.rules.max_hourly_cost) is not None:
-            yield _gauge(
-                "max_hourly_cost_dollars", "The config's cap on that price.", "", {(): most}
-            )
-        yield from _budgets(state, now)
+    def _spent(self, state: State, now: float) -> Metric:
         costs = CounterMetricFamily(
             "dispatcher_cost_dollars",
             "Spent on workers since the store began.",
@@ -87,7 +52,7 @@ class Gauges(Collector):
             # that fell by even that much would read as having been reset.
             self._highest_costs[key] = max(self._highest_costs[key], cost)
             costs.add_metric(key, self._highest_costs[key])
-        yield costs
+        return costs
 
 
 def _gauge(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Metric:
@@ -97,7 +62,40 @@ def _gauge(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Me
     return gauge
 
 
-def _budgets(state: State, now: float) -> Iterator[Metric]:
+def _of_queue(core: Core, now: float) -> Iterator[Metric]:
+    state = core.state
+    running, waiting = running_containers(state), core.explainer(now).tally()
+    containers = {JobState.QUEUED: len(state.containers) - running, JobState.RUNNING: running}
+    yield _gauge("containers", "Unfinished containers.", "state", containers)
+    yield _gauge("blocked_jobs", "Jobs that have no container yet.", "", {(): len(state.unbound)})
+    yield _gauge("waiting_containers", "Queued containers, by why.", "reason", waiting)
+
+
+def _of_workers(state: State) -> Iterator[Metric]:
+    yield _gauge("workers", "Workers not yet gone.", "pool instance_type state", _workers(state))
+    yield _gauge("gpus", "Measured GPUs.", "pool model state", _gpus(state))
+    barred = Counter(w.pool for w in state.suspects if w.conduct.barred and w.id in state.workers)
+    by_pool = {name: barred[name] for name in state.pools}
+    yield _gauge("barred_workers", "Barred for their failures.", "pool", by_pool)
+
+
+def _of_pools(state: State, now: float) -> Iterator[Metric]:
+    pools = state.pools.items()
+    strangers = {name: len(pool.strangers) for name, pool in pools}
+    yield _gauge("foreign_instances", "Instances of another store.", "pool", strangers)
+    yield _gauge("breakers_open", "Paused for failed boots.", "pool", _breakers(state, now))
+    paused = {name: name in state.paused for name in state.pools}
+    yield _gauge("pool_paused", "1 if an operator has paused it.", "pool", paused)
+    suspect = {name: pool.network_suspect for name, pool in pools}
+    yield _gauge("network_suspect", "1 if workers are silent together.", "pool", suspect)
+    failing = {name: bool(p.instances_poll.error or p.offers_poll.error) for name, p in pools}
+    yield _gauge("pool_failing", "1 if its driver's latest listing failed.", "pool", failing)
+
+
+def _of_money(state: State, now: float) -> Iterator[Metric]:
+    yield _gauge("hourly_cost_dollars", "The price of all workers.", "pool", _prices(state))
+    if (most := state.rules.max_hourly_cost) is not None:
+        yield _gauge("max_hourly_cost_dollars", "The config's cap on that price.", "", {(): most})
     shares = Shares(state.situation(now))
     amounts = {name: user.budget.amount for name, user in state.rules.users.items() if user.budget}
     used = {name: shares.spent(name) + shares.at_stake(name) for name in amounts}
