@@ -15,7 +15,15 @@ from sqlalchemy import Connection, Select, Table
 
 _MOST_ROWS = 256
 _MOST_JSON_ROWS = 2048
+_MOST_IDS = 10_000
 _NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
+
+
+def in_parts(ids: Iterable[str]) -> Iterator[list[str]]:
+    """For `IN`, since a statement takes only so many parameters."""
+    remaining = iter(ids)
+    while part := list(islice(remaining, _MOST_IDS)):
+        yield part
 
 
 class Bulk:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
 from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Engine, bindparam, func, select
@@ -15,6 +14,7 @@ from dispatcher.model.sameness import Pin
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Phase, Reason, WorkerState
 from dispatcher.store import ledger, rows
+from dispatcher.store.bulk import in_parts
 from dispatcher.store.errors import translating_errors
 from dispatcher.store.pins import load_pin
 from dispatcher.store.schema import (
@@ -202,9 +202,9 @@ class History:
             return db.execute(query).scalars().all()
 
     def states(self, ids: Collection[str], user: str | None = None) -> dict[str, JobState]:
-        remaining, found = iter(ids), dict[str, JobState]()
+        found: dict[str, JobState] = {}
         with self.reading() as db:
-            while some := list(islice(remaining, 10_000)):
+            for some in in_parts(ids):
                 query = select(jobs.c.id, jobs.c.state)
                 query = query.where(*Selection(ids=some, user=user).conditions())
                 found |= {id: JobState(state) for id, state in db.execute(query)}
@@ -220,7 +220,7 @@ class History:
     def work(self, wanted: Sequence[str]) -> dict[str, Work]:
         """By container, that of its lead."""
         with self.reading() as db:
-            parts = (wanted[start : start + 10_000] for start in range(0, len(wanted), 10_000))
+            parts = in_parts(wanted)
             found = [row for part in parts for row in db.execute(_WORK_OF_LEADS, {"wanted": part})]
         return {row.led: _work(row) for row in found}
 

@@ -14,6 +14,7 @@ from dispatcher.documents.workload import Job
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState
 from dispatcher.store import rows, schema
+from dispatcher.store.bulk import in_parts
 from dispatcher.store.history import History, Selection
 from dispatcher.store.schema import attempts, containers, dependencies, jobs, specs
 
@@ -21,10 +22,11 @@ MOST_PARENTS = 100
 """In a workload, where an array after an array would otherwise name every pair."""
 
 _FINAL = [state for state in JobState if state.final]
-_IDS_AT_ONCE = 10_000
 
 
-def _parents(db: Connection, gates: set[tuple[str, int]]) -> dict[tuple[str, int], list[str]]:
+def _parents(db: Connection, of: Sequence[Any]) -> dict[tuple[str, int], list[str]]:
+    """By submission and gate, what these rows' jobs waited for."""
+    gates = {(row.submission, row.gate) for row in of if row.gate is not None}
     found = defaultdict(list)
     for submission in {submission for submission, _ in gates}:
         query = select(dependencies).where(dependencies.c.submission == submission)
@@ -35,8 +37,7 @@ def _parents(db: Connection, gates: set[tuple[str, int]]) -> dict[tuple[str, int
 
 def _finished(db: Connection, selection: Selection, query: Any) -> list[Any]:
     query = query.join(specs, schema.SPEC_OF_JOB).where(jobs.c.state.in_(_FINAL))
-    ids = sorted(set(selection.ids))
-    parts = [ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE)]
+    parts = list(in_parts(sorted(set(selection.ids))))
     return [
         row
         for part in parts or [[]]
@@ -56,9 +57,7 @@ def to_rerun(
     query = select(*jobs.c["id", "submission", "entry", "element", "user"], specs.c.gate)
     with history.reading() as db:
         found = _finished(db, selection, query.limit(most + 1))
-        parents = _parents(
-            db, {(row.submission, row.gate) for row in found if row.gate is not None}
-        )
+        parents = _parents(db, found)
         position = {row.id: index for index, row in enumerate(found)}
         others = history.states({id for ids in parents.values() for id in ids} - position.keys())
         awaited = position | {id: id for id, state in others.items() if not state.final}
@@ -92,9 +91,7 @@ def workload(history: History, selection: Selection) -> list[Job]:
     )
     with history.reading() as db:
         found = _finished(db, selection, query)
-        parents = _parents(
-            db, {(row.submission, row.gate) for row in found if row.gate is not None}
-        )
+        parents = _parents(db, found)
     ends = {row.id: row.ended_at for row in found}
     after = {
         gate: tuple(sorted(ends.keys() & ids, key=ends.__getitem__)[-MOST_PARENTS:])
