@@ -81,6 +81,12 @@ def test_an_admin_sees_why_work_waits_follows_a_log_and_cancels_by_keyboard(page
             page.get_by_role("link", name="Older").click()
             expect(page.locator("tbody tr").first).not_to_have_attribute("data-key", first)
 
+    page.get_by_label("App").fill("none such")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("No job matches.")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_label("App")).to_have_value("")
+
 
 def test_only_an_admin_holds_and_drains_and_a_user_sees_only_their_own(page, lab):
     page.on("dialog", lambda dialog: dialog.accept())

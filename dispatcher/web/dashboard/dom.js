@@ -53,6 +53,8 @@ function patch(old, node) {
     return;
   }
   if (old.hasAttribute("data-own")) return;
+  // What is typed stays, until the page itself has another value for the field, as after Back.
+  if (old instanceof HTMLInputElement && old.defaultValue !== node.defaultValue) old.value = node.defaultValue;
   for (const name of old.getAttributeNames()) {
     if (!node.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }

@@ -7,6 +7,8 @@ import { cancelButton } from "./jobs.js";
 import { logView } from "./log.js";
 import { address, badge, choices, link, nothing, section, table } from "./parts.js";
 
+const MOST_OUTPUTS = 200;
+
 export async function job({ me, id, query }) {
   const job = await get(`jobs/${encodeURIComponent(id)}`);
   const shown = job.attempts[query.attempt - 1] ?? job.attempts.at(-1);
@@ -34,7 +36,8 @@ export async function job({ me, id, query }) {
         shown.number, (attempt) => address(`jobs/${job.id}`, { attempt }))),
       shown ? h("div.pair", ["stdout", "stderr"].map((stream) => h("div", h("h3", stream), logView(job.id, shown.number, stream))))
         : nothing("There are none until it starts.")),
-    h("div", job.outputs.length > 0 && section(`Outputs (${job.outputs.length})`, outputs(job))),
+    h("div", job.outputs.length > 0 && section(`Outputs (${job.outputs.length})`, outputs(job),
+      job.outputs.length > MOST_OUTPUTS && nothing(`These are the first ${MOST_OUTPUTS}; dispatcher show has them all.`))),
     h("details", h("summary", "Spec"), h("pre", JSON.stringify(job.spec, null, 2))),
   ];
 }
@@ -59,4 +62,4 @@ const outputs = (job) => table("Outputs", [
   ["Path", (each) => each.path],
   ["URL", (each) => each.url],
   ["Size", (each) => size(each.size), "number"],
-], job.outputs.slice(0, 200), "", (each) => each.url);
+], job.outputs.slice(0, MOST_OUTPUTS), "", (each) => each.url);

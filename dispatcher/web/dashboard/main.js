@@ -43,7 +43,7 @@ function present(path, content) {
   if (path !== drawn) main.focus({ preventScroll: true });
   if (path !== drawn) scrollTo(0, 0);
   drawn = path;
-  document.title = `${main.querySelector("h1")?.textContent ?? "Error"} · ${me.cluster} · dispatcher`;
+  document.title = `${main.querySelector("h1")?.textContent ?? "Error"} · ${me?.cluster ?? location.host} · dispatcher`;
 }
 
 function bar(current) {
