@@ -216,7 +216,7 @@ class Instance:
     endpoint: Endpoint | None = None
     subnet: str | None = None
     refusal: DriverError | None = None
-    """On one that is stopped: the cloud accepted its launch, and only then found no room for it."""
+    """On one that is not running: the cloud accepted its launch, and only then refused it."""
 
 
 class DriverError(Exception):

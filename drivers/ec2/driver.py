@@ -21,7 +21,7 @@ from drivers.contract import (
 )
 from drivers.ec2 import catalog, images, launches, network, resources
 from drivers.ec2.api import Api, tag_list, tags_of
-from drivers.ec2.errors import code_of, ignoring, retrying
+from drivers.ec2.errors import code_of, ignoring, late_refusal, retrying
 from drivers.ec2.offers import Survey
 from drivers.ec2.options import Ec2Options
 from drivers.ec2.preflight import Preflight
@@ -153,4 +153,5 @@ class Ec2Driver:
             tags=tags_of(described),
             endpoint=SshEndpoint(address, self._options.ssh_port) if address else None,
             subnet=described.get("SubnetId"),
+            refusal=late_refusal(described.get("StateReason", {})),
         )

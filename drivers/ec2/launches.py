@@ -16,6 +16,8 @@ from drivers.ec2.options import Ec2Options
 Details = tuple[tuple[str, str], ...]
 
 _TAG = "tag:"
+_LARGEST_BATCH = 1000
+"""All that the bucket by which EC2 throttles launched instances can hold."""
 
 
 def pool_details(options: Ec2Options, context: PoolContext, groups: Sequence[str]) -> Details:
@@ -47,7 +49,7 @@ def parameters(launch: Launch) -> dict[str, Any]:
     return {
         "ClientToken": launch.token,
         "MinCount": 1,
-        "MaxCount": launch.count,
+        "MaxCount": min(launch.count, _LARGEST_BATCH),
         "InstanceType": offer.instance_type.name,
         "ImageId": offer.image,
         "UserData": launch.boot_script or "",

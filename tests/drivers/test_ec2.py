@@ -1,12 +1,14 @@
 """Through boto3 against moto. Nothing here dials an instance."""
 
 import base64
+import re
 import uuid
 from dataclasses import replace
 from pathlib import Path
 
 import boto3
 import pytest
+from botocore.exceptions import CredentialRetrievalError
 
 from drivers.contract import (
     CLUSTER_TAG,
@@ -23,6 +25,7 @@ from drivers.contract import (
 )
 from drivers.ec2 import images
 from drivers.ec2.driver import Ec2Driver
+from drivers.ec2.errors import translating
 from drivers.ec2.options import Ec2Options
 from drivers.ec2.quotas import quota_group
 from tests.support.ec2_front import error
@@ -228,6 +231,7 @@ def test_mistakes_that_only_the_cloud_can_find_are_named(aws, monkeypatch):
         ("InsufficientFreeAddressesInSubnet", 400, NoCapacity),
         ("Unsupported", 400, NoCapacity),
         ("RequestResourceCountExceeded", 400, RetryLater),
+        ("EC2ThrottledException", 400, RetryLater),
         ("IdempotentParameterMismatch", 400, RetryLater),
         ("IdempotentInstanceTerminated", 400, NoCapacity),
         ("AuthFailure.ServiceLinkedRoleCreationNotPermitted", 403, BadConfiguration),
@@ -251,6 +255,39 @@ def test_a_full_subnet_is_told_from_a_bad_parameter_by_the_message(aws):
         refuse(aws, "RunInstances", "InvalidParameterValue", message)
         with pytest.raises(kind, match=message):
             driver.launch(wanted)
+
+
+def test_an_instance_that_ec2_accepts_and_then_fails_to_make_comes_with_the_refusal(aws):
+    driver = make_driver(aws)
+    driver.terminate([each.id for each in launch(driver)])
+
+    def refusal_for(code, message):
+        reason = f"<stateReason><code>{code}</code><message>{message}</message></stateReason>"
+        aws.front.alter = lambda _, body: re.sub(
+            b"<stateReason>.*?</stateReason>", reason.encode(), body, flags=re.DOTALL
+        )
+        return driver.instances()[0].refusal
+
+    for code, kind in {
+        "Server.InsufficientInstanceCapacity": NoCapacity,
+        "Client.VolumeLimitExceeded": QuotaExceeded,
+        "Client.InvalidKMSKey.InvalidState": BadConfiguration,
+        "Client.InstanceInitiatedShutdown": type(None),
+        "Server.SpotInstanceTermination": type(None),
+    }.items():
+        assert type(refusal_for(code, f"{code}: words")) is kind
+    refusal = refusal_for("Server.InternalError", "Client.InternalError: Client error on launch")
+    assert isinstance(refusal, BadConfiguration) and "KMS key" in str(refusal)
+
+
+def test_a_launch_asks_for_no_more_than_ec2_ever_grants_at_once(aws):
+    aws.front.quotas = {("standard", "on-demand"): M5.cpus}
+    assert len(launch(make_driver(aws), count=1001)) == 1
+
+
+def test_credentials_that_could_not_be_renewed_are_a_reason_to_retry():
+    with pytest.raises(RetryLater, match="iam-role"), translating():
+        raise CredentialRetrievalError(provider="iam-role", error_msg="no answer")
 
 
 def test_a_garbled_reply_to_a_launch_is_a_reason_to_retry(aws):

@@ -27,6 +27,8 @@ QUOTA_CODES = {
     "L-7212CCBC": ("p", "spot"),
 }
 AMPLE_VCPUS = 10_000
+INSTANCE_TOKENS = 1000
+"""What the bucket by which EC2 throttles launches holds when it is full."""
 _LOOKUPS = {
     "i": ("DescribeInstances", "InstanceId.1"),
     "vol": ("DescribeVolumes", "VolumeId.1"),
@@ -145,6 +147,8 @@ class Ec2Front:
         """EC2 launches as many as it can, and once for each token. moto does neither."""
         if earlier := self._launches.get(call["ClientToken"]):
             return earlier[1] if earlier[0] == call else error("IdempotentParameterMismatch")
+        if int(call["MaxCount"]) > INSTANCE_TOKENS:
+            return error("RequestResourceCountExceeded")
         market = call.get("InstanceMarketOptions.MarketType", "on-demand")
         count = min(int(call["MaxCount"]), self._room(headers, call["InstanceType"], market))
         if count < 1:
