@@ -37,6 +37,10 @@ CLOUDS = {
         "https://management.chinacloudapi.cn", "https://login.chinacloudapi.cn"
     ),
 }
+_RESERVED_USERS = re.compile(
+    r"a|actuser|adm|admin[12]?|administrator|aspnet|backup|console|david|guest|john|owner|server"
+    r"|sql|support(_388945a0)?|sys|test[1-3]?|user[1-5]?"
+)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)([smhd])"
 
@@ -66,6 +70,12 @@ def _url_of_address(text: str) -> str:
     except ValueError:
         pass
     raise ValueError(f"{text[:60]!r} is not valid here; write it like http://192.0.2.1:8080")
+
+
+def _admin_user(name: str) -> str:
+    if _RESERVED_USERS.fullmatch(name):
+        raise ValueError(f"Azure refuses {name!r} as a VM's admin user; use one such as azureuser")
+    return name
 
 
 def _tag_key(key: str) -> str:
@@ -118,7 +128,9 @@ class AzureOptions(DriverOptions):
     disk_type: Literal["Standard_LRS", "StandardSSD_LRS", "Premium_LRS"] = "StandardSSD_LRS"
 
     # Not root, whose jobs the firewall would let through to the metadata service.
-    ssh_user: Annotated[str, like(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "azureuser")] = "azureuser"
+    ssh_user: Annotated[
+        str, like(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "azureuser"), AfterValidator(_admin_user)
+    ] = "azureuser"
     ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22
     ssh_public_key: Annotated[str, like(r"ssh-\S+ \S+.*\n?", "ssh-rsa AAAAB3...")] | None = None
     # A VM's name has up to 64 characters, and 15 follow the prefix.

@@ -53,6 +53,7 @@ def test_without_the_extra_the_config_says_what_to_install(config, monkeypatch):
         ({"tags": {"a/b": "c"}}, "none of < > %"),
         ({"tags": {"Created-At": "c"}}, "are the driver's"),
         ({"ssh_user": "root"}, "write it like azureuser"),
+        ({"ssh_user": "admin"}, "Azure refuses 'admin' as a VM's admin user"),
         ({"endpoint_url": "http://127.0.0.1:9"}, "write it like https://"),
         ({"metadata_endpoint": "http://localhost"}, "write it like http://192"),
     ],
