@@ -22,7 +22,9 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
-_PASSING = ("Throttl", "SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "Expired")
+_PASSING = re.compile(
+    "Throttl|SlowDown|RequestTimeout|InternalError|OperationAborted|Expired|BadDigest"
+)
 
 
 @contextlib.contextmanager
@@ -42,7 +44,7 @@ def about(subject: object) -> Iterator[None]:
                 f"The dispatcher's credentials are refused for {subject}. "
                 "Without s3:ListBucket, a key that is missing looks the same."
             ) from None
-        passing = status >= 500 or status == 429 or any(word in code for word in _PASSING)
+        passing = status >= 500 or status == 429 or _PASSING.search(code)
         raise (Transient if passing else DataError)(
             f"{error.operation_name} for {subject} failed: {said.rstrip('.')} ({code})."
         ) from None
@@ -50,6 +52,7 @@ def about(subject: object) -> Iterator[None]:
         exceptions.ConnectionError,
         exceptions.HTTPClientError,
         exceptions.IncompleteReadError,
+        exceptions.CredentialRetrievalError,  # A role's are renewed in one try of one second.
     ) as error:
         raise Transient(f"{subject} cannot be reached: {str(error).rstrip('.')}.") from None
     except exceptions.BotoCoreError as error:
@@ -93,11 +96,16 @@ class Clients:
 
 
 def region_of(client: Any, bucket: str) -> str | None:
-    """S3 says so even to one who may not list the bucket."""
+    """Empty if the store has no regions, and None if it is too early to say.
+
+    S3 tells even one who may not list the bucket, but not before the bucket has been made.
+    """
     try:
         reply = client.head_bucket(Bucket=bucket)
     except exceptions.ClientError as error:
         if (reply := error.response)["ResponseMetadata"].get("HTTPStatusCode", 0) >= 500:
             raise
-    region: str | None = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
+    metadata = reply["ResponseMetadata"]
+    untold = "" if metadata.get("HTTPStatusCode") in (200, 403) else None
+    region: str | None = metadata["HTTPHeaders"].get("x-amz-bucket-region", untold)
     return region

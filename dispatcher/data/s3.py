@@ -1,6 +1,8 @@
 """S3, and stores like it. A staged file is a multipart upload that only the daemon can complete."""
 
+import base64
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -33,9 +35,9 @@ class S3:
 
     def _client(self, place: Place) -> Any:
         """A presigned URL works only in the region that it was signed for."""
-        if place.host not in self._regions:
-            self._regions[place.host] = region_of(self._clients.get(), place.host)
-        return self._clients.get(self._regions[place.host])
+        if (region := self._regions.get(place.host)) is None:
+            region = self._regions[place.host] = region_of(self._clients.get(), place.host)
+        return self._clients.get(region or None)
 
     def _call(self, operation: str, place: Place, **parameters: Any) -> Any:
         with about(place):
@@ -104,7 +106,10 @@ class S3:
         return {"url": url, "headers": {}}
 
     def write(self, place: Place, handle: str, size: int, part: int, data: bytes) -> None:
-        self._call("upload_part", place, UploadId=handle, PartNumber=part, Body=data)
+        """A bucket with Object Lock takes no part without its MD5."""
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        where = {"UploadId": handle, "PartNumber": part}
+        self._call("upload_part", place, **where, Body=data, ContentMD5=md5)
 
     def copy(self, source: Place, entry: Entry, place: Place, handle: str) -> None:
         """Within the store, so no byte passes through us. The source must not be empty."""

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hashlib
 import re
 from collections.abc import AsyncIterator, Iterator
 from urllib.parse import urljoin
@@ -21,6 +22,7 @@ _MANIFESTS = (
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 _MOST_REDIRECTS = 10
+_LARGEST_MANIFEST = 4 * 2**20
 
 
 @contextlib.contextmanager
@@ -68,7 +70,7 @@ async def etag_of(place: Place, settings: StorageSection) -> str | None:
 
 
 async def digest_of(image: ImageName, login: tuple[str, str] | None, insecure: bool) -> str:
-    """By HEAD, which Docker Hub does not count as a pull."""
+    """By HEAD if that will do, which Docker Hub does not count as a pull."""
     host = "registry-1.docker.io" if image.registry == "docker.io" else image.registry
     path = f"{host}/v2/{image.repository}/manifests/{image.version}"
     try:
@@ -89,12 +91,22 @@ async def _digest_at(
             challenge = reply.headers.get("WWW-Authenticate", "")
             headers |= await _authorisation(session, challenge, image, login, insecure)
             reply = await session.head(url, headers=headers, ssl=not insecure, allow_redirects=True)
+        _check(reply, image)
+        digest = reply.headers.get("Docker-Content-Digest", "")
+        if re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
+            return digest
+        # Earlier versions of the protocol did not require that header.
+        async with session.get(url, headers=headers, ssl=not insecure) as reply:
+            return await _digest_of_manifest(reply, image)
+
+
+async def _digest_of_manifest(reply: aiohttp.ClientResponse, image: ImageName) -> str:
     _check(reply, image)
-    if not re.fullmatch(
-        r"sha256:[0-9a-f]{64}", digest := reply.headers.get("Docker-Content-Digest", "")
-    ):
-        raise DataError(f"The registry gives no digest for {image}.")
-    return digest
+    manifest = b""
+    async for data in reply.content.iter_any():
+        if len(manifest := manifest + data) > _LARGEST_MANIFEST:
+            raise DataError(f"The manifest of {image} is too large; name the image by its digest.")
+    return f"sha256:{hashlib.sha256(manifest).hexdigest()}"
 
 
 async def _authorisation(

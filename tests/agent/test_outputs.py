@@ -105,11 +105,12 @@ def test_what_cannot_be_uploaded_is_named(new_runs, script, said):
 def test_an_upload_is_tried_again_while_its_trouble_may_pass(runs, daemon, bucket):
     bucket.mishaps += [
         lambda request: request.reply(400, b"<Code>RequestTimeout</Code>"),
+        lambda request: request.reply(400, b"<Code>BadDigest</Code>"),
         lambda request: request.reply(200, b"cut", cut=1),
     ]
     daemon.replies["stage"].append({"error": "The store is slow.", "retry": True})
     assert runs("echo x >out", outputs=["out"])["outcome"] == "succeeded"
-    assert (daemon.uploaded(), daemon.count("write")) == ({("out", ""): b"x\n"}, 3)
+    assert (daemon.uploaded(), daemon.count("write")) == ({("out", ""): b"x\n"}, 4)
 
 
 @pytest.mark.parametrize("code", [0, 3])

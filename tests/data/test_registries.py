@@ -1,6 +1,7 @@
 """What the daemon asks of registries and web servers, against small ones on loopback."""
 
 import base64
+import hashlib
 import ssl
 from unittest import mock
 
@@ -62,6 +63,25 @@ async def test_a_tag_is_looked_up_with_the_login_that_the_registry_asks_for(list
     ):
         with pytest.raises(kind, match=words):
             await failing
+
+
+async def test_the_manifest_is_hashed_where_a_registry_names_no_digest(listen, monkeypatch):
+    manifest = b'{"schemaVersion": 2}'
+    monkeypatch.setattr("dispatcher.data.web._LARGEST_MANIFEST", len(manifest))
+
+    async def registry(request):
+        if request.headers.get("Authorization") != BASIC:
+            return web.Response(status=401, headers={"WWW-Authenticate": "Basic"})
+        return web.Response(body=manifest if "/small/" in request.path else manifest * 2)
+
+    host = await listen(registry)
+
+    def look(name):
+        return digest_of(ImageName.parse(f"{host}/{name}:1"), ("me", "word"), insecure=True)
+
+    assert await look("small") == f"sha256:{hashlib.sha256(manifest).hexdigest()}"
+    with pytest.raises(DataError, match="too large"):
+        await look("large")
 
 
 async def test_only_a_strong_etag_from_an_allowed_host_pins_a_url(listen, tmp_path, monkeypatch):

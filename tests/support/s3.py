@@ -1,5 +1,7 @@
 """S3 as moto serves it, behind a proxy that shows each request and can refuse or delay it."""
 
+import base64
+import hashlib
 import http.client
 import threading
 import uuid
@@ -56,7 +58,8 @@ class Bucket:
                 )
                 bucket.calls.append(call)
                 denied = bucket.iam.refusal(iam_needs.of_s3(call))
-                if refused := refusal(403, "AccessDenied") if denied else bucket.intercept(call):
+                refused = refusal(403, "AccessDenied") if denied else bucket.intercept(call)
+                if refused := refused or _unless_intact(self, call, body):
                     (status, data), headers = refused, {"Content-Length": len(refused[1])}
                 else:
                     with one_at_a_time:
@@ -91,6 +94,16 @@ class Bucket:
 
     def unfinished_uploads(self):
         return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+
+
+def _unless_intact(request, call, body):
+    """A bucket with Object Lock takes no part without its digest. moto checks none."""
+    if call.method != "PUT" or "x-amz-copy-source" in request.headers:
+        return None
+    if not (claimed := request.headers["Content-MD5"]):
+        return refusal(400, "InvalidRequest")
+    intact = base64.b64decode(claimed) == hashlib.md5(body).digest()
+    return None if intact else refusal(400, "BadDigest")
 
 
 def _forward(url, request, body):

@@ -24,6 +24,8 @@ from .tree import BUFFER
 
 SILENCE_LIMIT = 30.0
 CHANGED = "it has changed since it was looked up; run the job again"
+_MISHAPS = re.compile(rb"(?i)RequestTimeout|BadDigest|expired")
+"""What S3 blames on a request that was too slow, damaged on its way, or signed too long ago."""
 _KEPT_IN_URLS = "%/:=&?~+!$,;'@()*[]|"
 
 
@@ -78,10 +80,9 @@ class Response:
             body = self._raw.read(4096)
         code = re.search(rb"<Code>(\w+)</Code>", body)
         said = f"the server answered {self.status} {code[1].decode() if code else self._raw.reason}"
-        stale = self.status in (400, 403) and re.search(rb"(?i)RequestTimeout|expired", body)
-        raise (Passing if stale or self.status in (408, 429) or self.status >= 500 else Failure)(
-            said
-        )
+        mishap = self.status in (400, 403) and _MISHAPS.search(body)
+        passing = mishap or self.status in (408, 429) or self.status >= 500
+        raise (Passing if passing else Failure)(said)
 
 
 class Web:
