@@ -85,6 +85,18 @@ def test_each_error_is_an_unknown_figure_a_fault_or_a_lasting_fault(nvidia, verd
             assert (error, verdict()) == (error, expected)
 
 
+def test_processes_are_read_rightly_from_a_driver_that_changed_their_layout(nvidia):
+    def read():
+        pynvml.nvmlLib = pynvml.CDLL(str(nvidia.directory / "libnvidia-ml.so.1"))
+        driver.start()
+        return driver.read_boards()[0].devices[0].processes
+
+    nvidia.install()
+    nvidia.set(driver="535.54.03")
+    nvidia.set(0, processes="11 100\n12 200")
+    assert processes.call_in_child(read, 60) == [[11, 100], [12, 200]]
+
+
 def test_a_driver_that_is_not_loaded_is_a_fault_only_where_there_is_a_card(
     nvidia, verdict, tmp_path, monkeypatch
 ):

@@ -131,15 +131,26 @@ int nvmlDeviceGetRemappedRows(long device, unsigned *fixed, unsigned *unfixed, u
 /* `processes` has a line for each, with its pid and its memory. */
 struct process { unsigned pid; unsigned long long memory; unsigned instance, compute; };
 
-int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *count, struct process *list) {
+static int list_processes(long device, unsigned *count, char *list, size_t stride) {
     char text[4096] = "", *next = text;
     int code = answer(device, "processes", text, sizeof text), length;
     unsigned found = 0, room = *count;
     struct process one = {0};
     for (; sscanf(next, "%u %llu%n", &one.pid, &one.memory, &length) == 2; next += length, found++)
-        if (found < room) list[found] = one;
+        if (found < room) memcpy(list + found * stride, &one, sizeof one);
     *count = found;
     return code ? code : found > room ? 7 : 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v2(long device, unsigned *count, char *list) {
+    return list_processes(device, count, list, sizeof(struct process));
+}
+
+/* The first drivers of the 535 series have one more field here. */
+int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *count, char *list) {
+    char version[32] = "";
+    look_up(0, "driver", "", version, sizeof version);
+    return list_processes(device, count, list, sizeof(struct process) + (strcmp(version, "535.54.03") ? 0 : 8));
 }
 
 int nvmlDeviceGetCudaComputeCapability(long device, int *major, int *minor) {

@@ -142,9 +142,18 @@ def _read_use(device: Device, handle: Any) -> None:
         device.memory, device.memory_used = memory.total, memory.used
     if (rates := _gauge(nvml.nvmlDeviceGetUtilizationRates, handle)) and rates.gpu <= 100:
         device.utilisation = rates.gpu / 100
-    running = _gauge(nvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
-    if running is not None:
+    if (running := _gauge(_running, handle)) is not None:
         device.processes = [(process.pid, process.usedGpuMemory) for process in running]
+
+
+def _running(handle: Any) -> Any:
+    """Version 3 is missing before driver 510, and has longer entries in the first 535 drivers."""
+    try:
+        return nvml.nvmlDeviceGetComputeRunningProcesses_v2(handle)
+    except nvml.NVMLError as error:
+        if error.value != nvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise
+    return nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
 
 
 def _check_memory(board: Board, handle: Any) -> None:
