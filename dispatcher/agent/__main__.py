@@ -1,5 +1,6 @@
 """Serves one connection from a dispatcher, on standard input and output."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from .session import serve
 
 
 def main() -> None:
+    # It is the service's that started us. Podman would use it, and mount it in each container.
+    os.environ.pop("NOTIFY_SOCKET", None)
     serve(Path(sys.argv[1]).absolute())
 
 

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import socket
 import uuid
 
 import pytest
 
+from dispatcher.agent.engine.engines import Mount, Podman
 from tests.support.engines import ENTRYPOINT_IMAGE, IMAGE
 from tests.support.system import need, sh, until
 
@@ -66,8 +68,23 @@ def test_shared_memory_is_as_large_as_the_jobs_memory(run):
 @only("docker", "podman")
 def test_cpu_and_memory_limits_reach_the_kernel(run):
     v1 = "cd /sys/fs/cgroup; cat cpu/*.cfs_quota_us cpu/*.cfs_period_us */memory.limit_in_bytes"
-    result = run(shell(f"({v1}) || cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max"), cpus=0.5)
+    script = f"({v1}) || cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max"
+    result = run(shell(script), cpus=0.5 + 1e-12)  # With more decimals than Docker takes.
     assert result["stdout"].split() == ["50000", "100000", str(512 * MiB)]
+
+
+@only("podman")
+def test_a_job_gets_neither_podmans_cap_on_threads_nor_our_socket_to_systemd(engine, connect):
+    agent = connect(launcher=["env", f"NOTIFY_SOCKET={engine.directory}/notify"])
+    script = "cd /sys/fs/cgroup; cat pids/pids.max || cat pids.max; echo $NOTIFY_SOCKET"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"{engine.directory}/notify")
+        assert agent.run(shell(script), engine=engine.name)["stdout"].split() == ["max"]
+
+
+def test_a_mount_is_quoted_only_where_it_must_be_since_podman_3_reads_no_quotes():
+    option = Podman.mount_option(Mount("/ref", '/a,"b"', read_only=True, ours=False))
+    assert option == '--mount=type=bind,source=/ref,"target=/a,""b""",readonly'
 
 
 @only("docker", "podman")

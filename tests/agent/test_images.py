@@ -7,8 +7,9 @@ import uuid
 
 import pytest
 
+from dispatcher.agent.engine.shelves import SifShelf
 from tests.support.engines import IMAGE, new_podman
-from tests.support.registry_front import Front
+from tests.support.registry_front import CUT, Front
 from tests.support.system import until
 
 MiB = 2**20
@@ -84,6 +85,23 @@ def test_f20_a_missing_image_fails_at_once_and_a_busy_registry_is_waited_for(
     front.refusals = [429, 503]
     assert run(agent, under, front.source(fresh()))["outcome"] == "succeeded"
     assert not front.refusals
+
+
+@under("docker")
+def test_a_pull_whose_connection_is_cut_is_tried_again_but_not_for_long(
+    under, connect, new_front, registry
+):
+    agent, front = connect(tuned=HURRIED | {"engine.images.MOST_CUTS": 1}), new_front(under)
+    front.refusals = [CUT] * 3
+    result = run(agent, under, front.source(registry.push("cut", "1")))
+    assert (result["outcome"], front.refusals) == ("setup_failed", [CUT])
+
+
+@pytest.mark.parametrize("tag", ["", ":1.0"])
+def test_apptainer_is_given_a_digest_without_the_tag_that_it_would_refuse(tmp_path, tag):
+    source = {"reference": f"host:5000/tool{tag}@sha256:ab", "insecure": False}
+    argv, _ = SifShelf(tmp_path).pull_command(source, None, tmp_path)
+    assert argv[-1] == "docker://host:5000/tool@sha256:ab"
 
 
 @under("docker", "podman", "apptainer")

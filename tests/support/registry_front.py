@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.counterpart import Server
 from tests.support.system import need, sh
 
+CUT = 0
+"""A refusal that is a reply which breaks off."""
 _CLONE_NEWNET = 0x40000000
 
 
@@ -52,9 +54,12 @@ class Front:
 
 
 def _refuse(request, status, headers=None):
+    if status == CUT:
+        kind = {"Content-Type": "application/vnd.oci.image.manifest.v1+json"}
+        return request.reply(200, b"{}", kind, cut=1)
     code = {401: "UNAUTHORIZED", 429: "TOOMANYREQUESTS"}.get(status)
     body = json.dumps({"errors": [{"code": code, "message": "no"}]}).encode() if code else b""
-    request.reply(status, body, {"Content-Type": "application/json"} | (headers or {}))
+    return request.reply(status, body, {"Content-Type": "application/json"} | (headers or {}))
 
 
 def _within_reach_of(engine, listen):

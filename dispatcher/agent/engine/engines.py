@@ -70,12 +70,18 @@ def record(*fields: str) -> str:
     return ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
 
 
+def _plain_record(*fields: str) -> str:
+    """Before 4.1, Podman splits at commas and knows no quotes."""
+    return ",".join(record(field) if re.search(r'[",\r\n]', field) else field for field in fields)
+
+
 def memory_limit(order: Order) -> int:
     return max(order["memory"], _SMALLEST_MEMORY_LIMIT)
 
 
 def cpu_limit(order: Order) -> float:
-    return max(min(order["cpus"], len(os.sched_getaffinity(0))), _SMALLEST_CPU_LIMIT)
+    """Rounded, since Docker refuses more than nine decimals, as of a third."""
+    return max(min(round(order["cpus"], 3), len(os.sched_getaffinity(0))), _SMALLEST_CPU_LIMIT)
 
 
 def last_words(output: bytes) -> str:
@@ -152,7 +158,7 @@ class OciEngine(Engine):
         fields = ["type=bind", f"source={source}", f"target={target}"]
         fields += ["readonly"] if mount.read_only else []
         fields += ["relabel=shared"] if mount.ours and cls is Podman else []
-        return f"--mount={record(*fields)}"
+        return f"--mount={_plain_record(*fields)}"
 
     @classmethod
     def env_file(cls, variables: Mapping[str, str]) -> bytes:
@@ -257,6 +263,8 @@ class Podman(OciEngine):
             groups = ["--group-add=keep-groups"] if os.geteuid() else gpus.group_options()
             options += [*gpus.node_options(), *groups]
         options += ["--env=NVIDIA_VISIBLE_DEVICES=void", "--http-proxy=false"]
+        if self.limits_memory:  # Where it has cgroups, it stops a job at 2,048 threads by default.
+            options.append("--pids-limit=-1")
         workdir = Path(step["workdir"] or "/")
         is_there = workdir == Path("/") or any(workdir.is_relative_to(m.target) for m in mounts)
         # Before a colon comes a path on the host. Only an image's own workdir can hold one.

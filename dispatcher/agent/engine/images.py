@@ -21,6 +21,8 @@ from .shelves import Shelved, shelf_for
 
 PULL_LIMIT = 3600.0
 FIRST_PAUSE = 2.0
+MOST_CUTS = 3
+"""Unlike a rate limit, a connection that breaks may be a firewall's lasting answer."""
 _LONGEST_PAUSE = 120.0
 _FAILURES = "failed-pulls.json"
 _PULLING = "pulling"
@@ -29,6 +31,7 @@ _BUSY = re.compile(
     r"|service unavailable|gateway time-?out|(status|status ?code|http|registry):? (429|5\d\d)\b",
     re.IGNORECASE,
 )
+_CUT = re.compile(r"connection reset|\bEOF\b|TLS handshake timeout")
 _MISSING = re.compile(r"(manifest|name)[ _]unknown|not found", re.IGNORECASE)
 
 
@@ -70,6 +73,7 @@ class Pull:
         self._key = _key(order, name)
         self._own = {_key(order, step["image"]) for step in order["steps"] if step["image"]}
         self._give_up = errand.clock() + PULL_LIMIT
+        self._cuts = 0
         # Attempts that each hold one image and want another could wait for each other for ever.
         self._longest_wait = PULL_LIMIT if len(self._own) > 1 else float("inf")
 
@@ -193,7 +197,7 @@ class Pull:
             with self._errand.child(argv, {**os.environ, **env}) as child:
                 said = child.communicate(timeout=max(1, self._give_up - self._errand.clock()))[1]
             if child.returncode:
-                raise _failure(said, source["reference"])
+                raise self._failure(said, source["reference"])
             self._shelf.shelve(source["reference"], private)
         except subprocess.TimeoutExpired:
             raise Failure(f"the pull took over {PULL_LIMIT:g} s") from None
@@ -207,11 +211,13 @@ class Pull:
             self._record(source, image)
         return image
 
-
-def _failure(said: bytes, reference: str) -> Exception:
-    words = last_words(said)
-    if NO_SPACE.search(said.decode(errors="replace")):
-        return _NoRoom()
-    if _BUSY.search(plain := words.replace(reference, "")):
-        return Passing(words)
-    return (_Missing if _MISSING.search(plain) else Failure)(words)
+    def _failure(self, said: bytes, reference: str) -> Exception:
+        words = last_words(said)
+        if NO_SPACE.search(said.decode(errors="replace")):
+            return _NoRoom()
+        if _BUSY.search(plain := words.replace(reference, "")):
+            return Passing(words)
+        if _CUT.search(plain) and self._cuts < MOST_CUTS:
+            self._cuts += 1
+            return Passing(words)
+        return (_Missing if _MISSING.search(plain) else Failure)(words)

@@ -150,7 +150,9 @@ class SifShelf:
             env["APPTAINER_DOCKER_USERNAME"] = login["username"]
             env["APPTAINER_DOCKER_PASSWORD"] = login["password"]
         options = ["--disable-cache", *(["--no-https"] if source["insecure"] else [])]
-        places = [f"{private}/image.sif", f"docker://{source['reference']}"]
+        # It refuses a tag beside a digest. The other engines go by the digest.
+        reference = re.sub(r":[^:/@]+@", "@", source["reference"])
+        places = [f"{private}/image.sif", f"docker://{reference}"]
         return [Apptainer.name, "--quiet", "pull", *options, *places], env
 
     def shelve(self, reference: str, private: Path) -> None:
