@@ -1,5 +1,6 @@
 """Stands in front of moto, and adds what the real AWS has and moto lacks."""
 
+import base64
 import functools
 import gzip
 import http.client
@@ -147,6 +148,11 @@ class Ec2Front:
         """EC2 launches as many as it can, and once for each token. moto does neither."""
         if earlier := self._launches.get(call["ClientToken"]):
             return earlier[1] if earlier[0] == call else error("IdempotentParameterMismatch")
+        if (
+            len(call["ClientToken"]) > 64
+            or len(base64.b64decode(call.get("UserData", ""))) > 16 * 1024
+        ):
+            return error("InvalidParameterValue", "the token or the user data is too long")
         if int(call["MaxCount"]) > INSTANCE_TOKENS:
             return error("RequestResourceCountExceeded")
         market = call.get("InstanceMarketOptions.MarketType", "on-demand")

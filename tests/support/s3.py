@@ -98,7 +98,11 @@ class Bucket:
 
 def _unless_intact(request, call, body):
     """A bucket with Object Lock takes no part without its digest. moto checks none."""
-    if call.method != "PUT" or "x-amz-copy-source" in request.headers:
+    if (
+        call.method != "PUT"
+        or "partNumber" not in call.query
+        or request.headers["x-amz-copy-source"]
+    ):
         return None
     if not (claimed := request.headers["Content-MD5"]):
         return refusal(400, "InvalidRequest")
