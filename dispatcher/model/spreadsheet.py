@@ -6,7 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 # A spreadsheet may skip white space, and split cells at a semicolon, a tab or a line's end.
-_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s\0-\x1f\ufeff\u200b"]*[-=+@])|^(?=\s*[\t\r])""")
+# In East Asian locales it may read the full-width signs as the plain ones.
+_FORMULA = re.compile(
+    r"""(?:^|(?<=[;\t\r\n]))(?=[\s\0-\x1f\ufeff\u200b"]*[-=+@\uff0d\uff1d\uff0b\uff20])"""
+    r"|^(?=\s*[\t\r])"
+)
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
@@ -20,4 +24,8 @@ def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6f}"
-    return _FORMULA.sub("'", value) if isinstance(value, str) else value
+    return as_text(value) if isinstance(value, str) else value
+
+
+def as_text(cell: str) -> str:
+    return _FORMULA.sub("'", cell)
