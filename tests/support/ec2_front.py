@@ -1,5 +1,6 @@
 """Stands in front of moto, and adds what the real AWS has and moto lacks."""
 
+import base64
 import functools
 import gzip
 import http.client
@@ -27,6 +28,8 @@ QUOTA_CODES = {
     "L-7212CCBC": ("p", "spot"),
 }
 AMPLE_VCPUS = 10_000
+INSTANCE_TOKENS = 1000
+"""What the bucket by which EC2 throttles launches holds when it is full."""
 _LOOKUPS = {
     "i": ("DescribeInstances", "InstanceId.1"),
     "vol": ("DescribeVolumes", "VolumeId.1"),
@@ -132,6 +135,13 @@ class Ec2Front:
         """EC2 launches as many as it can, and once for each token. moto does neither."""
         if earlier := self._launches.get(call["ClientToken"]):
             return earlier[1] if earlier[0] == call else error("IdempotentParameterMismatch")
+        if (
+            len(call["ClientToken"]) > 64
+            or len(base64.b64decode(call.get("UserData", ""))) > 16 * 1024
+        ):
+            return error("InvalidParameterValue", "the token or the user data is too long")
+        if int(call["MaxCount"]) > INSTANCE_TOKENS:
+            return error("RequestResourceCountExceeded")
         market = call.get("InstanceMarketOptions.MarketType", "on-demand")
         count = min(int(call["MaxCount"]), self._room(headers, call["InstanceType"], market))
         if count < 1:
