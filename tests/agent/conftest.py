@@ -11,7 +11,7 @@ import pytest
 
 from dispatcher.agent import guard, protocol
 from dispatcher.fleet.bundle import agent_bundle
-from tests.support import counterpart
+from tests.support import counterpart, loopback
 from tests.support.engines import IMAGE
 
 TUNER = """if True:
@@ -173,7 +173,7 @@ def bucket():
 def daemon(bucket, tmp_path):
     """What answers the agent's questions."""
     (shared := tmp_path / "shared").mkdir()
-    with counterpart.Server(bucket) as server:
+    with loopback.Server(bucket) as server:
         yield counterpart.Counterpart(bucket, server.url, shared)
 
 

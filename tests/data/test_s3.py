@@ -5,7 +5,7 @@ from dispatcher.config.data import AwsAccess
 from dispatcher.data import aws, s3
 from dispatcher.data.contract import Transient
 from dispatcher.model.places import parse_url
-from tests.support.counterpart import Server
+from tests.support.loopback import Server
 from tests.support.s3 import refusal
 
 
