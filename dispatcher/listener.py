@@ -18,6 +18,9 @@ from dispatcher.web.tokens import Tokens
 REQUEST_GRACE = 0.5
 """At shutdown. Clients that follow logs or wait for jobs resume by themselves."""
 
+LONGEST_URL = 2**15
+"""Room for a full page of ids. Past it aiohttp itself answers, and not with a problem document."""
+
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -49,6 +52,7 @@ class Listener:
         runner = web.AppRunner(
             make_app(self._node, self._tokens),
             access_log=None,
+            max_line_size=LONGEST_URL,
             handler_cancellation=True,
             shutdown_timeout=REQUEST_GRACE,
         )

@@ -33,6 +33,12 @@ def test_health_and_metrics_need_none(daemon, path):
     assert daemon.http("GET", path, Authorization="").status == 200
 
 
+def test_a_full_page_of_jobs_can_be_selected_by_id(daemon):
+    (id,) = daemon.http("POST", "/api/v1/jobs", HELD).json["ids"]
+    listed = daemon.http("GET", f"/api/v1/jobs?{'&'.join([f'id={id}'] * 1000)}")
+    assert (listed.status, listed.json["total"]) == (200, 1)
+
+
 def test_a_job_from_submission_to_its_record(daemon):
     job = {
         "name": "n",
