@@ -4,10 +4,13 @@ import { h } from "./dom.js";
 import { moment } from "./format.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [420, 150, 54, 412, 10, 126];
+const LEAST_STEPS = 10;
 
 /** Series are [field, name]. */
-export function chart(title, series, format, { items, step, span }) {
+export function chart(title, series, format, { items, step, span: asked }) {
   const end = Date.now();
+  // A short history fills the chart too.
+  const span = Math.min(asked, Math.max(LEAST_STEPS * step, (end - new Date(items[0].at)) / 1000));
   const peak = Math.max(0, ...items.flatMap((item) => series.map(([field]) => item[field])));
   const top = roundUp(peak);
   const x = (time) => Math.max(LEFT, RIGHT - ((end - new Date(time)) / 1000 / span) * (RIGHT - LEFT));
@@ -47,4 +50,4 @@ function runs(items, step) {
 }
 
 const tick = (time, span) =>
-  new Date(time).toLocaleString([], span > 86400 ? { month: "short", day: "numeric" } : { timeStyle: "short" });
+  new Date(time).toLocaleString([], span > 3 * 86400 ? { month: "short", day: "numeric" } : span > 86400 ? { weekday: "short", hour: "numeric" } : { timeStyle: "short" });

@@ -51,7 +51,7 @@ async function wholeLab(me, query) {
         chart("Queue", [["running", "running"], ["queued", "waiting"]], number, history),
         chart("Fleet", [["busy_workers", "busy"], ["workers", "workers"], ...gpus], number, history),
         chart("Cost per hour", [["hourly_cost", "dollars"]], dollars, history))),
-    latest("Running", running, "running", "Nothing runs. Submit work with `dispatcher run` or `dispatcher submit`."),
+    latest("Running", running, "running", "Nothing runs. Send work with the command dispatcher run, or dispatcher submit."),
     h("div.pair", section("Pools", poolTable(pools.items, me)), section("Users", userTable(users.items))),
   ];
 }
