@@ -149,7 +149,7 @@ Number = Annotated[float, scalar(str)]
 Size = Annotated[
     int,
     scalar(units.parse_size),
-    PlainSerializer("{}B".format, str, "json"),
+    PlainSerializer(lambda size: f"{size}B", str, "json"),
     _typed("string", "integer", examples=["16GiB"]),
 ]
 Duration = Annotated[
