@@ -16,9 +16,9 @@ def budget(amount, **more):
     return {"ann": {"budget": {"amount": amount, "per": "day", **more}}, "bob": {}}
 
 
-def whole_worker(world, hours=1, user="ann", **options):
+def whole_worker(world, hours=1, user="ann", stop_grace=10, **options):
     """A job that costs $2 an hour."""
-    job = {"max_runtime": f"{hours}h"} if hours else {}
+    job = {"stop_grace": stop_grace, "max_runtime": hours and f"{hours}h"}
     id = world.submit(cpus=2, memory="7520MiB", job=job, user=user, **options)
     world.boot(memory=7776 * 2**20)
     return id
@@ -44,6 +44,13 @@ def test_work_waits_once_the_spent_and_the_stakes_would_pass_the_budget(make_wor
     assert "$1.33 is spent" in world.why(whole_worker(world)).message
 
 
+def test_a_job_that_is_dearer_than_the_whole_budget_is_told_that_waiting_will_not_help(make_world):
+    world = make_world(POOLS, users=budget(3))
+    _, in_time, never = (whole_worker(world, hours) for hours in (1, 1, 2))
+    advice = "no new period will cover; submit it with a lower max_runtime"
+    assert [advice in world.why(job).message for job in (in_time, never)] == [False, True]
+
+
 def test_a_user_with_a_budget_needs_a_max_runtime_or_a_default(make_world):
     world = make_world(POOLS, users=budget(5))
     with pytest.raises(Impossible, match="max_runtime is required, since ann has a budget"):
@@ -52,6 +59,37 @@ def test_a_user_with_a_budget_needs_a_max_runtime_or_a_default(make_world):
     jobs = [whole_worker(world, hours=None) for _ in range(2)]
     assert states(world, *jobs) == ["running", "queued"]
     assert world.seen(effects.StartAttempt)[0].max_runtime == 2 * HOUR
+
+
+def test_a_lower_default_takes_nothing_off_the_stake_of_what_already_runs(make_world):
+    ann = budget(5)["ann"]
+    world = make_world(POOLS, users={"ann": {**ann, "default_max_runtime": "2h"}})
+    world.start(whole_worker(world, hours=None))
+    world.reload(POOLS, users={"ann": {**ann, "default_max_runtime": "1h"}})
+    waiting = whole_worker(world, hours=None)
+    assert "work under way may take $4.00" in world.why(waiting).message
+
+
+def test_a_long_stop_grace_is_at_stake_like_a_max_runtime(make_world):
+    world = make_world(POOLS, users=budget(5))
+    world.start(whole_worker(world, stop_grace=HOUR + 10))
+    world.advance(10)
+    assert "work under way may take $4.00" in world.why(whole_worker(world)).message
+    brief = whole_worker(world, hours=0.01, stop_grace="1h")
+    assert "$2.01 in its 36s and its stop_grace" in world.why(brief).message
+
+
+def test_removing_a_user_does_not_set_loose_what_their_budget_held_back(make_world):
+    world = make_world(POOLS, users=budget(3))
+    running, waiting = whole_worker(world), whole_worker(world)
+    world.reload(POOLS, users={"bob": {}})
+    assert (states(world, running, waiting), len(world.launched())) == (["running", "queued"], 1)
+    assert "users no longer has ann" in world.why(waiting).message
+    world.end(running)
+    assert world.why(waiting).code == "user_limit"
+    world.reload(POOLS, users=budget(3))
+    world.boot()
+    assert world.job(waiting).state == "running"
 
 
 def test_a_restart_keeps_the_books_and_a_new_period_clears_them(make_world):
