@@ -184,7 +184,7 @@ class Client:
             waited = time.monotonic() - began
             if timeout is not None and waited >= timeout:
                 raise TimeoutError(f"{unfinished:,} of {counts.total():,} jobs have not ended")
-            time.sleep(min(1, 0.05 + waited / 20))
+            _pause(waited)
 
     def cancel(self, **selection: Unpack[Selection]) -> int:
         """Returns how many jobs had not ended yet. Cancelling all takes `states`."""
@@ -261,6 +261,15 @@ class Client:
 
     def command_worker(self, id: str, action: WorkerAction) -> dict[str, Any]:
         return dict(self._call("POST", f"workers/{_segment(id)}/{action}"))
+
+    def wait_until_drained(self, id: str) -> dict[str, Any]:
+        """Returns the worker once nothing runs on it, or once it takes work again."""
+        began = time.monotonic()
+        while True:
+            worker = self._patiently(lambda: self.worker(id))
+            if not worker["running"] or worker["mode"] == "run":
+                return worker
+            _pause(time.monotonic() - began)
 
     def projections(self, id: str) -> dict[str, Any]:
         """The variants and types for a job, best first, and whether all would be `late`."""
@@ -364,6 +373,11 @@ class Client:
         except (OSError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error
             raise NoDaemon(f"no answer from the dispatcher at {self.url}: {why}") from error
+
+
+def _pause(waited: float) -> None:
+    """A short wait ends promptly, and a long one costs the daemon little."""
+    time.sleep(min(1, 0.05 + waited / 20))
 
 
 def _passing(error: ClientError) -> bool:

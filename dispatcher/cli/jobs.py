@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.cli.output import NO, AsJson, fail, print_json, progress_bar, say
+from dispatcher.cli.output import NO, AsJson, fail, print_json, say
 from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, ByUser, Ids, select
-from dispatcher.client import ApiError, Client, Selection, Submission
+from dispatcher.cli.waiting import wait_for
+from dispatcher.client import ApiError, Client, Submission
 from dispatcher.model.units import count, parse_duration
 
 Wait = Annotated[bool, typer.Option("--wait", help="Wait until the jobs have ended.")]
 
-_FAILURES_SHOWN = 10
 _LARGEST_FILE = 32 * 2**20
 """Past the daemon's limit, so that it is the daemon that refuses."""
 
@@ -75,11 +75,11 @@ def _report(client: Client, submission: Submission, wait: bool, as_json: bool) -
     if as_json:
         print_json({"submission": submission.id, "ids": submission.ids})
     else:
-        print("\n".join(submission.ids))
+        print("\n".join(submission.ids), flush=True)
         say(f"submitted {count(len(submission.ids), 'job')} as {submission.id}")
     sys.stdout.flush()
     if wait:
-        _conclude(_wait(client, {"submission": submission.id}, None))
+        _conclude(wait_for(client, {"submission": submission.id}, None))
 
 
 def wait(
@@ -99,34 +99,10 @@ def wait(
         selection = {"ids": [job["id"] for job in client.jobs(**selection)]}
     elif not client.counts(**selection).total():
         fail("no job matches that selection", NO)
-    counts = _wait(client, selection, duration("--timeout", timeout))
+    counts = wait_for(client, selection, duration("--timeout", timeout))
     if as_json:
         print_json(counts)
     _conclude(counts)
-
-
-def _wait(client: Client, selection: Selection, timeout: float | None) -> Counter[str]:
-    with progress_bar() as update:
-
-        def show(counts: Counter[str]) -> None:
-            ended = counts.total() - counts["queued"] - counts["running"]
-            update(ended, counts.total(), _summary(counts))
-
-        try:
-            counts = client.wait(timeout=timeout, on_progress=show, **selection)
-        except TimeoutError as error:
-            fail(f"time is up: {error}", NO)
-    failed: Selection = {**selection, "states": ["failed"]}
-    for job in client.jobs(limit=_FAILURES_SHOWN, **failed):
-        name = f" ({job['name']})" if job["name"] else ""
-        say(f"{job['id']}{name} failed: {job['reason']['message']}")
-    if not sys.stderr.isatty():
-        say(_summary(counts))
-    return counts
-
-
-def _summary(counts: Counter[str]) -> str:
-    return ", ".join(f"{jobs:,} {state}" for state, jobs in counts.items() if jobs) or "no jobs"
 
 
 def _conclude(counts: Counter[str]) -> None:
@@ -145,10 +121,12 @@ def cancel(
 ) -> None:
     """Cancel jobs. Running ones get TERM, and KILL after their stop_grace."""
     client = Client()
-    cancelled = client.cancel(
-        **select(client, ids, submission, label, app, state, user, required=True)
-    )
+    selection = select(client, ids, submission, label, app, state, user, required=True)
+    cancelled = client.cancel(**selection)
     if as_json:
         print_json({"cancelled": cancelled})
     else:
-        print(f"cancelled {count(cancelled, 'job')}")
+        print(f"cancelled {count(cancelled, 'job')}", flush=True)
+    if not cancelled:
+        late = "it is too late: what was selected has ended, or is publishing its outputs"
+        say(late if client.counts(**selection).total() else "no job matches that selection")

@@ -1,4 +1,4 @@
-"""Copies a job's stdout and stderr to ours."""
+"""Copies jobs' stdout and stderr to ours."""
 
 import os
 import sys
@@ -8,22 +8,45 @@ from typing import Annotated, Literal
 
 import typer
 
-from dispatcher.cli.views import JobId
-from dispatcher.client import Client
+from dispatcher.cli.output import NO, fail, say
+from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, ByUser, Ids, select
+from dispatcher.cli.waiting import title
+from dispatcher.client import ApiError, Client
 
 Stream = Literal["stdout", "stderr"]
 
 
 def logs(
-    id: JobId,
+    ids: Ids = None,
+    submission: BySubmission = None,
+    label: ByLabel = None,
+    app: ByApp = None,
+    state: ByState = None,
+    user: ByUser = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
     attempt: Annotated[int | None, typer.Option(min=1, help="[default: the last]")] = None,
     tail: Annotated[int | None, typer.Option(min=0, help="Only the last so many lines.")] = None,
 ) -> None:
-    """Print a job's stdout on stdout, and its stderr on stderr."""
+    """Print jobs' stdout on stdout, and their stderr on stderr."""
     client = Client()
-    client.job(id)  # A daemon that is not there is an error now, and an outage only later.
-    relay(client, id, attempt=attempt, tail=tail, follow=follow)
+    selection = select(client, ids, submission, label, app, state, user, required=True)
+    if not (total := client.counts(**selection).total()):
+        fail("no job matches that selection", NO)
+    if follow and total > 1:
+        fail(f"--follow takes one job, and that selects {total:,}")
+    named = selection.keys() == {"ids"} and total == 1
+    for job in client.jobs(**selection):
+        reason = f": {job['reason']['message']}" if job["reason"] else ""
+        never_ran = all(each["outcome"] == "setup_failed" for each in job["attempts"])
+        # On stderr, so that stdout is the jobs' output and nothing else.
+        if not named or (never_ran and (job["ended_at"] or not follow)):
+            say(f"{title(job)} {job['state']}{reason}")
+        try:
+            relay(client, job["id"], attempt=attempt, tail=tail, follow=follow)
+        except ApiError as error:
+            if total == 1 or error.code not in ("expired", "not_found"):
+                raise
+            say(str(error))
 
 
 def relay(

@@ -14,7 +14,7 @@ app = typer.Typer()
 
 @app.callback(invoke_without_command=True)
 def pools(context: typer.Context, as_json: AsJson = False) -> None:
-    """List pools, with their limits, quotas and breakers."""
+    """List pools with their limits and breakers, or pause them."""
     if not context.invoked_subcommand:
         _print(Client().pools(), as_json)
 

@@ -11,6 +11,8 @@ from dispatcher.cli.output import BAD_INPUT, fail, say
 from dispatcher.client import Client
 from dispatcher.statedir import TOKEN_FILE, URL_FILE, default_state_dir
 
+_CRASH_LINES = 12
+
 
 class PrivateDaemon:
     """When our end of its stdin closes, even by our being killed, it terminates its workers."""
@@ -60,4 +62,5 @@ class PrivateDaemon:
 def _last_words(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()
     plain = [line.removeprefix("dispatcher: ") for line in lines if line.startswith("dispatcher: ")]
-    return "\n".join(plain or lines[-1:])
+    # Otherwise it crashed, and the cause is in the traceback, though not always on its last line.
+    return "\n".join(plain or lines[-_CRASH_LINES:])

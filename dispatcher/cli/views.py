@@ -1,12 +1,14 @@
 """The commands that show jobs."""
 
 import shlex
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import typer
 
 from dispatcher.cli import output
 from dispatcher.cli.apps import is_telling, print_projections
+from dispatcher.cli.jobs import duration
 from dispatcher.cli.output import AsJson, elapsed, plain, print_json, print_table
 from dispatcher.cli.selection import ByApp, ByLabel, ByState, BySubmission, ByUser, Ids, select
 from dispatcher.client import Client
@@ -27,6 +29,10 @@ def jobs(
     app: ByApp = None,
     state: ByState = None,
     user: ByUser = None,
+    silent_for: Annotated[
+        str | None,
+        typer.Option(metavar="D", help="Only running jobs that have printed nothing for so long."),
+    ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="Only the newest so many. [default: 100; all as JSON]")
     ] = None,
@@ -38,14 +44,21 @@ def jobs(
     """List jobs, oldest first."""
     client = Client()
     selection = select(client, ids, submission, label, app, state, user, required=False)
-    if as_csv and (as_json or limit):
-        output.fail("--csv goes with neither --json nor --limit")
+    silence = duration("--silent-for", silent_for)
+    if as_csv and (as_json or limit or silent_for):
+        output.fail("--csv goes with neither --json nor --limit nor --silent-for")
     if as_csv:
         print(client.workload(**selection), end="")
         return
     limit = limit or (None if as_json else _ROWS_SHOWN)
-    found = list(client.jobs(limit=limit, newest_first=True, **selection))[::-1]
-    total = client.counts(**selection).total() if len(found) == limit else len(found)
+    if silence is None:
+        found = list(client.jobs(limit=limit, newest_first=True, **selection))[::-1]
+        total = client.counts(**selection).total() if len(found) == limit else len(found)
+    else:
+        selection.setdefault("states", ["running"])
+        since = datetime.now(UTC).timestamp() - silence
+        silent = [job for job in client.jobs(**selection) if _silent_since(job, since)]
+        found, total = silent[-(limit or len(silent)) :], len(silent)
     if as_json:
         print_json({"items": found, "total": total})
         return
@@ -53,6 +66,13 @@ def jobs(
     print_table(header, map(_job_row, found))
     if total > len(found):
         output.say(f"these are the newest {len(found):,} of {total:,}; --limit shows more")
+
+
+def _silent_since(job: dict[str, Any], since: float) -> bool:
+    """A program that has never printed has been silent since it started."""
+    running = (each for each in job["attempts"] if each["phase"] == "run")
+    heard = (each["last_output_at"] or each["started_at"] for each in running)
+    return any(at and datetime.fromisoformat(at).timestamp() <= since for at in heard)
 
 
 def _job_row(job: dict[str, Any]) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from dispatcher.cli import output
 from dispatcher.cli.output import AsJson, plain, print_json, print_table
 from dispatcher.client import Client, WorkerAction
 from dispatcher.model.money import dollars
-from dispatcher.model.units import format_size
+from dispatcher.model.units import count, format_size
 
 WorkerId = Annotated[str, typer.Argument(metavar="ID", help="A worker's id.")]
 
@@ -21,7 +21,7 @@ def workers(
     all: Annotated[bool, typer.Option("--all", help="Also those that are gone.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List workers."""
+    """List workers, or show, drain, hold or terminate one."""
     if context.invoked_subcommand:
         return
     found = Client().workers(all=all)
@@ -60,7 +60,8 @@ def _bar(bar: dict[str, str | None]) -> str:
 @app.command("show")
 def show(id: WorkerId, as_json: AsJson = False) -> None:
     """Show one worker, its GPUs, and the console output of a failed boot."""
-    worker = Client().worker(id)
+    client = Client()
+    worker = client.worker(id)
     if as_json:
         print_json(worker)
         return
@@ -72,6 +73,7 @@ def show(id: WorkerId, as_json: AsJson = False) -> None:
         price=f"${worker['price']:g}/h",
         cost=dollars(worker["cost"]),
         memory=format_size(worker["memory"]),
+        memory_given=format_size(worker["memory_given"]),
         disk=worker["disk"] and format_size(worker["disk"]),
         reliable="yes" if worker["reliable"] else None,
         trusted="yes" if worker["trusted"] else None,
@@ -80,14 +82,37 @@ def show(id: WorkerId, as_json: AsJson = False) -> None:
     )
     output.print_fields({key.replace("_", " "): value for key, value in worker.items()})
     print_gpus(gpus)
+    if worker["running"] and (jobs := _jobs_on(client, id)):
+        print()
+        print_table(("job", "name", "user", "phase", "time"), jobs)
     if console:
         print("\nconsole:", *(plain(line) for line in console.splitlines() if line), sep="\n  ")
 
 
+def _jobs_on(client: Client, id: str) -> list[tuple[object, ...]]:
+    return [
+        (job["id"], job["name"], job["user"], each["phase"], output.elapsed(each["started_at"]))
+        for job in client.jobs(states=["running"])
+        for each in job["attempts"]
+        if each["worker"] == id and not each["ended_at"]
+    ]
+
+
 @app.command()
-def drain(id: WorkerId, as_json: AsJson = False) -> None:
+def drain(
+    id: WorkerId,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until it is empty.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Give it no more work, and terminate it once it is empty, unless it is the lab's own."""
-    _command(id, "drain", as_json)
+    client = Client()
+    worker = client.command_worker(id, "drain")
+    if wait and worker["running"]:
+        output.say(f"waiting for {count(worker['running'], 'attempt')} on {id} to end")
+        worker = client.wait_until_drained(id)
+    _print_worker(worker, as_json)
+    if wait and worker["running"]:
+        output.fail(f"the drain was ended, and {id} takes work again", output.NO)
 
 
 @app.command()
@@ -115,7 +140,10 @@ def retest(id: WorkerId, as_json: AsJson = False) -> None:
 
 
 def _command(id: str, action: WorkerAction, as_json: bool) -> None:
-    worker = Client().command_worker(id, action)
+    _print_worker(Client().command_worker(id, action), as_json)
+
+
+def _print_worker(worker: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(worker)
     else:

@@ -8,12 +8,23 @@ from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container, Delivery
 from dispatcher.model.states import JobState, Outcome, Phase, Reason
 
+_SIGNALS = {
+    132: "an instruction that this CPU lacks (SIGILL)",
+    134: "that it aborted (SIGABRT)",
+    135: "a bus error (SIGBUS)",
+    137: "that it was killed (SIGKILL)",
+    139: "a segmentation fault (SIGSEGV)",
+    143: "that it was told to stop (SIGTERM)",
+}
+
 
 def verdict(attempt: Attempt) -> tuple[JobState, Reason | None]:
     assert attempt.outcome
     if attempt.outcome is Outcome.SUCCEEDED:
         return JobState.SUCCEEDED, None
-    message = attempt.message or f"It exited with code {attempt.exit_code}."
+    signal = _SIGNALS.get(attempt.exit_code or 0)
+    meaning = f", which usually means {signal}" if signal else ""
+    message = attempt.message or f"It exited with code {attempt.exit_code}{meaning}."
     return JobState.FAILED, Reason(attempt.outcome, message)
 
 
