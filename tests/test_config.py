@@ -99,6 +99,26 @@ def test_a_mistake_names_the_file_the_place_and_the_fix(load, tmp_path, old, new
     assert message in first
 
 
+def test_one_check_shows_the_drivers_mistakes_beside_the_others(load):
+    misspelt = EC2.replace("region:", "regoin:")
+    with pytest.raises(ConfigError, match=r"(?s)16 would be 16 bytes.*did you mean region"):
+        load(misspelt.replace("16GiB", "16"))
+    with pytest.raises(ConfigError, match=r"(?s)did you mean region.*cluster: is required"):
+        load(misspelt.replace("cluster: lab", ""))
+    with pytest.raises(ConfigError, match=r"(?s)did you mean scheduling.*did you mean local"):
+        load("{schedulling: {}, Pools: {a: {Driver: locall}}}")
+
+
+def test_mistakes_that_are_not_shown_are_counted(load):
+    with pytest.raises(ConfigError, match=r"yaml: and 2 more$"):
+        load("\n".join(f"key{n}: 1" for n in range(12)))
+
+
+def test_a_value_in_place_of_a_section_gets_the_sections_keys(load):
+    with pytest.raises(ConfigError, match="budget: must be a mapping, with keys such as amount"):
+        load("users: {ann: {budget: 500}}")
+
+
 @pytest.mark.parametrize(
     ("pools", "message"),
     [

@@ -1,11 +1,13 @@
 """Reads the config file, builds its drivers, and checks the keys that must go together."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from dispatcher.config.access import Tls, UserSection, read_tokens, with_admins
 from dispatcher.config.data import LONGEST_SECRET, DataSettings
@@ -101,12 +103,24 @@ def read_document(path: Path, last_wins: bool = False) -> Any:
     return documents[0] if documents else {}
 
 
+class _DriverOnly(fields.Section, extra="ignore"):
+    driver: Annotated[str, fields.Lowercase]
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class _DriversOnly(fields.Section, extra="ignore"):
+    pools: dict[str, _DriverOnly]
+
+
 class _Loader:
     def __init__(self, path: Path | None, state_dir: Path | None, catalogs: bool) -> None:
         self._catalogs = catalogs
         self._document = read_document(path) if path else {}
         self._base = path.parent.absolute() if path else Path.cwd()
-        self._file = file = validate(ConfigFile, self._document, context=self._base)
+        try:
+            self._file = file = validate(ConfigFile, self._document, context=self._base)
+        except Invalid as error:
+            raise Invalid(*error.mistakes, *self._driver_mistakes()) from None
         named = file.state_dir and self._base / file.state_dir
         self._state_dir = (state_dir or named or default_state_dir()).absolute()
         self._cluster = file.cluster or "local"
@@ -167,7 +181,7 @@ class _Loader:
         at = ["pools", name]
         named = {key: section.listing(key) for key, section in pool.instance_types.items()}
         types = tuple(({each.name: each for each in self._catalog(at, pool)} | named).values())
-        kind = self._driver_class(at, pool)
+        kind = self._driver_class(at, pool.driver)
         context = PoolContext(
             cluster=self._cluster,
             pool=name,
@@ -175,14 +189,15 @@ class _Loader:
             instance_types=tuple(named.values()) if kind.cloud else types,
             config_directory=self._base,
         )
-        given = fields.tidy_keys(pool.options, kind.Options.model_fields)
-        options = validate(kind.Options, given, root=self._document, at=[*at, "options"])
+        misuses = [mistake(self._document, *each) for each in _misuses(self._file, at, pool, kind)]
         try:
-            driver = kind(options, context)
+            driver = kind(self._options(at, pool.options, kind), context)
+        except Invalid as error:
+            raise Invalid(*error.mistakes, *misuses) from None
         except BadConfiguration as error:
-            raise self._mistake(at, str(error)) from None
-        if misuses := list(_misuses(self._file, at, pool, driver)):
-            raise Invalid(*(mistake(self._document, *each) for each in misuses))
+            raise Invalid(mistake(self._document, at, str(error)), *misuses) from None
+        if misuses:
+            raise Invalid(*misuses)
         named_users = pool.allow_processes
         rules = PoolRules(
             name=name,
@@ -215,14 +230,30 @@ class _Loader:
                 raise self._mistake([*at, "include"], problem)
         return included(types, pool.include)
 
-    def _driver_class(self, at: list[str], pool: PoolSection) -> type[Driver]:
+    def _driver_mistakes(self) -> list[str]:
+        """Of a file that has other mistakes too, so that one check shows both."""
+        mistakes: list[str] = []
+        with suppress(Invalid):
+            for name, pool in validate(_DriversOnly, self._document).pools.items():
+                at = ["pools", name]
+                try:
+                    self._options(at, pool.options, self._driver_class(at, pool.driver))
+                except Invalid as error:
+                    mistakes += error.mistakes
+        return mistakes
+
+    def _options(self, at: list[str], options: dict[str, Any], kind: type[Driver]) -> Any:
+        given = fields.tidy_keys(options, kind.Options.model_fields)
+        return validate(kind.Options, given, root=self._document, at=[*at, "options"])
+
+    def _driver_class(self, at: list[str], name: str) -> type[Driver]:
         installed = entry_points(group="dispatcher.drivers")
-        if pool.driver not in installed.names:
-            advice = suggest(pool.driver, sorted(installed.names))
-            problem = f"no driver named {quote(pool.driver)} is installed; {advice}"
+        if name not in installed.names:
+            advice = suggest(name, sorted(installed.names))
+            problem = f"no driver named {quote(name)} is installed; {advice}"
             raise self._mistake([*at, "driver"], problem)
         try:
-            kind: type[Driver] = installed[pool.driver].load()
+            kind: type[Driver] = installed[name].load()
         except ImportError as error:
             problem = f"the driver does not load ({error}); reinstall its package"
             raise self._mistake([*at, "driver"], problem) from None
@@ -277,10 +308,10 @@ def _shared_machines(
 
 
 def _misuses(
-    file: ConfigFile, at: list[str], pool: PoolSection, driver: Driver
+    file: ConfigFile, at: list[str], pool: PoolSection, driver: type[Driver]
 ) -> Iterator[tuple[list[str], str]]:
     """Keys that are each valid, but do not go together."""
-    fetches = isinstance(driver, HasCatalog) and not pool.instance_types
+    fetches = issubclass(driver, HasCatalog) and not pool.instance_types
     if pool.min_workers > pool.max_workers:
         yield [*at, "min_workers"], f"is above max_workers ({pool.max_workers}); lower it"
     if driver.cloud and not file.cluster:

@@ -17,6 +17,7 @@ M = TypeVar("M", bound=BaseModel)
 Path = Sequence[str | int]
 
 MAX_MISTAKES_SHOWN = 10
+_KEYS_SHOWN = 4
 
 _WORDING = {
     "missing": "is required; add it",
@@ -31,6 +32,7 @@ _WORDING = {
     "bool_parsing": "{input} is not true or false",
     "bool_type": "must be true or false",
     "literal_error": "{input} is not known; use {expected}",
+    "enum": "{input} is not known; use {expected}",
     "greater_than": "must be more than {gt:,.0f}",
     "greater_than_equal": "must be at least {ge:,.0f}",
     "less_than_equal": "must be at most {le:,.0f}",
@@ -63,6 +65,8 @@ def validate(
         mistake(document, [*at, *error["loc"]], _word(model, error))
         for error in errors[:MAX_MISTAKES_SHOWN]
     ]
+    if len(errors) > len(mistakes):
+        mistakes.append(f"and {len(errors) - len(mistakes):,} more")
     raise Invalid(*mistakes)
 
 
@@ -86,6 +90,9 @@ def _printable(key: str) -> str:
 def _word(model: type[BaseModel], error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"unknown key; {_key_advice(model, error['loc'])}"
+    if error["type"] == "model_type" and error["loc"]:
+        keys = ", ".join(list(_section_at(model, error["loc"]).model_fields)[:_KEYS_SHOWN])
+        return f"must be a mapping, with keys such as {keys}"
     if wording := _WORDING.get(error["type"]):
         context = {"input": quote(error["input"]), **error.get("ctx", {})}
         return wording.format_map(context)
@@ -95,10 +102,7 @@ def _word(model: type[BaseModel], error: ErrorDetails) -> str:
 def _key_advice(model: type[BaseModel], path: Path) -> str:
     """Points to a near spelling here, or to the section that has this key."""
     *parents, key = map(str, path)
-    section = model
-    for parent in parents:
-        if field := section.model_fields.get(parent):
-            section = next(_models_in(field.annotation), section)
+    section = _section_at(model, parents)
     nested = dict(sorted(_nested_keys(section), key=lambda each: -each[1].count(".")))
     if home := nested.get(canonical_key(key)):
         return f"did you mean {home}?"
@@ -106,6 +110,13 @@ def _key_advice(model: type[BaseModel], path: Path) -> str:
         for close in difflib.get_close_matches(canonical_key(key[:100]), nested, 1, cutoff=0.8):
             return f"did you mean {nested[close]}?"
     return suggest(key, section.model_fields)
+
+
+def _section_at(model: type[BaseModel], path: Path) -> type[BaseModel]:
+    for part in path:
+        if field := model.model_fields.get(str(part)):
+            model = next(_models_in(field.annotation), model)
+    return model
 
 
 def _nested_keys(model: type[BaseModel]) -> Iterator[tuple[str, str]]:

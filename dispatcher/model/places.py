@@ -59,7 +59,8 @@ def parse_url(url: str) -> Place:
                 raise ValueError(f"{quote(url)} is not an absolute path; write file:///PATH")
             place = Place("file", "", path)
         case _:
-            raise ValueError(f"{quote(url)} must start with s3://, https:// or file:///")
+            schemes = "s3://, https:// or file:///"
+            raise ValueError(f"{quote(url)} must start with {schemes}, or be an absolute path")
     if ".." in place.path.split("/"):
         raise ValueError(f"{quote(url)} holds ..; write the path without it")
     return place

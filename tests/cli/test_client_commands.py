@@ -46,10 +46,12 @@ def test_cancel_takes_a_selection_and_never_everything_by_default(daemon):
     doomed = daemon.submit("true", priority=0, labels={"k": label})
     spared = daemon.submit("true", priority=0)
     assert daemon.cli("cancel").returncode == 2
-    assert daemon.cli("cancel", "--app", "").stdout == "cancelled 0 jobs\n"
+    nothing = daemon.cli("cancel", "--app", "")
+    assert (nothing.stdout, "no job matches" in nothing.stderr) == ("cancelled 0 jobs\n", True)
     assert daemon.cli("cancel", "--label", f"k={label}").stdout == "cancelled 1 job\n"
     assert [daemon.client.job(id)["state"] for id in (doomed, spared)] == ["cancelled", "queued"]
-    assert daemon.cli("wait", spared, "--timeout", "0.1s").returncode == 1
+    waited = daemon.cli("wait", spared, "--timeout", "0.1s")
+    assert (waited.returncode, f"{spared} waits: Its priority is 0" in waited.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,11 @@ def test_cancel_takes_a_selection_and_never_everything_by_default(daemon):
         (["submit", "none.yaml"], "none.yaml: No such file or directory"),
         (["show", "j-none"], "there is no job 'j-none'"),
         (["wait", "s-123"], "there is no job 's-123'; for a submission, use --submission"),
+        (
+            ["jobs", "--state", "faild"],
+            "state[0]: 'faild' is not known; use 'queued', 'running', 'succeeded', 'failed' or "
+            "'cancelled'",
+        ),
         (["jobs", "--label", "k"], "--label 'k' has no value; write KEY=VALUE"),
         (
             ["run", "--memory", "8", "true"],

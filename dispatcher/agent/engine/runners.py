@@ -94,9 +94,11 @@ class ProcessRunner:
                 raise SetupFailed(
                     f"Its workdir, {workdir}, cannot be entered on the worker: {error.strerror}."
                 ) from None
+            script = " " in self._step["argv"][0]
+            hint = " No shell reads a command; for a script, use sh -c." if script else ""
             raise NoCommand(
                 f"The command could not start: {error.strerror}: {error.filename!r} "
-                f"(its PATH is {env['PATH']})."
+                f"(its PATH is {env['PATH']}).{hint}"
             ) from None
 
     def signal(self, number: int) -> bool:
