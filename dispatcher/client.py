@@ -372,6 +372,8 @@ class Client:
             ) from None
         except (OSError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error
+            if isinstance(error, ConnectionResetError) and not self._tls:
+                why = f"{why}; if it serves TLS, start its URL with https://"
             raise NoDaemon(f"no answer from the dispatcher at {self.url}: {why}") from error
 
 

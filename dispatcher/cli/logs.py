@@ -39,7 +39,7 @@ def logs(
         reason = f": {job['reason']['message']}" if job["reason"] else ""
         never_ran = all(each["outcome"] == "setup_failed" for each in job["attempts"])
         # On stderr, so that stdout is the jobs' output and nothing else.
-        if not named or (never_ran and (job["ended_at"] or not follow)):
+        if never_ran or not named:
             say(f"{title(job)} {job['state']}{reason}")
         try:
             relay(client, job["id"], attempt=attempt, tail=tail, follow=follow)

@@ -1,5 +1,6 @@
 """The commands that need no daemon. Each imports its libraries only when it runs."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -58,13 +59,23 @@ def check_config(
     if arvados_config:
         pools = _check_cluster(path)
     else:
-        pools = {p.name: len(p.instance_types) for p in read_config(path).rules.pools.values()}
+        pools = _check_config(path)
     if as_json:
         summary = {name: {"instance_types": types} for name, types in pools.items()}
         print_json({"valid": True, "pools": summary})
         return
-    types = count(sum(pools.values()), "instance type")
-    print(f"{path} is valid: {count(len(pools), 'pool')}, {types}")
+    # Types that are measured or fetched are not known yet, and a count of 0 would alarm.
+    types = f", {count(sum(pools.values()), 'instance type')}" if any(pools.values()) else ""
+    print(f"{path} is valid: {count(len(pools), 'pool')}{types}")
+
+
+def _check_config(path: Path) -> dict[str, int]:
+    config = read_config(path)
+    if config.database and not find_spec("psycopg"):
+        from dispatcher.store.postgresql import NO_PSYCOPG
+
+        fail(f"{path}: database: {NO_PSYCOPG}")
+    return {pool.name: len(pool.instance_types) for pool in config.rules.pools.values()}
 
 
 def _check_cluster(path: Path) -> dict[str, int]:

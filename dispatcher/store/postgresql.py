@@ -16,6 +16,10 @@ from dispatcher.store import formats
 from dispatcher.store.copying import save_as_file
 from dispatcher.store.errors import InUse, StoreError, translating_errors
 
+NO_PSYCOPG = (
+    "PostgreSQL needs psycopg, which is the extra `postgres`; "
+    "in the dispatcher's source folder run: pip install '.[postgres]'"
+)
 NAME = "the database"
 SILENCE_LIMIT = 6
 """Seconds. A leader that says nothing to the database for so long is deposed."""
@@ -42,7 +46,7 @@ def connect(url: str, daemon: bool = False) -> Iterator[Engine]:
     try:
         from dispatcher.store.libpq import connector
     except ImportError:
-        raise StoreError("PostgreSQL needs psycopg; install dispatcher[postgres]") from None
+        raise StoreError(NO_PSYCOPG) from None
     # Only a daemon's silence gets it deposed, and by its name the others know it for one.
     name, limit = ("dispatcher", _LONGEST_CALL) if daemon else ("dispatcher command", None)
     engine = create_engine(

@@ -1,8 +1,11 @@
 import json
 import os
+import sys
 
 import pytest
+import typer
 
+from dispatcher.cli import offline
 from tests.support.daemon import cli
 
 CONFIG = """
@@ -87,3 +90,17 @@ def test_probe(nvidia):
     done = cli("probe")
     assert done.returncode == 1
     assert "GPU is lost" in done.stdout
+
+
+def test_check_config_counts_no_types_where_they_are_measured(tmp_path, capsys):
+    (config := tmp_path / "here.yaml").write_text("pools: {here: {driver: local}}")
+    offline.check_config(config)
+    assert capsys.readouterr().out == f"{config} is valid: 1 pool\n"
+
+
+def test_check_config_refuses_a_database_whose_extra_is_missing(tmp_path, monkeypatch, capsys):
+    (config := tmp_path / "pair.yaml").write_text("database: postgresql:///dispatcher")
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(typer.Exit):
+        offline.check_config(config)
+    assert "pip install '.[postgres]'" in capsys.readouterr().err

@@ -179,6 +179,8 @@ def test_a_reload_changes_tokens_and_the_certificate(serve, tmp_path, certificat
 
     assert works(token_of("ann"), old) is True
     assert "DISPATCHER_CA_FILE" in works(token_of("ann"))
+    with pytest.raises(ClientError, match="start its URL with https://"):
+        Client(daemon.url.removeprefix("https://"), token_of("ann")).counts()
     (tmp_path / "ann.token").write_bytes(
         b"\xef\xbb\xbfa-new-token-0123456789\r\n\r\nanother-0123456789\r\n"
     )
