@@ -56,10 +56,7 @@ def check_config(
 ) -> None:
     """Check a config file, without calling any cloud."""
     path = _one_of(config, arvados_config)
-    if arvados_config:
-        pools = _check_cluster(path)
-    else:
-        pools = _check_config(path)
+    pools = (_check_cluster if arvados_config else _check_config)(path)
     if as_json:
         summary = {name: {"instance_types": types} for name, types in pools.items()}
         print_json({"valid": True, "pools": summary})

@@ -237,7 +237,9 @@ class _Loader:
             for name, pool in validate(_DriversOnly, self._document).pools.items():
                 at = ["pools", name]
                 try:
-                    self._options(at, pool.options, self._driver_class(at, pool.driver))
+                    kind = self._driver_class(at, pool.driver)
+                    if pool.options:  # Otherwise the mistake may be in the key `options` itself.
+                        self._options(at, pool.options, kind)
                 except Invalid as error:
                     mistakes += error.mistakes
         return mistakes
