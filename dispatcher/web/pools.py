@@ -8,6 +8,7 @@ from aiohttp import web
 from dispatcher.core.events import PoolAction, PoolCommand
 from dispatcher.core.state import State
 from dispatcher.documents.validate import suggest
+from dispatcher.model.states import WorkerState
 from dispatcher.model.units import format_time, quote
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import NODE, loop_of
@@ -48,7 +49,7 @@ def _view(state: State, name: str) -> dict[str, Any]:
         "workers": len(workers),
         "min_workers": rules.min_workers,
         "max_workers": rules.max_workers,
-        "hourly_cost": sum(worker.offer.price for worker in workers),
+        "hourly_cost": sum(w.offer.price for w in workers if w.state is not WorkerState.LAUNCHING),
         "foreign_instances": sorted(pool.strangers),
         "blocks": [
             {

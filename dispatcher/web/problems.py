@@ -54,6 +54,8 @@ async def as_problems(request: web.Request, handler: Handler) -> web.StreamRespo
     try:
         return await handler(request)
     except Exception as error:
+        if isinstance(error, ConnectionError) and _has_hung_up(request):
+            raise asyncio.CancelledError from None
         if request.writer.output_size:
             # The reply has begun, so all that we can do is break it off.
             raise asyncio.CancelledError if problem_of(error) else error from None
@@ -62,6 +64,10 @@ async def as_problems(request: web.Request, handler: Handler) -> web.StreamRespo
         log.error("request failed", method=request.method, path=request.path, exc_info=error)
         detail = "the dispatcher failed at this; its log has the cause"
         return Problem(500, "internal", detail).response()
+
+
+def _has_hung_up(request: web.Request) -> bool:
+    return not request.transport or request.transport.is_closing()
 
 
 def problem_of(error: Exception) -> Problem | None:
