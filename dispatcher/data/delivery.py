@@ -45,9 +45,8 @@ def _check_apart(files: Sequence[Upload | OutputFile], spec: JobSpec) -> None:
     for file in files:
         other = sources.setdefault(file.url, file)
         if other is not file and path_of(other) != path_of(file):
-            raise DataError(
-                f"The outputs {other.output} and {file.output} both go to {file.url}; move one."
-            )
+            both = " and ".join(sorted(str(each.output) for each in (other, file)))
+            raise DataError(f"The outputs {both} both go to {file.url}; move one.")
 
 
 async def intact_copy(
