@@ -1,4 +1,5 @@
 import gc
+import multiprocessing.forkserver
 import os
 
 import pytest
@@ -7,6 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 
 pytest_plugins = [
     "tests.support.arvados.site",
+    "tests.support.aws_models",
     "tests.support.azure_cloud",
     "tests.support.certificates",
     "tests.support.cloud",
@@ -51,6 +53,12 @@ def pytest_collection_finish():
     """Spares the simulations from searching all that was imported for garbage."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """Starts before any test has changed the environment."""
+    multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dispatcher.client import Client
-from tests.support.forked import Forked
+from tests.support import forked
 from tests.support.postgresql import database_for
 from tests.support.system import until
 
@@ -38,8 +38,12 @@ def users(directory, **sections):
 
 
 def cli(*arguments, **options):
-    command = [*DISPATCHER, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    words = list(map(str, arguments))
+    if "LD_LIBRARY_PATH" in options.get("env", os.environ):  # Only a new program reads it.
+        command = [*DISPATCHER, *words]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    else:
+        done = forked.run(words, **options)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
@@ -78,7 +82,7 @@ class Daemon:
             if options:
                 self.process = subprocess.Popen([*DISPATCHER, *arguments], stderr=log, **options)
             else:
-                self.process = Forked(arguments, self.log_file)
+                self.process = forked.Forked(arguments, self.log_file)
         until(lambda: url_file.exists() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log_file.read_text()
         self.url = url_file.read_text().strip()

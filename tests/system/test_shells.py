@@ -192,5 +192,5 @@ def test_a_held_worker_whose_boot_script_failed_can_be_looked_at(cloud, serve):
     machine.sh("touch /tmp/go")
     until(lambda: "user data has ended" in machine.console.read_text())
 
-    done = daemon.cli("workers", "ssh", worker, "cat", "/tmp/evidence", stdin=subprocess.DEVNULL)
+    done = daemon.cli("workers", "ssh", worker, "cat", "/tmp/evidence")
     assert (done.returncode, done.stdout) == (0, "clue\n")
