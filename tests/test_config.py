@@ -48,6 +48,21 @@ def test_a_plug_in_that_is_not_a_driver_is_a_mistake(load, tmp_path, monkeypatch
         load("pools: {p: {driver: half}}")
 
 
+def test_a_plug_in_is_found_in_any_letter_case_and_needs_a_location(load, tmp_path, monkeypatch):
+    (tmp_path / "lost_driver.py").write_text(
+        "from drivers.contract import DriverOptions\n"
+        "class Lost:\n"
+        "    Options = DriverOptions\n"
+        "    cloud = listing_delay = rate_limits = None\n"
+        "    __init__ = offers = launch = instances = tag = terminate = lambda *_: None\n"
+    )
+    (info := tmp_path / "lost-1.dist-info").mkdir()
+    (info / "entry_points.txt").write_text("[dispatcher.drivers]\nmyCloud = lost_driver:Lost\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=r"pools\.p\.driver: the driver lacks location;"):
+        load("pools: {p: {driver: myCloud}}")
+
+
 def test_with_no_file_this_machine_runs_plain_processes(tmp_path):
     config = load_config(None)
     assert [(p.driver, p.allow_processes) for p in config.rules.pools.values()] == [

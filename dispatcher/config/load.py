@@ -211,6 +211,8 @@ class _Loader:
             raise Invalid(mistake(self._document, at, str(error)), *misuses) from None
         if misuses:
             raise Invalid(*misuses)
+        if not hasattr(driver, "location"):  # Not asked of the class: `__init__` may set it.
+            raise self._lacking(at, ["location"])
         named_users = pool.allow_processes
         rules = PoolRules(
             name=name,
@@ -262,9 +264,9 @@ class _Loader:
         return validate(kind.Options, given, root=self._document, at=[*at, "options"])
 
     def _driver_class(self, at: list[str], name: str) -> type[Driver]:
-        installed = entry_points(group="dispatcher.drivers")
-        if name not in installed.names:
-            advice = suggest(name, sorted(installed.names))
+        installed = {each.name.lower(): each for each in entry_points(group="dispatcher.drivers")}
+        if name not in installed:
+            advice = suggest(name, sorted(installed))
             problem = f"no driver named {quote(name)} is installed; {advice}"
             raise self._mistake([*at, "driver"], problem)
         try:
@@ -277,9 +279,12 @@ class _Loader:
             raise self._mistake([*at, "driver"], problem) from None
         # Otherwise a missing `terminate` would first show once there were instances to pay for.
         if lacking := [member for member in _DRIVER_MEMBERS if not hasattr(kind, member)]:
-            problem = f"the driver lacks {', '.join(lacking)}; see Driver in drivers/contract.py"
-            raise self._mistake([*at, "driver"], problem)
+            raise self._lacking(at, lacking)
         return kind
+
+    def _lacking(self, at: list[str], members: list[str]) -> Invalid:
+        problem = f"the driver lacks {', '.join(members)}; see Driver in drivers/contract.py"
+        return self._mistake([*at, "driver"], problem)
 
 
 def _misuses(
