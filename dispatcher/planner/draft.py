@@ -88,6 +88,7 @@ class Draft:
         self._taken(group, room, shape)
         self.situation.queue.take_first(group)
         self.trim(group)
+        self.precedence.move_back(group)
 
     def book(self, group: Group, room: Room, shape: Shape) -> None:
         room.take(shape)

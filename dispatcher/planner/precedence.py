@@ -60,6 +60,11 @@ class Precedence:
         if not stuck:
             self.served(group)
 
+    def move_back(self, group: Group) -> None:
+        """Its first has started, so it no longer stands where that one did."""
+        if group.place:
+            self.stuck.move(group, group[group.covered].rank() if group.uncovered > 0 else None)
+
     def served(self, group: Group) -> None:
         group.passed = 0
         if self.claims.pop(group, None) and self.situation.any_launchable(self._fleet.load):

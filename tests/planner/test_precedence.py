@@ -2,6 +2,8 @@
 
 import pytest
 
+from dispatcher.core import events
+from dispatcher.model.states import Outcome
 from tests.support.world import cloud_pool
 
 FOUR = {"cpus": 4, "memory": "64GiB", "price": 1}
@@ -31,6 +33,18 @@ def test_a_large_job_does_not_starve_behind_a_stream_of_small_ones(make_world):
     assert states(world, large) == ["running"]
     world.end(large)
     assert states(world, *stream[:5]) == ["running"] * 4 + ["queued"]
+
+
+def test_room_that_comes_free_at_once_goes_to_the_oldest_whatever_their_shapes(make_world):
+    world = make_world({"p": cloud_pool({"t": FOUR}, max_workers=3)})
+    running = world.submit(3, cpus=4)
+    world.boot()
+    waiting = [world.submit(cpus=4, memory=f"{size}GiB") for size in (1, 2, 3, 1, 2, 3)]
+    for attempt in map(world.attempt, running):
+        ended = events.AttemptEnded(attempt.worker, attempt.id, Outcome.SUCCEEDED, 0)
+        world.core.handle(ended, world.now)
+    world.send(events.Tick())
+    assert states(world, *waiting) == ["running"] * 3 + ["queued"] * 3
 
 
 def test_only_what_will_not_delay_it_is_backfilled(make_world):
