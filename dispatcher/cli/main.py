@@ -51,6 +51,7 @@ app.command(context_settings={"allow_interspersed_args": False})(shells.exec)
 app.command()(jobs.wait)
 app.command()(jobs.cancel)
 app.command()(jobs.rerun)
+app.command()(jobs.priority)
 workers.app.command(context_settings={"allow_interspersed_args": False})(shells.ssh)
 app.add_typer(workers.app, name="workers")
 app.add_typer(pools.app, name="pools")
@@ -79,11 +80,14 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Runs a queue of containers on the cloud VMs and lab machines that cost least."""
+    # Left until Python exits, a flush into a pipe that `head` has closed would print an exception.
+    context.call_on_close(lambda: print(end="", flush=True))
 
 
 def main() -> None:

@@ -157,3 +157,11 @@ def test_client_commands_import_none_of_the_daemons_libraries():
     heavy = {"aiohttp", "asyncssh", "boto3", "pydantic", "sqlalchemy", "yaml", "structlog"}
     assert "dispatcher.client" in loaded
     assert not heavy & set(loaded)
+
+
+def test_a_reader_that_leaves_early_gets_no_complaint(daemon):
+    environment = {k: v for k, v in daemon.environment().items() if k != "PYTHONUNBUFFERED"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*DISPATCHER, "pools"], env=environment, **pipes) as command:
+        command.stdout.close()
+        assert command.stderr.read() == b""

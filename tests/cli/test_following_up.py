@@ -56,6 +56,18 @@ def test_a_wait_in_which_nothing_runs_says_why_once(daemon, capsys):
     assert f"{stuck.ids[1]} (a) waits: Its priority is 0" in line
 
 
+def test_held_jobs_are_released_by_one_command(daemon):
+    held = daemon.client.submit({"command": ["true"], "priority": 0, "array": 3})
+    daemon.client.cancel(ids=held.ids[:1])
+    assert "at most 1,000,000" in daemon.cli("priority", 10**7, held.ids[1]).stderr
+    release = "priority", 100, "--submission", held.id
+    assert daemon.cli(*release).stdout == "set the priority of 2 jobs to 100\n"
+    assert daemon.client.wait(submission=held.id, timeout=60)["succeeded"] == 2
+    late = daemon.cli(*release, "--json")
+    assert json.loads(late.stdout) == {"changed": 0}
+    assert "no queued job" in late.stderr
+
+
 @pytest.mark.parametrize(
     ("phase", "last_output_at", "silent"),
     [("run", None, True), ("run", "1970-01-01T00:02:00Z", False), ("upload", None, False)],
