@@ -141,6 +141,13 @@ def test_one_check_shows_the_drivers_mistakes_beside_the_others(load):
         load("{schedulling: {}, Pools: {a: {Driver: locall}}}")
 
 
+def test_a_drivers_option_among_the_pools_keys_is_sent_to_its_place(load):
+    with pytest.raises(ConfigError) as refusal:
+        load(EC2.replace("options: {region: us-east-1}", "Region: us-east-1"))
+    (line,) = str(refusal.value).splitlines()
+    assert line.endswith("line 5: pools.gpu.Region: is the driver's own; move it under options")
+
+
 def test_mistakes_that_are_not_shown_are_counted(load):
     with pytest.raises(ConfigError, match=r"yaml: and 2 more$"):
         load("\n".join(f"key{n}: 1" for n in range(12)))

@@ -1,6 +1,6 @@
 """Reads the config file, builds its drivers, and checks the keys that must go together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
@@ -106,7 +106,7 @@ def read_document(path: Path, last_wins: bool = False) -> Any:
     return documents[0] if documents else {}
 
 
-class _DriverOnly(fields.Section, extra="ignore"):
+class _DriverOnly(fields.Section, extra="allow"):
     driver: Annotated[str, fields.Lowercase]
     options: dict[str, Any] = Field(default_factory=dict)
 
@@ -123,7 +123,7 @@ class _Loader:
         try:
             self._file = file = validate(ConfigFile, self._document, context=self._base)
         except Invalid as error:
-            raise Invalid(*error.mistakes, *self._driver_mistakes()) from None
+            raise Invalid(*self._with_drivers_mistakes(error.mistakes)) from None
         named = file.state_dir and self._base / file.state_dir
         self._state_dir = (state_dir or named or default_state_dir()).absolute()
         self._cluster = file.cluster or "local"
@@ -245,14 +245,18 @@ class _Loader:
                 raise self._mistake([*at, "include"], problem)
         return included(types, pool.include)
 
-    def _driver_mistakes(self) -> list[str]:
-        """Of a file that has other mistakes too, so that one check shows both."""
-        mistakes: list[str] = []
+    def _with_drivers_mistakes(self, others: Sequence[str]) -> list[str]:
+        """So that one check shows both."""
+        mistakes = list(others)
         with suppress(Invalid):
             for name, pool in validate(_DriversOnly, self._document).pools.items():
                 at = ["pools", name]
                 try:
                     kind = self._driver_class(at, pool.driver)
+                    for key in _stray_options(pool, kind):
+                        place = mistake(self._document, [*at, key], "")
+                        advice = f"{place}: is the driver's own; move it under options"
+                        mistakes = [advice if m.startswith(f"{place}: ") else m for m in mistakes]
                     if pool.options:  # Otherwise the mistake may be in the key `options` itself.
                         self._options(at, pool.options, kind)
                 except Invalid as error:
@@ -285,6 +289,11 @@ class _Loader:
     def _lacking(self, at: list[str], members: list[str]) -> Invalid:
         problem = f"the driver lacks {', '.join(members)}; see Driver in drivers/contract.py"
         return self._mistake([*at, "driver"], problem)
+
+
+def _stray_options(pool: _DriverOnly, driver: type[Driver]) -> list[str]:
+    own = driver.Options.model_fields.keys() - PoolSection.model_fields.keys()
+    return [key for key in pool.model_extra or () if fields.canonical_key(key) in own]
 
 
 def _misuses(
