@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from dispatcher.fleet.pacing import RETRIES, Bucket, Buckets
 from dispatcher.fleet.services import Services
 from dispatcher.model.records import PendingLaunch
 from drivers import contract
-from drivers.contract import DriverError, HasConsole, RetryLater
+from drivers.contract import DriverError, HasConsole, Instance, Offer, RetryLater
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -79,14 +79,14 @@ class PoolCalls:
         driver, calling, tell = self._driver, self._calling, self._calling.tell
         match call:
             case effects.ListOffers():
-                offers = await self.call("offers", lambda: driver.offers(calling.types()))
+                offers = await self._list("offers", Offer, lambda: driver.offers(calling.types()))
                 tell(events.OffersListed(call.pool, call.asked_at, offers))
             case effects.ListInstances():
-                instances = await self.call("instances", driver.instances)
+                instances = await self._list("instances", Instance, driver.instances)
                 tell(events.InstancesListed(call.pool, call.asked_at, instances))
             case effects.LaunchInstances():
-                launched = await self.call(
-                    "launch", lambda: driver.launch(calling.launch(call.launch))
+                launched = await self._list(
+                    "launch", Instance, lambda: driver.launch(calling.launch(call.launch))
                 )
                 tell(events.Launched(call.launch.token, launched))
             case effects.TerminateInstances():
@@ -104,6 +104,22 @@ class PoolCalls:
             return await tenacity.AsyncRetrying(**RETRIES)(self._try, operation, call)
         except DriverError as error:
             return error
+
+    async def _list(
+        self, operation: str, kind: type[T], call: Callable[[], Iterable[T]]
+    ) -> Sequence[T] | DriverError:
+        """A plug-in's wrong answer fails its own pool here. In the core it would end the daemon."""
+
+        def checked() -> list[T]:
+            wrong: object = (answer := call())
+            if isinstance(answer, Iterable):
+                items = list(answer)
+                if not (strays := [each for each in items if not isinstance(each, kind)]):
+                    return items
+                wrong = strays[:1]
+            raise TypeError(f"{operation} must return a list of {kind.__name__}, not {wrong!r:.80}")
+
+        return await self.call(operation, checked)
 
     async def _try(self, operation: str, call: Callable[[], T]) -> T:
         failure: DriverError

@@ -1,0 +1,38 @@
+import pytest
+import tenacity
+
+from dispatcher.core import effects
+from dispatcher.fleet import calls
+from drivers.contract import Instance, InstanceState, RetryLater
+
+ONE = Instance(id="i-1", state=InstanceState.RUNNING, tags={})
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """What the core is told of a listing, given the driver's `instances`."""
+    monkeypatch.setitem(calls.RETRIES, "stop", tenacity.stop_after_attempt(1))
+
+    async def list_with(instances):
+        told = []
+        driver = type("Driver", (), {"instances": staticmethod(instances)})()
+        calling = calls.Calling(list, None, told.append, lambda *_: None, {})
+        await calls.PoolCalls("p", driver, calling).perform(effects.ListInstances("p", 0))
+        return told[0].result
+
+    return list_with
+
+
+@pytest.mark.parametrize("answer", [None, ONE, [{"id": "i-1"}]])
+async def test_an_answer_of_the_wrong_type_is_the_drivers_failure(listed, answer):
+    result = await listed(lambda: answer)
+    assert isinstance(result, RetryLater)
+    assert "must return a list of Instance" in str(result)
+
+
+async def test_a_generator_runs_within_its_call(listed):
+    def pages():
+        yield ONE
+        raise RetryLater("throttled")
+
+    assert isinstance(await listed(pages), RetryLater)
