@@ -11,7 +11,7 @@ from dispatcher.config.access import digest_of
 from dispatcher.node import Node
 from dispatcher.web.forwarding import USER_HEADER, Forwarder
 from dispatcher.web.problems import Problem, problem_of
-from dispatcher.web.requests import CALLER, Caller
+from dispatcher.web.requests import CALLER, CHANGE, Caller
 from dispatcher.web.routes import By, Route
 from dispatcher.web.tokens import Tokens, peer_token
 
@@ -100,4 +100,4 @@ async def _audited(route: Route, request: web.Request) -> web.StreamResponse:
 
 def _audit(request: web.Request, status: int | None) -> None:
     about = {"method": request.method, "path": request.path_qs, "status": status}
-    log.info("audit", user=request[CALLER].name, **about)
+    log.info("audit", user=request[CALLER].name, **about, **request.get(CHANGE, {}))

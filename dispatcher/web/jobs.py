@@ -18,6 +18,7 @@ from dispatcher.model.spec import JobChange
 from dispatcher.planner.projections import describe, weigh
 from dispatcher.store.replays import workload
 from dispatcher.web.requests import (
+    CHANGE,
     NODE,
     SelectionQuery,
     loop_of,
@@ -121,9 +122,9 @@ async def change_job(request: web.Request) -> web.Response:
     documents = await asyncio.to_thread(parse, await read_body(request), json_only=True)
     if len(documents) != 1:
         raise Unreadable('send one JSON object, such as {"priority": 200}')
-    await loop_of(request.app[NODE]).ask(
-        Reprioritised(job.id, validate(JobChange, documents[0]).priority)
-    )
+    change = validate(JobChange, documents[0])
+    request[CHANGE] = dict(change)
+    await loop_of(request.app[NODE]).ask(Reprioritised(job.id, change.priority))
     return await _job_response(request)
 
 

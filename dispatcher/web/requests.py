@@ -37,6 +37,8 @@ class Caller:
 
 NODE = web.AppKey("node", Node)
 CALLER = web.RequestKey("caller", Caller)
+CHANGE = web.RequestKey("change", dict[str, object])
+"""What a request's body asks for, since the audit log would otherwise have only its URL."""
 RETRY_KEY = web.RequestKey("retry_key", str)
 """The idempotency key with which a follower has passed a submission on."""
 

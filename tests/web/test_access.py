@@ -165,6 +165,13 @@ def test_actions_and_refusals_are_logged_with_who_asked_and_no_token(lab):
     assert not re.search(f"the-token-of|{lab.token}", lab.log_file.read_text())
 
 
+def test_the_log_says_what_a_priority_was_changed_to(lab):
+    id = lab.submit("true", priority=0)
+    lab.client.set_priority(id, 7)
+    entry = lab.log("audit")[-1]
+    assert (entry["path"], entry["priority"]) == (f"/api/v1/jobs/{id}", 7)
+
+
 def test_a_reload_changes_tokens_and_the_certificate(serve, tmp_path, certificate, monkeypatch):
     old, new = certificate("old"), certificate("new")
     monkeypatch.setattr(Daemon, "ca_file", old["cert_file"])
