@@ -144,6 +144,8 @@ class Menu:
         shape, most, found = Shape(millicpus, memory, gpu=gpu), {False: 1, True: 1}, []
         fitting = [choice for choice in self._among(types) if choice.tenure is not Tenure.OWNED]
         for choice in [c for c in fitting if gpu or not c.hardware.gpus] or fitting:
+            if choice.hardware.millicpus <= most[choice.spot] * millicpus:
+                continue  # Most have too few CPUs, which is quicker to see.
             if (copies := choice.hardware.copies(shape)) > most[choice.spot]:
                 most[choice.spot] = copies
                 found.append(choice)

@@ -24,8 +24,8 @@ metadata = MetaData()
 Text = types.Text().with_variant(types.Text(collation="C"), "postgresql")
 
 
-def _sparse_index(name: str, *columns: str) -> Index:
-    given = text(f"{columns[0]} IS NOT NULL")
+def _sparse_index(name: str, *columns: str, where: str = "") -> Index:
+    given = text(where or f"{columns[0]} IS NOT NULL")
     return Index(name, *columns, sqlite_where=given, postgresql_where=given)
 
 
@@ -79,6 +79,7 @@ jobs = Table(
     Index("jobs_by_user", "user", "id"),
     _sparse_index("jobs_by_app", "app", "id"),
     _sparse_index("jobs_by_end", "ended_at"),
+    _sparse_index("jobs_without_container", "state", "id", where="container IS NULL"),
     sqlite_with_rowid=False,
 )
 

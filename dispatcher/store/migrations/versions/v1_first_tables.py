@@ -33,8 +33,8 @@ def _optional(kind: Any, names: str) -> list[Column[Any]]:
     return [Column(name, kind) for name in names.split()]
 
 
-def _sparse_index(name: str, table: str, *columns: str) -> None:
-    given = text(f"{columns[0]} IS NOT NULL")
+def _sparse_index(name: str, table: str, *columns: str, where: str = "") -> None:
+    given = text(where or f"{columns[0]} IS NOT NULL")
     op.create_index(name, table, list(columns), sqlite_where=given, postgresql_where=given)
 
 
@@ -78,6 +78,7 @@ def _create_queue() -> None:
     op.create_index("jobs_by_user", "jobs", ["user", "id"])
     _sparse_index("jobs_by_app", "jobs", "app", "id")
     _sparse_index("jobs_by_end", "jobs", "ended_at")
+    _sparse_index("jobs_without_container", "jobs", "state", "id", where="container IS NULL")
     op.create_table(
         "specs",
         _key("submission"),
