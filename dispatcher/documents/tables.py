@@ -14,6 +14,7 @@ from dispatcher.model.units import quote
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
+_CELLS_SHOWN = 12
 _TOTALS = ("total", "totals", "grand total")
 
 _PLAIN = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -38,8 +39,10 @@ def read_table(
     """Other columns are ignored, unless one looks like a misspelling."""
     csv.field_size_limit(max(len(data), csv.field_size_limit()))
     try:
-        text = data.decode("utf-8-sig")
-        rows = list(_rows(text, _separator(text, required), required, optional))
+        # Files that were joined keep their byte order marks.
+        text = data.decode("utf-8-sig").replace("\n\ufeff", "\n")
+        separator = _separator(text, required)
+        rows = list(_rows(text, separator, required, optional))
     except UnicodeDecodeError:
         raise Unreadable("it is not UTF-8 text; save it as CSV UTF-8") from None
     except csv.Error as error:
@@ -49,7 +52,7 @@ def read_table(
         row.cells[name] = re.sub(r"[\s$']", "", row.cells[name])
     mark = _decimal_mark([row.cells[name] for row, name in numbers])
     for row, name in numbers:
-        row.cells[name] = _number(row.cells[name], mark, f"line {row.line}: {name}")
+        row.cells[name] = _number(row.cells[name], mark, separator, f"line {row.line}: {name}")
     return rows
 
 
@@ -63,15 +66,18 @@ def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 def _separator(text: str, required: Collection[str]) -> str:
     """The one by which some early row names the most of the required columns."""
     candidates = (
-        (separator, set(map(canonical_key, cells)))
+        (separator, list(map(canonical_key, cells)))
         for separator in _SEPARATORS
         for _, cells in islice(_lines(text, separator), _HEADER_WITHIN)
     )
     separator, header = max(
-        candidates, key=lambda each: len(each[1].intersection(required)), default=(",", set())
+        candidates, key=lambda each: len(set(each[1]).intersection(required)), default=(",", [])
     )
     if missing := [name for name in required if name not in header]:
-        raise Invalid(f"no header row has the column {missing[0]}; it needs {', '.join(required)}")
+        problem = f"no header row has the column {missing[0]}; it needs {', '.join(required)}"
+        if others := [quote(name) for name in header if name and name not in required]:
+            problem += f"; the nearest row's others are {', '.join(others[:_CELLS_SHOWN])}"
+        raise Invalid(problem)
     return separator
 
 
@@ -92,6 +98,8 @@ def _rows(
     if body and body[-1][1][0].lower().rstrip(":") in _TOTALS:
         del body[-1]
     for line, cells in body:
+        if canonical_key(cells[0]) == header[0] and list(map(canonical_key, cells)) == header:
+            continue  # Files that were joined keep their headers.
         if any(cells[len(header) :]):
             raise Invalid(f"line {line}: it has more cells than the header; check its separators")
         yield Row(line, {name: cell for name, cell in zip(header, cells, strict=False) if cell})
@@ -106,9 +114,13 @@ def _decimal_mark(numbers: Collection[str]) -> str | None:
     return None
 
 
-def _number(text: str, mark: str | None, place: str) -> str:
-    if mark is None and "," in text and _AMBIGUOUS.fullmatch(text):
-        raise Invalid(f"{place}: the comma in {text} may mark decimals or thousands; use a point")
+def _number(text: str, mark: str | None, separator: str, place: str) -> str:
+    # Where spreadsheets save with semicolons, a point usually marks thousands.
+    if mark is None and ("," in text or separator == ";") and _AMBIGUOUS.fullmatch(text):
+        whole, rest = re.split("[.,]", text)
+        sign = "comma" if "," in text else "point"
+        advice = f"write {whole}.{rest}0 or {whole}{rest}"
+        raise Invalid(f"{place}: the {sign} in {text} may mark decimals or thousands; {advice}")
     mark = mark or "."
     plain = text.replace("," if mark == "." else ".", "").replace(",", ".")
     if not (_GROUPED[mark].fullmatch(text) and _PLAIN.fullmatch(plain)):

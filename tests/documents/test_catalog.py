@@ -53,6 +53,7 @@ def header(change):
         header(lambda line: line + ",notes"),
         CLEAN.replace("amd64", "X86_64").replace("cuda", "CUDA"),
         CLEAN + "arm,arm64,2,8192,0,0,,,0,,0.077,\n",
+        f"\ufeff{CLEAN}" * 2,
     ],
 )
 def test_a_catalog_as_a_spreadsheet_saves_it_reads_the_same(saved):
@@ -74,6 +75,8 @@ def test_a_catalog_as_a_spreadsheet_saves_it_reads_the_same(saved):
         (CLEAN.replace("5.672,1.25", "5,672,1,25").encode(), "line 3: it has more cells"),
         (CLEAN.replace("big", "arm").encode(), "line 3: arm is there twice"),
         (b"name;cpus;memory_mib;price\nt;2;4096;1,006", "1,006 may mark decimals or thousands"),
+        (b"name;cpus;memory_mib;price\nt;2;16.384;1", "point in 16.384 .* write 16.3840 or 16384"),
+        (b"name,cpus,memory_mib,price;\nt,2,4096,1;", "the nearest row's others are 'price;'"),
         (b"name,cpus,memory_mib,price\n", "lists no instance type"),
     ],
 )
