@@ -62,6 +62,7 @@ def parse(data: bytes, *, json_only: bool = False, last_wins: bool = False) -> l
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Unreadable("this is not UTF-8 text; save the file as UTF-8", line) from None
+    text = text.replace("\n\ufeff", "\n")  # Files that were joined keep their byte order marks.
     if json_only or re.match(r'[\s\[]*\{\s*"', text):
         return _parse_json(text)
     return _parse_yaml(text, last_wins)
@@ -80,6 +81,8 @@ def _parse_json(text: str) -> list[Any]:
             position = _skip_space(text, position)
     except json.JSONDecodeError as error:
         problem = f"not valid JSON at column {error.colno}: {error.msg}"
+        if text.startswith((",", ";"), error.pos) and not text[position : error.pos].strip():
+            problem += f"; remove the {text[error.pos]} and keep one object on each line"
         raise Unreadable(problem, error.lineno) from None
     except RecursionError:
         _too_deep()
@@ -145,7 +148,25 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     for pattern, advice in _USUAL_CAUSES.items():
         if re.search(pattern, so_far, re.MULTILINE):
             message += f"; {advice}"
+    if ";" not in message and error.problem == "mapping values are not allowed in this context":
+        message += f"; {_stray_colon(text, line)}"
     return Unreadable(message, line + 1)
+
+
+def _stray_colon(text: str, line: int) -> str:
+    """YAML lets plain text run on over lines, so the mistake is often above the colon it blames."""
+    *above, blamed = (re.sub(r"(^|\s)#.*", "", each) for each in text.splitlines()[: line + 1])
+    if len(re.findall(r":(\s|$)", blamed)) > 1 and "{" not in blamed:
+        return "put quotes around text that holds a colon"
+    for number, each in reversed(list(enumerate(above, 1))):
+        if re.search(r":(\s|$)", each):
+            break
+        if each.strip():
+            return (
+                f"line {number} has no key: write KEY: VALUE, with a space after the colon, "
+                "or start a title with #"
+            )
+    return "check this line's indent, and put quotes around text that holds a colon"
 
 
 @dataclass(frozen=True, slots=True)

@@ -120,6 +120,11 @@ def test_a_mistake_gets_one_line_that_names_the_field_and_the_fix(text, message)
         ("resources:\n\tcpus: 1", "indent with spaces, not tabs"),
         ("```yaml\nimage: x\n```", "remove the ``` lines"),
         ("name:\xa0x\nimage: y", "replace the no-break spaces"),
+        ("My jobs\r\n\r\n- command: [a]", "line 1 has no key.* start a title with #"),
+        ("# a: b\nname:x\nimage: y", "line 2 has no key.* a space after the colon"),
+        ("name: x\n  image: y", "line 2: .* check this line's indent"),
+        ("name: step 1: align", "context; put quotes around text that holds a colon"),
+        ('{"image": "a"},\n{"image": "b"}', "line 1: .* remove the , and keep one object"),
         ("command: [ls, *txt]", "put quotes around it"),
         ("command: !!python/object/apply:os.system [x]\nname: !x y", "reads as a YAML tag"),
         ("name: é".encode("latin-1"), "save the file as UTF-8"),
@@ -180,3 +185,8 @@ def test_any_input_is_either_read_or_refused_in_words(data):
         assert str(refusal)
     else:
         assert [JobSpec.model_validate_json(job.stored()) for job in jobs] == jobs
+
+
+@pytest.mark.parametrize("job", ['{"image": "a"}\r\n', "- image: a\r\n"])
+def test_joined_files_may_each_have_a_byte_order_mark(job):
+    assert read(f"\ufeff{job}" * 2) == read(job * 2)
