@@ -23,6 +23,11 @@ from dispatcher.web.problems import Problem, body_too_large
 
 Q = TypeVar("Q", bound=Section)
 
+_OTHER_IDS = {
+    "s-": "; for a submission's jobs, use `dispatcher jobs --submission`",
+    "w-": "; for a worker, use `dispatcher workers show`",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -117,4 +122,5 @@ async def read_job(request: web.Request) -> JobRecord:
     job = await asyncio.to_thread(request.app[NODE].history.job, id)
     if job and caller(request).confined_to in (None, job.user):
         return job
-    raise Problem(404, "not_found", f"there is no job {quote(id)}")
+    hint = _OTHER_IDS.get(id[:2], "")
+    raise Problem(404, "not_found", f"there is no job {quote(id)}{hint}")

@@ -60,6 +60,11 @@ def test_cancel_takes_a_selection_and_never_everything_by_default(daemon):
         (["submit", "-"], "stdin: line 1: comand: unknown key; did you mean command?"),
         (["submit", "none.yaml"], "none.yaml: No such file or directory"),
         (["show", "j-none"], "there is no job 'j-none'"),
+        (
+            ["why", "s-123"],
+            "there is no job 's-123'; for a submission's jobs, use `dispatcher jobs --submission`",
+        ),
+        (["show", "w-123"], "there is no job 'w-123'; for a worker, use `dispatcher workers show`"),
         (["wait", "s-123"], "there is no job 's-123'; for a submission, use --submission"),
         (
             ["jobs", "--state", "faild"],
