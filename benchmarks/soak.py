@@ -21,6 +21,7 @@ from dispatcher.client import ApiError
 _MINUTES = 20
 _FAULT_INTERVAL = 3.0
 _MOST_QUEUED = 200
+_WARM = 4
 _ENDINGS = (
     "seq 2000",
     "seq 300000",
@@ -34,7 +35,8 @@ _ENDINGS = (
 def soak(run: Run) -> list[Figure]:
     """20 minutes of real and stub jobs, with a fault every 3 s.
 
-    Growth is the median of the last quarter over that of the second.
+    Growth is the median of the last quarter over that of the second. Tasks and file descriptors
+    come and go with workers, so they are also counted at rest, before the load and after it.
     """
     (files := run.directory / "files").mkdir()
     real = {
@@ -49,8 +51,9 @@ def soak(run: Run) -> list[Figure]:
         "retention": {"jobs": "30s", "logs": "20s", "log_size": "1MiB"},
         "scheduling": {"max_fault_retries": 20},
     }
-    with stub_fleet(run, 4, 12, {"real": real}, **settings) as fleet:
+    with stub_fleet(run, _WARM, 12, {"real": real}, **settings) as fleet:
         daemon, readings = fleet.daemon, []
+        before = _at_rest(daemon)
         load, end = _Load(daemon, files), time.monotonic() + run.count(_MINUTES * 60, least=30)
         while time.monotonic() < end:
             load.submit()
@@ -60,6 +63,7 @@ def soak(run: Run) -> list[Figure]:
         daemon.until(
             lambda: not daemon.client.counts(states=["queued", "running"]).total(), "the end"
         )
+        after = _at_rest(daemon)
         ended = _metric(_scrape(daemon), "dispatcher_attempts_total")
     check(ended > load.submitted / 2, f"{load.submitted:,} jobs had only {ended:,.0f} attempts")
     figures = [Figure("jobs", load.submitted, ""), Figure("faults", len(readings), "")]
@@ -69,8 +73,26 @@ def soak(run: Run) -> list[Figure]:
         early, late = (
             statistics.median(part) for part in (values[quarter : 2 * quarter], values[-quarter:])
         )
-        figures += [Figure(name, late, unit), Figure(f"{name}, growth", late / early, "x", 1.1)]
+        most = None if name == "workers" else 1.1
+        figures += [Figure(name, late, unit), Figure(f"{name}, growth", late / early, "x", most)]
+        if name in ("tasks", "file descriptors"):
+            figures.append(Figure(f"{name} at rest, before", before[name, unit], unit))
+            figures.append(Figure(f"{name} at rest, after", after[name, unit], unit))
     return figures
+
+
+def _at_rest(daemon: Daemon) -> dict[tuple[str, str], float]:
+    """With only the warm workers left: the least of several readings."""
+    daemon.until(lambda: _states(daemon) == ["ready"] * _WARM, "the idle workers to go")
+    readings = []
+    for _ in range(10):
+        time.sleep(1)
+        readings.append(_read(daemon))
+    return {key: min(each[key] for each in readings) for key in readings[0]}
+
+
+def _states(daemon: Daemon) -> list[str]:
+    return [worker["state"] for worker in daemon.client.workers()]
 
 
 class _Load:
@@ -149,6 +171,7 @@ def _metric(series: list[str], name: str) -> float:
 def _read(daemon: Daemon) -> dict[tuple[str, str], float]:
     series, process = _scrape(daemon), Path(f"/proc/{daemon.pid}")
     return {
+        ("workers", ""): len(_states(daemon)),
         ("memory", "MiB"): daemon.resident_bytes() / 2**20,
         ("file descriptors", ""): len(os.listdir(process / "fd")),
         ("threads", ""): len(os.listdir(process / "task")),
