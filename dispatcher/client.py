@@ -209,6 +209,12 @@ class Client:
     def set_priority(self, id: str, priority: int) -> dict[str, Any]:
         return dict(self._call("PATCH", f"jobs/{_segment(id)}", body={"priority": priority}))
 
+    def set_priorities(self, priority: int, **selection: Unpack[Selection]) -> int:
+        """Of the queued ones. Returns how many those were."""
+        body = {"priority": priority}
+        replies = (self._call("PATCH", "jobs", query, body=body) for query in _queries(selection))
+        return sum(reply["changed"] for reply in replies)
+
     def logs(
         self,
         id: str,
@@ -374,6 +380,8 @@ class Client:
             why = getattr(error, "strerror", None) or error
             if isinstance(error, ConnectionResetError) and not self._tls:
                 why = f"{why}; if it serves TLS, start its URL with https://"
+            elif isinstance(error, ConnectionRefusedError):
+                why = f"{why}; if it is not running, start its service or `dispatcher serve`"
             raise NoDaemon(f"no answer from the dispatcher at {self.url}: {why}") from error
 
 

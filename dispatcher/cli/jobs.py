@@ -123,25 +123,13 @@ def priority(
     """Set the priority of queued jobs: to hurry them, hold them or release them."""
     client = Client()
     selection = select(client, ids, submission, label, app, state, user, required=True)
-    selection.setdefault("states", ["queued"])
-    changed = sum(_set_priority(client, job["id"], value) for job in client.jobs(**selection))
+    changed = client.set_priorities(value, **selection)
     if as_json:
         print_json({"changed": changed})
     else:
         print(f"set the priority of {count(changed, 'job')} to {value:,}", flush=True)
     if not changed:
         say("no queued job matches that selection")
-
-
-def _set_priority(client: Client, id: str, value: int) -> bool:
-    """False if it is too late, as when the job has ended since it was listed."""
-    try:
-        client.set_priority(id, value)
-    except ApiError as error:
-        if error.status != 422 or client.job(id)["state"] == "queued":
-            raise
-        return False
-    return True
 
 
 def cancel(

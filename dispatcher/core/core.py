@@ -11,10 +11,10 @@ from dispatcher.core import (
     devices,
     events,
     inheritance,
-    jobs,
     launches,
     measurements,
     pools,
+    priorities,
     publishing,
     replicas,
     restart,
@@ -73,10 +73,10 @@ class Core:
                 return submissions.submit(state, event)
             case events.Cancelled():
                 return cancelling.cancel(state, event.jobs)
-            case events.Reprioritised() if event.job in state.unbound:
-                dependencies.reprioritise(state, event.job, event.priority)
             case events.Reprioritised():
-                jobs.reprioritise(state, event.job, event.priority)
+                priorities.change(state, event.job, event.priority)
+            case events.QueuedReprioritised():
+                return priorities.change_queued(state, event.jobs, event.priority)
             case events.WorkerCommand():
                 commands.command_worker(state, event)
             case events.PoolCommand():

@@ -79,6 +79,14 @@ class Reprioritised:
 
 
 @dataclass(frozen=True, slots=True)
+class QueuedReprioritised:
+    """Those that have begun or ended are left as they are."""
+
+    jobs: Sequence[str]
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
 class Configured:
     rules: Rules
 
@@ -321,6 +329,6 @@ FromWorker = (
 )
 FromStorage = Resolved | Published | Delivered | Hindered
 FromDriver = OffersListed | InstancesListed | Launched | ConsoleRead
-FromUser = Submitted | Cancelled | Reprioritised | WorkerCommand | PoolCommand
+FromUser = Submitted | Cancelled | Reprioritised | QueuedReprioritised | WorkerCommand | PoolCommand
 Inherited = InstanceInherited | AttemptInherited
 Event = FromWorker | FromStorage | FromDriver | FromUser | Inherited | Configured | WindDown | Tick

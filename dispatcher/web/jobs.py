@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from aiohttp import web
 from pydantic import Field
 
-from dispatcher.core.events import Cancelled, Reprioritised
+from dispatcher.core.events import Cancelled, QueuedReprioritised, Reprioritised
 from dispatcher.documents.parse import Unreadable, parse
 from dispatcher.documents.validate import validate
 from dispatcher.documents.workload import write_workload
@@ -118,14 +118,27 @@ async def _until_ended(request: web.Request) -> None:
 
 @routes.patch("/api/v1/jobs/{id}", SUBMITTERS)
 async def change_job(request: web.Request) -> web.Response:
-    job = await read_job(request)
+    job, change = await read_job(request), await _read_change(request)
+    await loop_of(request.app[NODE]).ask(Reprioritised(job.id, change.priority))
+    return await _job_response(request)
+
+
+@routes.patch("/api/v1/jobs", SUBMITTERS)
+async def change_jobs(request: web.Request) -> web.Response:
+    node, selection = request.app[NODE], read_strict_selection(request)
+    change = await _read_change(request)
+    ids = await asyncio.to_thread(node.history.unfinished, selection)
+    changed = await loop_of(node).ask(QueuedReprioritised(ids, change.priority))
+    return web.json_response({"changed": changed})
+
+
+async def _read_change(request: web.Request) -> JobChange:
     documents = await asyncio.to_thread(parse, await read_body(request), json_only=True)
     if len(documents) != 1:
         raise Unreadable('send one JSON object, such as {"priority": 200}')
     change = validate(JobChange, documents[0])
     request[CHANGE] = dict(change)
-    await loop_of(request.app[NODE]).ask(Reprioritised(job.id, change.priority))
-    return await _job_response(request)
+    return change
 
 
 @routes.post("/api/v1/jobs/{id}/cancel", SUBMITTERS)

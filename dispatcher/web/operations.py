@@ -56,6 +56,12 @@ OPERATIONS: dict[Handler, Operation] = {
     jobs.get_job: Operation("One job, at once or when it has ended", replies.Job, jobs.JobQuery),
     jobs.get_projections: Operation("A job's variants and types, best first", replies.Projections),
     jobs.change_job: Operation("Change a job's priority", replies.Job, body=JobChange),
+    jobs.change_jobs: Operation(
+        "Change the priority of a selection's queued jobs",
+        replies.Changed,
+        SelectionQuery,
+        JobChange,
+    ),
     jobs.cancel_job: Operation("Cancel a job", replies.Job),
     logs.get_logs: Operation(
         "An attempt's output", None, logs.LogQuery, media="application/octet-stream"

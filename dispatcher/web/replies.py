@@ -127,6 +127,10 @@ class Counts(BaseModel):
     cancelled: int
 
 
+class Changed(BaseModel):
+    changed: int
+
+
 class Cancelled(BaseModel):
     cancelled: int
 

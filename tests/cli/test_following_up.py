@@ -12,7 +12,7 @@ from dispatcher.cli import waiting
 from dispatcher.cli.private import PrivateDaemon
 from dispatcher.cli.views import _silent_since
 from tests.support.daemon import DISPATCHER
-from tests.support.system import gate
+from tests.support.system import gate, until
 
 
 def test_a_failed_sweep_ends_with_the_commands_that_read_and_repeat_its_failures(daemon, tmp_path):
@@ -54,6 +54,14 @@ def test_a_wait_in_which_nothing_runs_says_why_once(daemon, capsys):
         standstill.note(daemon.client.counts(submission=stuck.id), now)
     (line,) = capsys.readouterr().err.splitlines()
     assert f"{stuck.ids[1]} (a) waits: Its priority is 0" in line
+
+
+def test_a_hold_leaves_out_the_jobs_that_run(daemon):
+    id = daemon.submit("sleep 600")
+    until(lambda: daemon.client.job(id)["state"] == "running")
+    assert daemon.client.set_priorities(0, ids=[id]) == 0
+    assert daemon.client.job(id)["priority"] == 100
+    daemon.client.cancel(ids=[id])
 
 
 def test_held_jobs_are_released_by_one_command(daemon):

@@ -32,6 +32,7 @@ TABLE = {
     "GET /api/v1/jobs/counts": READ,
     "GET /api/v1/jobs/workload": READ,
     "POST /api/v1/jobs/cancel?id={job}": (401, 403, 200, 200, 200),
+    "PATCH /api/v1/jobs?id={job}": (401, 403, 200, 200, 200),
     "POST /api/v1/jobs/rerun?id={ended}": (401, 403, 201, 422, 201),
     "GET /api/v1/jobs/{job}": READ_JOB,
     "GET /api/v1/jobs/{job}/logs": READ_JOB,
@@ -103,7 +104,9 @@ def test_each_route_answers_only_those_who_may_call_it(lab, line):
         else:
             (job,) = lab.ann.submit(HELD).ids
         method, path = line.format(job=job, ended=lab.ended_job, worker=worker).split()
-        bodies = {"POST /api/v1/jobs": HELD, "PATCH /api/v1/jobs/{job}": {"priority": 1}}
+        bodies = {"POST /api/v1/jobs": HELD} | (
+            {line: {"priority": 1}} if method == "PATCH" else {}
+        )
         bodies |= {line: HELD_TASK} if method == "POST" and path.endswith("/tasks") else {}
         reply = lab.http(
             method, path, bodies.get(line), Authorization=user and f"Bearer {token_of(user)}"

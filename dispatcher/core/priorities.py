@@ -1,0 +1,27 @@
+"""Changes the priority of jobs that have been submitted."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from dispatcher.core import dependencies, jobs
+from dispatcher.core.state import State
+from dispatcher.model.states import JobState
+
+
+def change(state: State, job: str, priority: int) -> None:
+    if job in state.unbound:
+        dependencies.reprioritise(state, job, priority)
+    else:
+        jobs.reprioritise(state, job, priority)
+
+
+def change_queued(state: State, ids: Iterable[str], priority: int) -> int:
+    """Returns how many were still queued. All are changed before the planner looks again."""
+    found = [job for job in ids if _queued(state, job)]
+    state.chores.append(map(partial(change, state, priority=priority), found))
+    return len(found)
+
+
+def _queued(state: State, job: str) -> bool:
+    container = state.container_of.get(job)
+    return container.state is JobState.QUEUED if container else job in state.unbound
