@@ -7,11 +7,11 @@ driver spends much on each parameter.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from sqlalchemy import Connection, Select, Table
+from sqlalchemy import Connection, Table
 
 _MOST_ROWS = 256
 _MOST_JSON_ROWS = 2048
@@ -81,10 +81,3 @@ def updating(table: Table, columns: str) -> Bulk:
     fresh = ", ".join(f"{name} = new.column{number}" for number, name in enumerate(others, 2))
     before, after = f"UPDATE {table.name} SET {fresh}", f"WHERE {table.name}.{key} = new.column1"
     return Bulk(table, columns, lambda rows: f"{before} FROM ({rows}) AS new {after}")
-
-
-def each_row(db: Connection, query: Select[Any]) -> Iterator[Sequence[Any]]:
-    """As the driver gives them, and never all at once."""
-    result = db.execute(query)
-    while some := result.cursor.fetchmany(_MOST_ROWS):
-        yield from some

@@ -12,7 +12,7 @@ from dispatcher.model import arrays
 from dispatcher.model.records import Container, Delivery, Gate, Need, Sharing
 from dispatcher.model.states import JobState
 from dispatcher.store import rows, schema, tasks
-from dispatcher.store.bulk import each_row, inserting, updating, upserting
+from dispatcher.store.bulk import inserting, updating, upserting
 
 _SUBMISSIONS = inserting(schema.submissions, "id user idempotency_key digest")
 _SPECS = inserting(schema.specs, "submission entry spec retries reuse gate shape wants")
@@ -31,6 +31,8 @@ _CONTAINERS = upserting(
 )
 
 _OPEN = [state.value for state in JobState if not state.final]
+_ROWS_AT_ONCE = 2000
+"""PostgreSQL's driver would otherwise hold the whole queue at once, and its memory would stay."""
 
 
 def write(db: Connection, changes: Changes) -> None:
@@ -120,10 +122,11 @@ def load_containers(db: Connection) -> tuple[list[Container], dict[str, Delivery
         select(jobs.c.id, *(table.c[name] for name in names.split()))
         .join(table, table.c.id == jobs.c.container)
         .where(jobs.c.state.in_(_OPEN))
+        .execution_options(yield_per=_ROWS_AT_ONCE)
     )
     states, shared = {state.value: state for state in JobState}, dict[Any, Any]().setdefault
     found, sharable = [], {}
-    for job, key, id, shape, priority, at, state, *counts, memory, wants in each_row(db, query):
+    for job, key, id, shape, priority, at, state, *counts, memory, wants in db.execute(query):
         place = rows.SHAPE.load(shape), shared(priority, priority), shared(at, at)
         container = Container(id, *place, (job,), states[state], *counts)
         container.asked_memory, container.wants = shared(memory, memory), _marks(wants)
