@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table
 
-_MOST_ROWS = 256
+_FEW_ROWS, _MOST_ROWS = 16, 256
 _MOST_JSON_ROWS = 2048
 _MOST_IDS = 10_000
 _NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
@@ -36,7 +36,7 @@ class Bulk:
     def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
         remaining = iter(rows)
         if db.dialect.name == "sqlite":
-            while some := list(islice(remaining, _MOST_ROWS)):
+            for some in _in_few_sizes(remaining):
                 values = ",".join([f"({','.join('?' * len(self._types))})"] * len(some))
                 sql = self._statement(f"VALUES {values}")
                 db.exec_driver_sql(sql, tuple(chain.from_iterable(some)))
@@ -51,6 +51,15 @@ class Bulk:
             source = f"SELECT {', '.join(cells)} FROM jsonb_array_elements(%s::jsonb) AS r"
             self._from_json = self._statement(source)
         return self._from_json
+
+
+def _in_few_sizes(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+    """Large lists come in powers of two: SQLite keeps a statement of 1.6 kB a row for each size."""
+    while left := list(islice(rows, _MOST_ROWS)):
+        while left:
+            size = len(left) if len(left) <= _FEW_ROWS else 1 << len(left).bit_length() - 1
+            yield left[:size]
+            del left[:size]
 
 
 def _as_json(rows: list[tuple[Any, ...]]) -> str:

@@ -18,7 +18,8 @@ def connect(path: Path) -> Iterator[Engine]:
     engine = create_engine(
         URL.create("sqlite", database=str(path)),
         hide_parameters=True,
-        connect_args={"cached_statements": 512},
+        connect_args={"cached_statements": 192},
+        pool_use_lifo=True,  # Each connection that is used fills caches of its own.
     )
     event.listen(engine, "connect", _configure)
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
