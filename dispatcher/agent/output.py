@@ -1,8 +1,13 @@
-"""Takes an attempt's output to its logs. What a full disk refuses is dropped; the job goes on."""
+"""Takes an attempt's output to its logs. A full disk never holds the job up.
+
+A disk is often full for just a moment, as when a neighbour's pull does not fit. So what it refuses
+is held in memory and written later. If that gets too much, it is dropped from then on.
+"""
 
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 
 from .data.failures import printable
@@ -11,6 +16,9 @@ from .folder import Folder, sync
 from .logfile import LogFile
 from .protocol import STREAMS
 
+WAIT_FOR_ROOM = 10.0
+"""Once the job has ended."""
+_MOST_HELD = 2**20
 _LONGEST_COMPLAINT = 8192
 _MOST_REMARKS = 10
 
@@ -20,6 +28,7 @@ class Output:
         self._folder = folder
         self._logs: dict[str, LogFile] = {}
         self._offsets = dict.fromkeys(STREAMS, 0)
+        self._held = {stream: bytearray() for stream in STREAMS}
         self._cap = cap
         self._on_news = on_news
         self._masker = Masker()
@@ -72,14 +81,32 @@ class Output:
             return
         if stream not in self._logs:
             self._logs[stream] = LogFile(self._folder.path / stream)
-        try:
-            self._logs[stream].write(self._offsets[stream], data, self._cap)
-        except OSError as error:
-            self.loss = f"The worker could not keep all of its output: {error.strerror}."
+        (held := self._held[stream]).extend(data)
         self._offsets[stream] += len(data)
+        if (refusal := self._write_held()) and (self.loss or len(held) > _MOST_HELD):
+            held.clear()
+            self.loss = refusal
         self._on_news()
 
-    def sync(self) -> None:
+    def _write_held(self) -> str | None:
+        """Returns why some is still held."""
+        refusal = None
+        for stream, held in self._held.items():
+            try:
+                if held:
+                    start = self._offsets[stream] - len(held)
+                    self._logs[stream].write(start, bytes(held), self._cap)
+                    held.clear()
+            except OSError as error:
+                refusal = f"The worker could not keep all of its output: {error.strerror}."
+        return refusal
+
+    def finish(self) -> None:
+        give_up = time.monotonic() + WAIT_FOR_ROOM
+        with self._lock:
+            while (refusal := self._write_held()) and time.monotonic() < give_up:
+                time.sleep(0.05)
+        self.loss = refusal or self.loss
         for log in self._logs.values():
             paths = [path for _, path in log.pieces()]
             sync(*paths, *(path.parent for path in paths[1:2]))

@@ -100,12 +100,12 @@ class Supervisor:
                 with contextlib.closing(gpus):
                     result = gpus.judge(result, self._stopping.wanted_of_uploads)
             result = self._caught(lambda: self._deliver(result))
+        self._output.finish()
         result["message"] = self._output.masked(result["message"]) or self._output.loss
         if self._started:
             result["usage"] = self._usage()
         if self._steps:
             result["steps"] = self._steps
-        self._output.sync()
         faulty = result["outcome"] == "gpu_fault"
         _conclude(self._folder, result, gpus.readings() if gpus and faulty else None)
 

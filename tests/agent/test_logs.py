@@ -132,13 +132,30 @@ def test_a_job_outlives_a_full_disk_and_its_log_goes_on_afterwards(fill, connect
     assert "No space left" in result["message"]
 
 
+@pytest.mark.parametrize("after", ["true", "{wait}; echo three"])
+def test_a_disk_that_is_full_for_a_moment_loses_no_output(fill, connect, tmp_path, after):
+    agent = connect(tuned={"output.WAIT_FOR_ROOM": 600})
+    said = f"echo two >&2; head -c 500000 /dev/zero; touch {tmp_path}/said"
+    after = after.format(wait=gate(tmp_path / "free"))
+    agent.start(f"echo one; {gate(tmp_path / 'full')}; {said}; {after}")
+    agent.line()
+    filler = fill()
+    (tmp_path / "full").touch()
+    until((tmp_path / "said").exists)
+    filler.unlink()
+    (tmp_path / "free").touch()
+    result = agent.result()
+    assert (result["outcome"], result["message"], result["stderr"]) == ("succeeded", None, "two\n")
+    assert result["stdout"] == "one\n" + "\0" * 500000 + "three\n" * ("three" in after)
+
+
 def test_a_disk_that_stays_full_loses_no_result_and_locks_nobody_out(fill, connect, tmp_path):
-    first = connect()
+    first = connect(tuned={"output.WAIT_FOR_ROOM": 0.1})
     first.start(f"echo one; {gate(tmp_path / 'full')}; echo lost >&2; exit 3")
     first.line()
     fill()
     (tmp_path / "full").touch()
-    first.result()
+    assert "No space left" in first.result()["message"]
     fill()
     second = connect(epoch=2)
     second.send("follow", attempt="a-1", offsets={})
