@@ -299,7 +299,7 @@ def test_a6_a8_the_ways_in_which_a_container_can_end_badly(site):
     site.reaches(crashed := server.add(WAIT), "Running")
     machine.sh(f"cd /run/crunch; touch {crashed}.stuck; kill -9 $(cat {crashed}.pid)")
     site.reaches(crashed, "Cancelled")  # A6
-    until(lambda: site.aws.states() == ["terminated"])
+    until(lambda: site.aws.states() == ["terminated"] and not daemon.instances())
 
     def lose_the_instance(_, path):  # A8: it goes between the lock and the start.
         if path.endswith("/lock") and len(site.aws.states()) == 2:
