@@ -2,6 +2,8 @@
 
 import random
 import statistics
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from benchmarks.rows import Figure, Row, Run
 from dispatcher.documents.apps import read_apps
@@ -89,15 +91,20 @@ def bill_for(jobs: list[Job], max_workers: int, speeds: str) -> float:
     return float(summarise(replay)["cost"])
 
 
+def _bill(count: int, case: str, speeds: str, seed: int) -> float:
+    span, max_workers, spread = _CASES[case]
+    return bill_for(workload(count, span, seed, spread), max_workers, speeds)
+
+
 def variants(run: Run) -> list[Figure]:
-    """2,000 jobs of five apps, simulated for each of five seeds."""
-    figures = []
-    for name, (span, max_workers, spread) in _CASES.items():
-        loads = [workload(run.count(2000, 50), span, seed, spread) for seed in range(5)]
-        learned, told, ignored = (
-            [bill_for(jobs, max_workers, speeds) for jobs in loads]
-            for speeds in ("learned", "told", "ignored")
-        )
+    """2,000 jobs of five apps, simulated for each of twenty seeds."""
+    figures, count, seeds = [], run.count(2000, 50), range(run.count(20, 2))
+    for name in _CASES:
+        with ProcessPoolExecutor() as pool:
+            learned, told, ignored = (
+                list(pool.map(partial(_bill, count, name, speeds), seeds))
+                for speeds in ("learned", "told", "ignored")
+            )
         ratios = [ours / best for ours, best in zip(learned, told, strict=True)]
         figures += [
             Figure(f"{name}: bill", statistics.mean(learned), "dollars"),

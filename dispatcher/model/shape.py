@@ -1,5 +1,6 @@
 """A container's shape: all that decides where it should run. Equal shapes are planned together."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
@@ -128,6 +129,11 @@ class Shape(_Derived):
 
     def __hash__(self) -> int:
         return self._hash
+
+    @property
+    def declared_pace(self) -> float:
+        """The logarithm of its seconds, as far as it declares them."""
+        return math.log((self.expected_runtime or 1) / self.speed)
 
     @property
     def gpu_count(self) -> int:

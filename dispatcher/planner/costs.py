@@ -46,6 +46,8 @@ class Costs:
         now, forecast = situation.now, situation.forecast
         speeds = forecast.speeds.get(shape.app or "")
         self._speeds = speeds if speeds and speeds.bears_on(shape) else None
+        if self._speeds:
+            forecast.weigh_unfinished(shape.app or "", now)
         self._usual = forecast.run_time(shape, now)
         stream = forecast.stream(shape.size)
         self._straggle, self._rate = self._usual.straggle, stream.rate(now)

@@ -19,6 +19,7 @@ from dispatcher.model.shape import DEFAULT_VARIANT, Shape, Size
 from dispatcher.model.states import Outcome
 from dispatcher.planner.duds import Duds
 from dispatcher.planner.speeds import Speeds
+from dispatcher.planner.unfinished import Unfinished
 
 FIRST_BOOT = 60.0
 """Until a pool has booted a worker. It is about what clouds take."""
@@ -166,6 +167,7 @@ class Forecast:
         """The kinds that have attempts running."""
         self.speeds = dict(speeds or {})
         """By app. Of all that is learned, these alone are stored."""
+        self.unfinished: dict[str, Unfinished] = {}
         self.duds = Duds()
         self._stored = set(self.speeds)
         self._kinds: dict[tuple[str | None, bool, Size | None], Kind] = {}
@@ -191,7 +193,11 @@ class Forecast:
         """The logarithm of the factor by which it takes longer than its kind."""
         speeds = self.speeds.get(shape.app) if host and shape.app else None
         learned = speeds.slowness(shape, host) if speeds and host else 0
-        return math.log((shape.expected_runtime or 1) / shape.speed) + learned
+        return shape.declared_pace + learned
+
+    def weigh_unfinished(self, app: str, now: float) -> None:
+        if app in self.unfinished:
+            self.unfinished[app].inform(self.speeds[app], now)
 
     def run_time(self, shape: Shape, now: float, host: Host | None = None) -> RunTime:
         return self.estimate(self.kind(shape), now).paced(self.pace(shape, host))
@@ -231,6 +237,8 @@ class Forecast:
         return max(0.1, self._boots[pool].mean) if pool in self._boots else FIRST_BOOT
 
     def arrived(self, shape: Shape, now: float) -> None:
+        if shape.app and shape.app not in self.speeds and (shape.gpu or shape.variants):
+            self.speeds[shape.app] = Speeds()  # Trials need not wait for a first result.
         if not (stream := self.stream(shape.size)).has(now):
             stream.add(now, pause=self.run_time(shape, now).mean)
 
@@ -238,6 +246,8 @@ class Forecast:
         kind = self.kind(attempt.shape)
         attempt.pace = self.pace(attempt.shape, host)
         kind.running[attempt] = self.busy[kind] = None
+        if app := attempt.shape.app:
+            self.unfinished.setdefault(app, Unfinished()).add(attempt, host)
 
     def ended(self, attempt: Attempt, host: Host, seconds: float | None) -> None:
         """`seconds` is None if it was cut short, which says nothing of its kind."""
@@ -245,6 +255,8 @@ class Forecast:
         del kind.running[attempt]
         if not kind.running:
             del self.busy[kind]
+        if shape.app:
+            self._forget(shape.app, attempt)
         if seconds is None:
             return
         taken = math.log(max(seconds, _SHORTEST))
@@ -252,10 +264,17 @@ class Forecast:
         if shape.app and attempt.outcome is Outcome.SUCCEEDED:
             if shape.app not in self.speeds:
                 self.speeds[shape.app] = Speeds()
-            self.speeds[shape.app].learn(shape, host, taken - self.pace(shape, None))
+            self.speeds[shape.app].learn(shape, host, taken - shape.declared_pace)
         for moments in (kind.finished, kind.app, *([] if kind.declared else [self._all])):
             moments.learn(taken - self.pace(shape, host))
         kind.stale_at = 0
+
+    def _forget(self, app: str, attempt: Attempt) -> None:
+        self.unfinished[app].remove(attempt)
+        if not self.unfinished[app]:
+            del self.unfinished[app]
+            if app in self.speeds:
+                self.speeds[app].shifts = {}
 
     def booted(self, pool: str, seconds: float) -> None:
         self._boots.setdefault(pool, _Moments()).learn(seconds)

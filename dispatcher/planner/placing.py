@@ -37,6 +37,7 @@ class Placing:
         has_duds = draft.situation.forecast.duds.has_any(group.shape.app)
         self._picky = self._shape.due is not None or has_duds
         """Not all room that it fits will do."""
+        self._learning = self._shape.app in draft.situation.forecast.speeds
 
     def steps(self) -> Iterator[Rank]:
         """Yields the rank of the container that its next step is for.
@@ -47,14 +48,14 @@ class Placing:
         group = self._group
         if not self._draft.turnover.has_served(group):
             group.expected = 0
-        if self._shape.app in self._situation.forecast.speeds and group.uncovered > 0:
+        if self._learning and group.uncovered > 0:
             yield group[group.covered].rank()
             self._launch_trial()
         yield from self._fill(self._fleet.ready)
         yield from self._fill(self._fleet.coming)
         while group.uncovered > 0:
             yield group[group.covered].rank()
-            if not self._launch_or_wait():
+            if not (self._launch_trial() or self._launch_or_wait()):
                 break
         if group.uncovered > 0 and self._passed_up:
             self._launch = None
@@ -215,9 +216,8 @@ class Placing:
         """In a full pool, where the hardware matters to what the job costs."""
         if room.offer.tenure is Tenure.OWNED or self._group.uncovered <= len(self._fleet.going):
             return False
-        learned = self._shape.app in self._situation.forecast.speeds
         needless = room.hardware.gpus and not shape.gpu
-        if not (self._shape.variants or learned or needless) or self._launch:
+        if not (self._shape.variants or self._learning or needless) or self._launch:
             return False
         return not self._draft.precedence.is_wanted_before(self._group, room)
 
@@ -252,7 +252,7 @@ class Placing:
             return False
         option = self._better_than(shape, room)
         if not (option or self._fleet.going or room.worker.attempts):
-            trial = self._trials.pick(self._situation, self._shape, self._choosing)
+            trial = self._trials.pick(self._situation, self._group, self._choosing)
             option = trial if trial and self._can_replace(room, trial) else None
         if not option:
             return False
@@ -260,16 +260,20 @@ class Placing:
         self._draft.dismiss(room, Reason("making_way", why))
         return True
 
-    def _launch_trial(self) -> None:
+    def _launch_trial(self) -> bool:
         group = self._group
-        if group.uncovered <= 0 or not self._situation.any_launchable(self._fleet.load):
-            return
-        option = self._trials.pick(self._situation, self._shape, self._choosing)
+        if group.uncovered <= 0 or not self._learning:
+            return False
+        if not self._situation.any_launchable(self._fleet.load):
+            return False
+        option = self._trials.pick(self._situation, self._group, self._choosing)
         offer = option and self._offer(option)
         if option and isinstance(offer, Offer) and self._allowed(option, offer.price):
             room = self._draft.launch(option.choice, offer, option.shape)
             self._draft.book(group, room, option.shape)
             self._trials.begin(self._situation, option, self._choosing.options[0], room)
+            return True
+        return False
 
     def _launch_or_wait(self) -> bool:
         draft, group, situation = self._draft, self._group, self._situation

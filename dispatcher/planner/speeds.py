@@ -9,69 +9,75 @@ the declared speed; and since size may drift, only jobs that ran near in time ar
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dispatcher.model.hardware import Host
 from dispatcher.model.shape import DEFAULT_VARIANT, Shape
+from dispatcher.planner.belief import Belief, Term
 
-SPREADS = {"level": 3.0, "size": 1.0, "variant": 1.0, "gpu": 0.7, "cpu": 0.2, "type": 0.05}
+SPREADS = {"level": 3.0, "size": 1.0, "variant": 1.0, "gpu": 0.55, "cpu": 0.3, "type": 0.05}
 """Before any job has run: the standard deviation of each term."""
 WORKER_SPREAD = 0.1
 
-HOPE = 0.75
+HOPE = 0.9
 """A dearer GPU is usually faster, by about its price to this power. Learning starts there."""
 
 CONVINCING = 2.5
 """CPUs differ little, so what is learned of them is used only once it is this many errors large."""
+CONVINCING_IF_SCATTERED = 1.5
+"""There a surprise is plain chance, not a change of inputs, and to be surer would take too long."""
 
-DRIFT = 0.001
+DRIFT = 0.0002
 """From one job to the next the size may wander by at least this share of the noise's variance."""
 
 _CHANCE_ECHO = 0.2
+_SURE_ECHO = 0.4
+_SCATTERED_NOISE = 0.4
 _MOST_TERMS = 48
 _MOST_WORKERS = 256
+_FEARED = 0.8, 5
+"""A noise, and as how many jobs it counts."""
 _NOISE_MEMORY = 50
-_OUTLIER = 2.5
+_ECHO_MEMORY = 200
+OUTLIER = 2.5
 _JUMP = 4
 """A surprise of so many errors means that the app's inputs have changed, and sizes with them."""
 _REFITS = 4, 8, 16, 32, 64
 
-Term = tuple[str, ...]
+
+def model_term(shape: Shape, host: Host) -> Term:
+    return "gpu" if shape.gpu else "cpu", shape.variant, host.model(shape)
 
 
 def terms_of(shape: Shape, host: Host) -> list[Term]:
     variant = shape.variant
-    hardware: list[Term] = [
-        ("gpu" if shape.gpu else "cpu", variant, host.model(shape)),
-        ("type", variant, host.type),
-    ]
+    hardware: list[Term] = [model_term(shape, host), ("type", variant, host.type)]
     return hardware if variant == DEFAULT_VARIANT else [("variant", variant), *hardware]
 
 
-def _sizing(shape: Shape) -> list[Term]:
+def sizing(shape: Shape) -> list[Term]:
     level = "level", "declared" if shape.expected_runtime else ""
     return [level, ("size", str(shape.size))] if shape.variant == DEFAULT_VARIANT else [level]
 
 
 def _tamed(surprise: float, variance: float) -> float:
     """One job that hangs, or ends at once, must not overturn the rest."""
-    bound = _OUTLIER * math.sqrt(variance)
+    bound = OUTLIER * math.sqrt(variance)
     return max(-bound, min(bound, surprise))
 
 
 @dataclass(eq=False)
 class Speeds:
-    terms: list[Term] = field(default_factory=list)
-    means: list[float] = field(default_factory=list)
-    covariance: list[list[float]] = field(default_factory=list)
-    samples: list[int] = field(default_factory=list)
-    last_seen: list[int] = field(default_factory=list)
-    noise: float = 0.5
+    belief: Belief = field(default_factory=Belief)
+    seen: list[tuple[int, int]] = field(default_factory=list)
+    """For each of its terms: how many jobs have had it, and the number of the last."""
+    noise: float = 0.3
     count: int = 0
     last_surprise: float = 0
     echo: float = 0
     """How far each job's surprise repeats the one before: their correlation."""
+    in_runs: bool = False
+    """Its jobs have come in runs of like size. The echo forgets that, once drift explains it."""
     explored: float = 0
     """What trials have cost beyond the best choice, in jobs' worth."""
     early: list[tuple[list[Term], float, float]] = field(default_factory=list)
@@ -79,15 +85,13 @@ class Speeds:
     convinced: set[str] = field(default_factory=set)
     """The variants whose CPUs have been seen to differ."""
     first_prices: dict[str, float] = field(default_factory=dict)
-    """By variant, of the first GPU that it ran on."""
+    """By variant, of the first GPU that it was thought of for."""
     workers: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By worker and variant: by how much its jobs took longer than projected, and how many ran."""
 
     def __post_init__(self) -> None:
-        self._reindex()
-
-    def _reindex(self) -> None:
-        self._index = {term: index for index, term in enumerate(self.terms)}
+        self.shifts: dict[Term, float] = {}
+        """Not stored: what the jobs that are still running add to the means."""
 
     def slowness(self, shape: Shape, host: Host) -> float:
         """The logarithm of the factor by which it takes longer there than was declared."""
@@ -105,31 +109,43 @@ class Speeds:
         """The same for its type, however weak the evidence."""
         return self._sum(terms_of(shape, host))
 
-    def _sum(self, terms: Iterable[Term]) -> float:
-        return sum(self.means[self._index[term]] for term in terms if term in self._index)
+    def _sum(self, terms: list[Term]) -> float:
+        return self.belief.mean(terms) + sum(self.shifts.get(term, 0) for term in terms)
+
+    def _samples(self, term: Term) -> int:
+        return self.seen[self.belief.places[term]][0]
+
+    def _model_terms(self, variant: str, *kinds: str) -> list[Term]:
+        return [term for term in self.belief.terms if term[0] in kinds and term[1] == variant]
 
     def _commonest(self, variant: str) -> list[Term]:
-        own = [term for term in self.terms if term[:2] == ("cpu", variant)]
-        return [max(own, key=lambda term: self.samples[self._index[term]])] if own else []
+        own = self._model_terms(variant, "cpu")
+        return [max(own, key=self._samples)] if own else []
 
     def _weigh_evidence(self, variant: str) -> None:
         self.convinced.discard(variant)
+        errors = CONVINCING_IF_SCATTERED if self.sizes == "scattered" else CONVINCING
         for usual in self._commonest(variant):
-            for other in (term for term in self.terms if term[:2] == usual[:2] and term != usual):
+            for other in self._model_terms(variant, "cpu"):
                 pair = (usual, usual, 1), (other, other, 1), (usual, other, -2)
                 variance = sum(times * self._between(a, b) for a, b, times in pair)
-                if (self._sum([other]) - self._sum([usual])) ** 2 > CONVINCING**2 * variance:
+                gap = self.belief.mean([other]) - self.belief.mean([usual])
+                if other != usual and gap**2 > errors**2 * variance:
                     self.convinced.add(variant)
 
     def hope(self, shape: Shape, host: Host) -> float:
         """For a model that it has not run on, the slowness that its price suggests."""
         first, price = self.first_prices.get(shape.variant), host.gpu_price
-        tried = terms_of(shape, host)[-2] in self._index
+        tried = model_term(shape, host) in self.belief
         return -HOPE * math.log(price / first) if shape.gpu and first and price and not tried else 0
+
+    def note_price(self, shape: Shape, host: Host) -> None:
+        if shape.gpu and (price := host.gpu_price):
+            self.first_prices.setdefault(shape.variant, price)
 
     def usual(self, shape: Shape) -> tuple[float, float] | None:
         """The mean and the spread of the logarithm for such a job, with its pace taken out."""
-        if not self._index.keys() >= set(terms := _sizing(shape)):
+        if not self.belief.places.keys() >= set(terms := sizing(shape)):
             return None
         folded = shape.variant == DEFAULT_VARIANT and not (shape.gpu or self.convinced)
         return self._sum(terms + self._commonest(shape.variant) * folded), math.sqrt(self.noise)
@@ -138,39 +154,45 @@ class Speeds:
         """The most particular thing that it has run on, and how often."""
         if own := self.workers.get(f"{host.worker} {shape.variant}"):
             return "worker", own[1]
-        index = self._index
-        known = [term for term in terms_of(shape, host) if term in index]
-        return (known[-1][0], self.samples[index[known[-1]]]) if known else None
+        known = [term for term in terms_of(shape, host) if term in self.belief]
+        return (known[-1][0], self._samples(known[-1])) if known else None
+
+    def has_heard_from(self, shape: Shape, host: Host) -> bool:
+        return f"{host.worker} {shape.variant}" in self.workers
 
     def worked_on(self, variant: str) -> list[str]:
-        return [term[2] for term in self.terms if term[0] in ("gpu", "cpu") and term[1] == variant]
+        return [
+            term[2]
+            for term in self.belief.terms
+            if term[0] in ("gpu", "cpu") and term[1] == variant
+        ]
 
     def models(self, variant: str) -> list[str]:
         """Those whose speeds count."""
         kinds = ("gpu", "cpu") if variant in self.convinced else ("gpu",)
-        return [term[2] for term in self.terms if term[0] in kinds and term[1] == variant]
+        return [term[2] for term in self._model_terms(variant, *kinds)]
 
     def _between(self, one: Term, other: Term) -> float:
-        if one in self._index and other in self._index:
-            return self.covariance[self._index[one]][self._index[other]]
+        if one in self.belief and other in self.belief:
+            return self.belief.between(one, other)
         return SPREADS[one[0]] ** 2 if one == other else 0
 
-    def lesson(self, shape: Shape, host: Host, rival: list[Term]) -> tuple[float, float]:
-        """For a job there: how its time varies with its lead over the rival, and by itself."""
+    def doubt(self, shape: Shape, host: Host, rival: list[Term]) -> float:
+        """The variance of its lead over the rival, as far as jobs run there could remove it."""
         own = terms_of(shape, host)
-        seen = [*_sizing(shape), *own]
+        seen = [*sizing(shape), *own]
         ours, theirs = (
             sum(self._between(a, b) for a in each for b in seen) for each in (own, rival)
         )
-        return max(0, ours - theirs), sum(self._between(a, b) for a in seen for b in seen)
+        return max(0, ours - theirs)
 
     def learn(self, shape: Shape, host: Host, log_seconds: float) -> None:
         """`log_seconds` has had all that the job declared taken out."""
-        terms = [*_sizing(shape), *terms_of(shape, host)]
-        if shape.gpu and host.gpu_price:
-            self.first_prices.setdefault(shape.variant, host.gpu_price)
+        terms = [*sizing(shape), *terms_of(shape, host)]
+        self.note_price(shape, host)
         sample = terms, self.hope(shape, host), log_seconds
-        surprise, variance = self._update(*sample)
+        surprise, doubt = self._update(*sample, self.feared_noise)
+        variance = doubt + self.noise
         # A job on something new says little about the noise, since it was a surprise in any case.
         share = self.noise / variance
         weight = share / min(_NOISE_MEMORY, self.count + 1)
@@ -179,46 +201,49 @@ class Speeds:
         self._note_worker(f"{host.worker} {shape.variant}", _tamed(surprise, variance) * share)
         self.early = [*self.early, sample] if self.count <= _REFITS[-1] else []
         if self.count in _REFITS:
-            for column in (self.terms, self.means, self.covariance, self.samples, self.last_seen):
-                column.clear()
-            self.count = 0
+            noise = self.feared_noise
+            self.belief, self.seen, self.count = Belief(), [], 0
             for sample in self.early:
-                self._update(*sample)
+                self._update(*sample, noise)
         if not shape.gpu:
             self._weigh_evidence(shape.variant)
 
     @property
-    def is_steady(self) -> bool:
-        return self.echo < _CHANCE_ECHO
+    def feared_noise(self) -> float:
+        """The first to finish are the quick ones, and alike. Trusting that buries good hardware."""
+        noise, weight = _FEARED
+        return max(self.noise, (self.count * self.noise + weight * noise) / (self.count + weight))
+
+    @property
+    def sizes(self) -> str:
+        if self.in_runs:
+            return "in runs"
+        return "scattered" if self.noise > _SCATTERED_NOISE else "alike"
 
     @property
     def _drift(self) -> float:
         """More for an app whose jobs come in runs of like size."""
         return DRIFT + 3 * max(0, self.echo - _CHANCE_ECHO) ** 2
 
-    def _update(self, terms: list[Term], hope: float, log_seconds: float) -> tuple[float, float]:
-        """Returns by how much it differs from what was expected, and the variance of that."""
+    def _update(
+        self, terms: list[Term], hope: float, log_seconds: float, noise: float
+    ) -> tuple[float, float]:
+        """Returns by how much it differs from what was expected, and the variance of what was."""
         self.count += 1
-        used = self._places(terms, {"level": log_seconds, "gpu": hope})
-        level = used[0]
-        self.covariance[level][level] += self._drift * self.noise
-        links = [sum(row[index] for index in used) for row in self.covariance]
-        variance = expected = sum(links[index] for index in used) + self.noise
-        surprise = log_seconds - sum(self.means[index] for index in used)
+        self._admit(terms, {"level": log_seconds, "gpu": hope})
+        belief, level = self.belief, terms[0]
+        belief.widen(level, self._drift * noise)
+        variance = (doubt := belief.variance(terms)) + noise
+        surprise = log_seconds - belief.mean(terms)
         if surprise**2 > _JUMP**2 * variance:  # The hardware must not get the blame.
-            self.covariance[level][level] += surprise**2
-            links[level] += surprise**2
+            belief.widen(level, surprise**2)
             variance += surprise**2
-        gains, step = [link / variance for link in links], _tamed(surprise, variance)
-        self.means = [mean + gain * step for mean, gain in zip(self.means, gains, strict=True)]
-        self.covariance = [
-            [cell - gain * link for cell, link in zip(row, links, strict=True)]
-            for row, gain in zip(self.covariance, gains, strict=True)
-        ]
-        return surprise, expected
+        belief.observe(terms, _tamed(surprise, variance), variance)
+        return surprise, doubt
 
     def _note_surprise(self, z: float) -> None:
-        self.echo += (z * self.last_surprise - self.echo) / min(_NOISE_MEMORY, self.count + 10)
+        self.echo += (z * self.last_surprise - self.echo) / min(_ECHO_MEMORY, self.count + 10)
+        self.in_runs |= self.echo > _SURE_ECHO
         self.last_surprise = z
 
     def _note_worker(self, key: str, excess: float) -> None:
@@ -227,36 +252,18 @@ class Speeds:
         if len(self.workers) > _MOST_WORKERS:
             del self.workers[next(iter(self.workers))]
 
-    def _places(self, terms: list[Term], starts: dict[str, float]) -> list[int]:
+    def _admit(self, terms: list[Term], starts: dict[str, float]) -> None:
         for term in terms:
-            if term not in self.terms:
-                self._add(term, starts.get(term[0], 0))
-            index = self.terms.index(term)
-            self.samples[index] += 1
-            self.last_seen[index] = self.count
-        while len(self.terms) > _MOST_TERMS:
+            if term not in self.belief:
+                self.belief.add(term, starts.get(term[0], 0), SPREADS[term[0]])
+                self.seen.append((0, 0))
+            place = self.belief.places[term]
+            self.seen[place] = self.seen[place][0] + 1, self.count
+        while len(known := self.belief.terms) > _MOST_TERMS:
             # Types go before models, which keep most of what those have taught.
             ages = [
-                (t[0] != "type" or at == self.count, at)
-                for t, at in zip(self.terms, self.last_seen, strict=True)
+                (term[0] != "type" or last == self.count, last)
+                for term, (_, last) in zip(known, self.seen, strict=True)
             ]
-            oldest = ages.index(min(ages))
-            del (
-                self.terms[oldest],
-                self.samples[oldest],
-                self.last_seen[oldest],
-                self.covariance[oldest],
-            )
-            for row in (self.means, *self.covariance):
-                del row[oldest]
-        self._reindex()
-        return [self._index[term] for term in terms]
-
-    def _add(self, term: Term, mean: float) -> None:
-        for row in self.covariance:
-            row.append(0)
-        self.covariance.append([0.0] * len(self.terms) + [SPREADS[term[0]] ** 2])
-        self.terms.append(term)
-        self.means.append(mean)
-        self.samples.append(0)
-        self.last_seen.append(0)
+            del self.seen[oldest := ages.index(min(ages))]
+            self.belief = self.belief.only(known[:oldest] + known[oldest + 1 :])

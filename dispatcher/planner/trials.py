@@ -1,43 +1,54 @@
 """Exploration: when to run a container on what is not thought best, in order to learn.
 
-A trial is made if what it may teach is expected to save more than it costs, over as many jobs as
-the app has run and has waiting. That falls as samples grow. No chance is involved, so a replay
-makes the same trials.
+Each variant and model is judged by what it may cost at best, given how little is known of it and
+how many jobs stand to gain. If another beats the planner's choice at that, it gets a trial. Jobs
+that are under way count as lessons to come, so a burst is spread rather than staked on one guess.
+No chance is involved, so a replay makes the same trials.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import NormalDist
 
+from dispatcher.model.hardware import Host
 from dispatcher.model.shape import Shape
+from dispatcher.planner.belief import Term
 from dispatcher.planner.choosing import Choosing
 from dispatcher.planner.costs import Option
 from dispatcher.planner.forecast import MEMORY
 from dispatcher.planner.menu import Choice
 from dispatcher.planner.room import Group, Room
 from dispatcher.planner.situation import Situation
-from dispatcher.planner.speeds import Speeds, terms_of
+from dispatcher.planner.speeds import Speeds, model_term, terms_of
 from drivers.contract import Tenure
 
 ALLOWANCE = 20, 0.05
-"""The most that an app's trials may cost, in jobs' worth: to begin with, and for each job."""
-CPU_ALLOWANCE = 1, 0.005
-"""The same where only the model of CPU is in question, since far less is to be gained."""
-STEADY_CPU_ALLOWANCE = 1, 0.04
-"""And there, for an app whose sizes do not wander, so that small differences can be told."""
+"""The most that an app's trials may cost, in jobs' worth: to begin with, and for each job run."""
 
-AT_ONCE = 5
+CPU_SHARES = {"scattered": 0.15, "alike": 0.015, "in runs": 0.005}
+"""Nor more than all its jobs so far or, where only the CPU is in question, this share of them.
+
+It goes by their sizes. Scatter takes many jobs to average out, and runs never do.
+"""
+
+AT_ONCE = 12
 """For each app."""
 
-FUTURE = 10
+FUTURE = 2
 """An app is taken to have this many times as many jobs to come as it has run."""
 
-DOUBT = 1.3
-"""Estimates are doubted by this factor, or one unlucky job could bury the best choice."""
+BOLDNESS = 0.75
+"""At 1 the bound would be Lai's (1987), which is best in the long run and too bold in the short."""
 
-_NORMAL = NormalDist()
-_BATCHES = 1, 4, 16
+LEAST_GAIN = 1.05
+"""Near ties take the most jobs to settle, and matter least."""
+
+MARGIN = 1.3
+"""A trial is charged this many times what it is thought to cost."""
+
+_NEWS = 1.01
+"""Where no trial was worth it, it looks again once its `progress` has grown by this factor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,55 +56,38 @@ class _Trial:
     option: Option
     best: Option
     room: Room
-    samples: int
     charged: float
 
 
 class Trials:
     def __init__(self) -> None:
         self._under_way: dict[str, list[_Trial]] = {}
-        self._pointless: dict[tuple[str, object], int] = {}
-        """By app and kind of job: the horizon at which none was worth it."""
+        self._pointless: dict[tuple[str, object], float] = {}
+        """By app and kind of job: the `progress` at which none was worth it."""
 
-    def pick(self, situation: Situation, shape: Shape, choosing: Choosing) -> Option | None:
-        if not (speeds := situation.forecast.speeds.get(app := shape.app or "")):
+    def pick(self, situation: Situation, group: Group, choosing: Choosing) -> Option | None:
+        shape, forecast = group.shape, situation.forecast
+        if not (speeds := forecast.speeds.get(app := shape.app or "")):
             return None
         if shape.due is not None or shape.avoid or shape.like:
             return None
-        under_way = self._review(app, speeds)
-        only_cpus = not (shape.gpu or shape.variants)
-        if only_cpus and speeds.count < MEMORY:
-            return None  # Most apps that have run so few will never run many.
-        cpus = STEADY_CPU_ALLOWANCE if speeds.is_steady else CPU_ALLOWANCE
-        first, each = cpus if only_cpus else ALLOWANCE
-        left = first + each * speeds.count - speeds.explored
-        key, horizon = (
-            (app, (shape.traits, shape.size)),
-            FUTURE * (speeds.count + MEMORY) + choosing.waiting,
-        )
-        if len(under_way) >= AT_ONCE or horizon <= 1.1 * self._pointless.get(key, 0):
+        under_way, running = self._review(app, speeds), forecast.unfinished.get(app, ())
+        given = speeds.count + len(running) + len(group.bookings)
+        # A job is news twice: when it is placed, and when it ends.
+        key, progress = (app, (shape.traits, shape.size)), given + speeds.count
+        left = _allowance(shape, speeds, given + group.uncovered) - speeds.explored
+        if len(under_way) >= AT_ONCE or progress <= _NEWS * self._pointless.get(key, 1):
             return None
-        if left <= 0 or not choosing.options:
-            return None
-        best, busy = choosing.options[0], [_arm(trial.option) for trial in under_way]
-        values = [
-            (_value(speeds, option, best, horizon), option)
-            for option in _candidates(situation, shape, choosing)
-            if _arm(option) not in (_arm(best), *busy)
-            and _excess(option, best) <= left
-            and choosing.works(option.shape, option.choice.host)
-            and not _wastes_a_place(option, best, choosing.waiting)
-        ]
-        value, option = max(values, key=lambda each: each[0], default=(0, None))
-        if value <= 0 and not under_way:
-            self._pointless[key] = horizon
-        return option if value > 0 else None
+        option = _most_hopeful(situation, group, choosing, left) if left > 0 else None
+        if not option:
+            self._pointless[key] = progress
+        return option
 
     def begin(self, situation: Situation, option: Option, best: Option, room: Room) -> None:
         speeds = situation.forecast.speeds[app := option.shape.app or ""]
         speeds.explored += (charged := _excess(option, best))
         room.trial = option.shape
-        trial = _Trial(option, best, room, _samples(speeds, option), charged)
+        trial = _Trial(option, best, room, charged)
         self._under_way.setdefault(app, []).append(trial)
 
     def awaited(self, group: Group) -> int:
@@ -105,11 +99,11 @@ class Trials:
         going_on = []
         for trial in self._under_way.pop(app, ()):
             option, worker = trial.option, trial.room.worker
-            if _samples(speeds, option) > trial.samples:
+            if worker and speeds.has_heard_from(option.shape, worker.host):
                 shape, best = option.shape, trial.best
-                gap = speeds.estimate(shape, option.choice.host) - speeds.estimate(
-                    best.shape, best.choice.host
-                )
+                gap = speeds.estimate(*_where(option)) - speeds.estimate(*_where(best))
+                if shape.gpu:  # After few jobs, the estimate still rests on hope.
+                    gap += math.sqrt(speeds.doubt(*_where(option), terms_of(*_where(best)))) / 2
                 thought = (
                     option.run_time.mu - best.run_time.mu + math.log(shape.speed / best.shape.speed)
                 )
@@ -122,23 +116,83 @@ class Trials:
         return going_on
 
 
+def _allowance(shape: Shape, speeds: Speeds, jobs: int) -> float:
+    """`jobs` includes those that run and wait."""
+    if shape.gpu or shape.variants:
+        share = 1.0
+    elif speeds.count < MEMORY:
+        share = 0  # Most apps that have run so few will never run many.
+    else:
+        share = CPU_SHARES[speeds.sizes]
+    first, each = ALLOWANCE
+    return min(first + each * speeds.count, share * jobs)
+
+
+def _most_hopeful(
+    situation: Situation, group: Group, choosing: Choosing, left: float
+) -> Option | None:
+    """One that costs under a job's worth is saved up for, or cheaper ones would use up all."""
+    if not choosing.options:
+        return None
+    forecast, app, best = situation.forecast, group.shape.app or "", choosing.options[0]
+    speeds, candidates = forecast.speeds[app], list(_candidates(situation, group.shape, choosing))
+    forecast.weigh_unfinished(app, situation.now)
+    for option in candidates:
+        speeds.note_price(option.shape, option.choice.host)
+    horizon = FUTURE * (speeds.count + MEMORY) + choosing.waiting
+    pending = Counter(
+        model_term(shape, room.host)
+        for room in dict.fromkeys(group.bookings)
+        for booked, shape in room.bookings
+        if booked is group
+    )
+    if app in forecast.unfinished:
+        pending += forecast.unfinished[app].by_model
+
+    def at_best(option: Option, rival: Option) -> float:
+        doubt = speeds.doubt(*_where(option), terms_of(*_where(rival)))
+        doubt /= 1 + pending[_arm(option)] * doubt / speeds.feared_noise
+        errors = BOLDNESS * math.sqrt(2 * math.log(1 + horizon * doubt / speeds.feared_noise))
+        factor = math.exp(_hunch(speeds, option) - errors * math.sqrt(doubt))
+        if option.shape.hurried:
+            return option.boot + factor * option.run_time.mean
+        return option.overhead + factor * option.work
+
+    hopes = {
+        option: at_best(option, best) + (0 if option.shape.hurried else _own_worker(option))
+        for option in candidates
+        if _arm(option) != _arm(best)
+        and _excess(option, best) <= max(1, left)
+        and choosing.works(*_where(option))
+        and not _wastes_a_place(option, best, choosing.waiting)
+    }
+    if not hopes:
+        return None
+    option = min(hopes, key=hopes.__getitem__)
+    worth_it = LEAST_GAIN * hopes[option] < at_best(best, option) and _excess(option, best) <= left
+    return option if worth_it else None
+
+
 def _wastes_a_place(option: Option, best: Option, waiting: int) -> bool:
     return option.copies < best.copies and waiting > option.copies * option.choice.pool.max_workers
 
 
-def _arm(option: Option) -> tuple[str, str]:
-    return option.shape.variant, option.choice.host.model(option.shape)
+def _where(option: Option) -> tuple[Shape, Host]:
+    return option.shape, option.choice.host
 
 
-def _samples(speeds: Speeds, option: Option) -> int:
-    basis = speeds.basis(option.shape, option.choice.host)
-    return basis[1] if basis and basis[0] == "type" else 0
+def _arm(option: Option) -> Term:
+    return model_term(*_where(option))
+
+
+def _own_worker(option: Option) -> float:
+    """A trial needs one, where the best choice may well have had one."""
+    return option.overhead * option.copies
 
 
 def _excess(option: Option, best: Option) -> float:
-    """A trial needs a worker of its own, where the best choice may well have had one."""
-    extra = max(0, option.cost - best.cost) + option.overhead * option.copies
-    return DOUBT * extra / best.cost if best.cost else math.inf
+    extra = max(0, option.cost - best.cost) + _own_worker(option)
+    return MARGIN * extra / best.cost if best.cost else math.inf
 
 
 def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Iterator[Option]:
@@ -155,28 +209,5 @@ def _candidates(situation: Situation, shape: Shape, choosing: Choosing) -> Itera
 
 def _hunch(speeds: Speeds, option: Option) -> float:
     """What is suspected of its slowness, and is not certain enough for the planner to go by."""
-    where = option.shape, option.choice.host
+    where = _where(option)
     return speeds.estimate(*where) + speeds.hope(*where) - speeds.slowness(*where)
-
-
-def _value(speeds: Speeds, option: Option, best: Option, horizon: int) -> float:
-    """What a few trials are expected to save, less what they are expected to cost."""
-    rival = terms_of(best.shape, best.choice.host)
-    bearing, variance = speeds.lesson(option.shape, option.choice.host, rival)
-    hurried = option.shape.hurried
-    ours, to_beat = (
-        (option.run_time.mean, best.run_time.mean)
-        if hurried
-        else (option.work, best.cost - option.overhead)
-    )
-    if to_beat <= 0 or bearing < 1e-6 or not ours:
-        return 0
-    ours *= math.exp(_hunch(speeds, option) - _hunch(speeds, best))
-    price = max(0, ours - to_beat) + (option.boot if hurried else option.overhead * option.copies)
-
-    def saving(trials: int) -> float:
-        spread = DOUBT * bearing / math.sqrt(variance + speeds.noise / trials)
-        z = math.log(to_beat / ours) / spread
-        return to_beat * _NORMAL.cdf(z) - ours * math.exp(spread**2 / 2) * _NORMAL.cdf(z - spread)
-
-    return max(horizon * saving(trials) - trials * price for trials in _BATCHES)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dispatcher.documents.apps import App
 from dispatcher.model.hardware import Host
 from dispatcher.model.shape import Shape
-from dispatcher.planner.speeds import Speeds, Term
+from dispatcher.planner.belief import Term
+from dispatcher.planner.speeds import Speeds
 
 
 class Certain(Speeds):
@@ -28,8 +29,8 @@ class Certain(Speeds):
     def models(self, variant: str) -> list[str]:
         return self._models
 
-    def lesson(self, shape: Shape, host: Host, rival: list[Term]) -> tuple[float, float]:
-        return 0, 0
+    def doubt(self, shape: Shape, host: Host, rival: list[Term]) -> float:
+        return 0
 
     def learn(self, shape: Shape, host: Host, log_seconds: float) -> None:
         pass

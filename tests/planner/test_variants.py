@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -258,6 +259,46 @@ def test_trials_stop_at_their_allowance_and_become_rare(make_world, monkeypatch)
     assert used[:20].count("g0") < used[20:].count("g0")
 
 
+MODELS = {f"g{n}": GPU | {"price": 1.5**n, "gpu": {"model": f"G{n}"}} for n in range(8)}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 6, 40])
+def test_a_burst_is_spread_over_models_at_once_as_far_as_its_size_warrants(make_world, count):
+    world = make_world({"aws": cloud_pool(MODELS, max_workers=100)})
+
+    world.submit(gpu=1, job={"app": "a", "array": count})
+    world.boot()
+
+    used = world.launched()
+    assert (len(used), used[0]) == (count, "g0")
+    assert len(set(used)) == 1 if count < 3 else len(set(used)) > 1
+    assert sum(MODELS[name]["price"] - 1 for name in used) <= min(count, 20)
+
+
+def test_the_first_of_many_to_finish_does_not_pass_for_typical(make_world):
+    world = make_world({"aws": cloud_pool({"only": GPU}, max_workers=100)})
+    forecast = world.state.forecast
+    first, *rest = (world.submit(gpu=1, job={"app": "a"}) for _ in range(9))
+    world.boot()
+    attempt = world.state.attempts[world.attempt(first).id]
+    shape, where = attempt.shape, world.state.workers[attempt.worker].host
+    world.now += 100
+    world.end(first)
+
+    def seconds():
+        forecast.weigh_unfinished("a", world.now)
+        speeds = forecast.speeds["a"]
+        return math.exp(speeds.usual(shape)[0] + speeds.estimate(shape, where))
+
+    soon = seconds()
+    world.now += 900
+    assert 150 < soon < 1000 < seconds()
+
+    for job in rest:
+        world.end(job, Outcome.FAILED)
+    assert seconds() == pytest.approx(100)
+
+
 ON_GPU = Shape(1000, GiB, gpu=GpuNeed(1), app="a")
 
 
@@ -331,10 +372,13 @@ def test_a_jump_in_size_is_not_blamed_on_the_cpu_that_came_with_it():
     assert not speeds.convinced
 
 
-def test_in_a_full_pool_no_cpu_job_rides_along_on_a_trials_dear_worker():
-    rules = Rules({"p": PoolRules("p", instance_types=simulated.TYPES, max_workers=40)})
+@pytest.mark.parametrize("seed", [12, 15, 19])
+def test_in_a_full_pool_no_cpu_job_rides_along_on_a_trials_dear_worker(seed):
+    *others, dearest = simulated.TYPES
+    types = *others, replace(dearest, price=2.5)  # Low enough to be tried early.
+    rules = Rules({"p": PoolRules("p", instance_types=types, max_workers=40)})
     jobs, settings = (
-        simulated.workload(2000, 0, 13, 0.25)[:200],
+        simulated.workload(2000, 0, seed, 0.25)[:200],
         Settings(apps=read_apps(simulated.APPS)),
     )
     runs = Replay(jobs, rules, settings).run().runs
