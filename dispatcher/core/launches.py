@@ -25,6 +25,8 @@ def begin(state: State, wanted: Sequence[tuple[Room, Shape | None]]) -> None:
     for room, shape in wanted:
         disk = room.hardware.disk if room.offer.max_disk else room.offer.instance_type.disk
         batches.setdefault((room.pool.name, room.offer, disk or 0), []).append((room, shape))
+        if room.trial and room.trial.app:  # Or a restart would renew its allowance.
+            state.unsaved_speeds[room.trial.app] = None
     for (pool_name, offer, disk), batch in batches.items():
         pool = state.rules.pools[pool_name]
         launch = PendingLaunch(

@@ -237,7 +237,8 @@ class Forecast:
         return max(0.1, self._boots[pool].mean) if pool in self._boots else FIRST_BOOT
 
     def arrived(self, shape: Shape, now: float) -> None:
-        if shape.app and shape.app not in self.speeds and (shape.gpu or shape.variants):
+        has_choice = shape.gpu or shape.variant != DEFAULT_VARIANT
+        if shape.app and shape.app not in self.speeds and has_choice:
             self.speeds[shape.app] = Speeds()  # Trials need not wait for a first result.
         if not (stream := self.stream(shape.size)).has(now):
             stream.add(now, pause=self.run_time(shape, now).mean)

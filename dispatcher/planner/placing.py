@@ -1,6 +1,6 @@
 """Finds room for one group's containers, a step at a time, so that groups take turns by rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -50,7 +50,8 @@ class Placing:
             group.expected = 0
         if self._learning and group.uncovered > 0:
             yield group[group.covered].rank()
-            self._launch_trial()
+            if not self._has_free_room():
+                self._launch_trial()
         yield from self._fill(self._fleet.ready)
         yield from self._fill(self._fleet.coming)
         while group.uncovered > 0:
@@ -66,6 +67,14 @@ class Placing:
         group.limited = self._curbed and not (self._forms() and self._can_pay())
         if self._picky and group.uncovered > 0:
             self._draft.plan.alarms[group] = self._choosing.changes_at
+
+    def _has_free_room(self) -> bool:
+        """On the lab's own machines, which no trial can undercut."""
+        return not self._shape.hurried and any(
+            room.offer.tenure is Tenure.OWNED
+            for form in self._forms()
+            for room, _ in self._spots(self._fleet.ready, form, (), set(), False)
+        )
 
     def _forms(self, booked: bool = False) -> Sequence[Shape]:
         if not self._curbed:
@@ -252,7 +261,9 @@ class Placing:
             return False
         option = self._better_than(shape, room)
         if not (option or self._fleet.going or room.worker.attempts):
-            trial = self._trials.pick(self._situation, self._group, self._choosing)
+            trial = self._pick_trial(
+                lambda each: each.choice.bit == room.bit or self._can_replace(room, each)
+            )
             option = trial if trial and self._can_replace(room, trial) else None
         if not option:
             return False
@@ -260,13 +271,21 @@ class Placing:
         self._draft.dismiss(room, Reason("making_way", why))
         return True
 
+    def _pick_trial(self, to_be_had: Callable[[Option], bool]) -> Option | None:
+        return self._trials.pick(self._situation, self._group, self._choosing, to_be_had)
+
+    def _to_be_had(self, option: Option) -> bool:
+        if isinstance(offer := self._offer(option), Offer):
+            return self._allowed(option, offer.price)
+        return offer.code == "launching"
+
     def _launch_trial(self) -> bool:
         group = self._group
         if group.uncovered <= 0 or not self._learning:
             return False
         if not self._situation.any_launchable(self._fleet.load):
             return False
-        option = self._trials.pick(self._situation, self._group, self._choosing)
+        option = self._pick_trial(self._to_be_had)
         offer = option and self._offer(option)
         if option and isinstance(offer, Offer) and self._allowed(option, offer.price):
             room = self._draft.launch(option.choice, offer, option.shape)

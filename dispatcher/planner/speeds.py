@@ -33,7 +33,7 @@ DRIFT = 0.0002
 _CHANCE_ECHO = 0.2
 _SURE_ECHO = 0.4
 _SCATTERED_NOISE = 0.4
-_MOST_TERMS = 48
+MOST_TERMS = 48
 _MOST_WORKERS = 256
 _FEARED = 0.8, 5
 """A noise, and as how many jobs it counts."""
@@ -259,7 +259,7 @@ class Speeds:
                 self.seen.append((0, 0))
             place = self.belief.places[term]
             self.seen[place] = self.seen[place][0] + 1, self.count
-        while len(known := self.belief.terms) > _MOST_TERMS:
+        while len(known := self.belief.terms) > MOST_TERMS:
             # Types go before models, which keep most of what those have taught.
             ages = [
                 (term[0] != "type" or last == self.count, last)

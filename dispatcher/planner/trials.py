@@ -8,7 +8,7 @@ No chance is involved, so a replay makes the same trials.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dispatcher.model.hardware import Host
@@ -49,6 +49,10 @@ MARGIN = 1.3
 
 _NEWS = 1.01
 """Where no trial was worth it, it looks again once its `progress` has grown by this factor."""
+_SETBACK = 0.5
+"""Or has shrunk by this one, as when a burst fails or is cancelled."""
+
+_Test = Callable[[Option], bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +69,9 @@ class Trials:
         self._pointless: dict[tuple[str, object], float] = {}
         """By app and kind of job: the `progress` at which none was worth it."""
 
-    def pick(self, situation: Situation, group: Group, choosing: Choosing) -> Option | None:
+    def pick(
+        self, situation: Situation, group: Group, choosing: Choosing, to_be_had: _Test
+    ) -> Option | None:
         shape, forecast = group.shape, situation.forecast
         if not (speeds := forecast.speeds.get(app := shape.app or "")):
             return None
@@ -76,9 +82,10 @@ class Trials:
         # A job is news twice: when it is placed, and when it ends.
         key, progress = (app, (shape.traits, shape.size)), given + speeds.count
         left = _allowance(shape, speeds, given + group.uncovered) - speeds.explored
-        if len(under_way) >= AT_ONCE or progress <= _NEWS * self._pointless.get(key, 1):
+        last = self._pointless.get(key, 1)
+        if len(under_way) >= AT_ONCE or progress <= 1 or _SETBACK * last < progress <= _NEWS * last:
             return None
-        option = _most_hopeful(situation, group, choosing, left) if left > 0 else None
+        option = _most_hopeful(situation, group, choosing, left, to_be_had) if left > 0 else None
         if not option:
             self._pointless[key] = progress
         return option
@@ -111,6 +118,8 @@ class Trials:
                 speeds.explored += _excess(found, best) - trial.charged
             elif not (worker and worker.state.leaving):
                 going_on.append(trial)
+            elif not worker.instance:  # The cloud refused it, for nothing.
+                speeds.explored -= trial.charged
         if going_on:
             self._under_way[app] = going_on
         return going_on
@@ -129,7 +138,7 @@ def _allowance(shape: Shape, speeds: Speeds, jobs: int) -> float:
 
 
 def _most_hopeful(
-    situation: Situation, group: Group, choosing: Choosing, left: float
+    situation: Situation, group: Group, choosing: Choosing, left: float, to_be_had: _Test
 ) -> Option | None:
     """One that costs under a job's worth is saved up for, or cheaper ones would use up all."""
     if not choosing.options:
@@ -165,6 +174,7 @@ def _most_hopeful(
         and _excess(option, best) <= max(1, left)
         and choosing.works(*_where(option))
         and not _wastes_a_place(option, best, choosing.waiting)
+        and to_be_had(option)
     }
     if not hopes:
         return None

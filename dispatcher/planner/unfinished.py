@@ -11,7 +11,15 @@ from statistics import NormalDist
 from dispatcher.model.hardware import Host
 from dispatcher.model.records import Attempt
 from dispatcher.planner.belief import Belief, Term
-from dispatcher.planner.speeds import OUTLIER, SPREADS, Speeds, model_term, sizing, terms_of
+from dispatcher.planner.speeds import (
+    MOST_TERMS,
+    OUTLIER,
+    SPREADS,
+    Speeds,
+    model_term,
+    sizing,
+    terms_of,
+)
 
 _STALE = 1 / 16
 """It looks again when this share of them has ended, or the oldest has aged by as much."""
@@ -46,6 +54,8 @@ class Unfinished:
         for attempt, host in self._hosts.items():
             shape = attempt.shape
             terms = *sizing(shape), *terms_of(shape, host)[:-1]
+            if len(belief.terms) >= MOST_TERMS and not all(t in belief for t in sizing(shape)):
+                continue  # The work grows with the cube of their number.
             if now > attempt.assigned_at and terms[0] in belief:
                 ages[terms].append(math.log(now - attempt.assigned_at) - shape.declared_pace)
                 for term in (term for term in terms if term not in belief):

@@ -9,14 +9,14 @@ import pytest
 from benchmarks import variants as simulated
 from dispatcher.core.submissions import Impossible
 from dispatcher.documents.apps import read_apps
-from dispatcher.model.hardware import Host
+from dispatcher.model.hardware import Hardware, Host
 from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.shape import GpuNeed, Shape
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import GiB
 from dispatcher.planner import trials
 from dispatcher.planner.projections import describe, weigh
-from dispatcher.planner.speeds import Speeds
+from dispatcher.planner.speeds import MOST_TERMS, Speeds
 from dispatcher.sim.cloud import Settings
 from dispatcher.sim.replay import Replay
 from drivers.contract import NoCapacity, QuotaExceeded
@@ -273,6 +273,78 @@ def test_a_burst_is_spread_over_models_at_once_as_far_as_its_size_warrants(make_
     assert (len(used), used[0]) == (count, "g0")
     assert len(set(used)) == 1 if count < 3 else len(set(used)) > 1
     assert sum(MODELS[name]["price"] - 1 for name in used) <= min(count, 20)
+
+
+def test_variants_without_gpus_are_tried_before_any_job_has_finished(make_world):
+    world = make_world({"aws": cloud_pool({"cpu": CPU}, max_workers=100)})
+    jobs = world.submit(20, job={"app": "a", "variants": [{"name": "x"}, {"name": "y"}]})
+    assert set(ran_as(world, *jobs)) == {"x", "y"}
+
+
+def test_nothing_is_rented_for_a_trial_while_the_lab_has_room(make_world, tmp_path):
+    world = make_world({"lab": static_pool(tmp_path, "lab"), "aws": cloud_pool(MODELS)})
+    gpus = Hardware.listed(world.config.rules.pools["aws"].instance_types[0]).gpus
+    world.boot(millicpus=8000, memory=64 * GiB, gpus=gpus)
+    seconds = dict.fromkeys([*MODELS, "lab"], 3000)
+
+    assert {run_one(world, seconds, gpu=1, job={"app": "a"}) for _ in range(8)} == {"lab"}
+
+
+def test_a_model_that_is_out_of_stock_neither_blocks_other_trials_nor_is_charged(make_world):
+    world = make_world({"aws": cloud_pool(MODELS)})
+    world.refuse = lambda launch: launch.offer.instance_type.name != "g0" and NoCapacity("none")
+    seconds = dict.fromkeys(MODELS, 8000) | {"g2": 500}
+    for _ in range(4):
+        run_one(world, seconds, gpu=1, job={"app": "a"})
+    assert len(set(world.launched())) > 1
+    assert world.state.forecast.speeds["a"].explored == pytest.approx(0)
+
+    world.refuse = lambda launch: launch.offer.instance_type.name == "g1" and NoCapacity("none")
+    assert "g2" in [run_one(world, seconds, gpu=1, job={"app": "a"}) for _ in range(4)]
+
+
+def test_a_burst_that_failed_does_not_put_off_later_trials(make_world):
+    types = {name: MODELS[name] for name in ("g0", "g1")}
+    world = make_world({"aws": cloud_pool(types, max_workers=100)})
+    jobs = world.submit(60, gpu=1, job={"app": "a"})
+    world.boot()
+    world.now += 3000
+    for job in jobs:
+        while not world.job(job).state.final:
+            world.boot()
+            world.end(job, Outcome.FAILED, 1)
+    world.advance(86400, step=43200)
+    before = len(world.launched())
+
+    world.submit(20, gpu=1, job={"app": "a"})
+
+    assert set(world.launched()[before:]) == {"g0", "g1"}
+
+
+def test_a_restart_before_the_first_result_does_not_renew_the_allowance(make_world):
+    world = make_world({"aws": cloud_pool(MODELS, max_workers=100)})
+    world.submit(20, gpu=1, job={"app": "a"})
+    world.boot()
+    world.advance(100)
+    world.restart()
+    for worker in world.workers():
+        world.connect(worker, list(worker.attempts))
+
+    world.submit(20, gpu=1, job={"app": "a"})
+
+    assert sum(MODELS[name]["price"] - 1 for name in world.launched()) <= 20
+
+
+def test_running_jobs_of_many_sizes_are_weighed_with_a_bounded_number_of_terms(make_world):
+    world = make_world({"aws": cloud_pool({"big": CPU | {"cpus": 2}}, max_workers=100)})
+    jobs = [world.submit(cpus=n / 100, job={"app": "a"}) for n in range(101, 161)]
+    world.boot()
+    world.now += 100
+    world.end(jobs[0])
+
+    world.state.forecast.weigh_unfinished("a", world.now)
+
+    assert 0 < len(world.state.forecast.speeds["a"].shifts) <= MOST_TERMS
 
 
 def test_the_first_of_many_to_finish_does_not_pass_for_typical(make_world):
