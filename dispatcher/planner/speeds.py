@@ -30,6 +30,7 @@ CONVINCING_IF_SCATTERED = 1.5
 DRIFT = 0.0002
 """From one job to the next the size may wander by at least this share of the noise's variance."""
 
+_NO_ECHO = 0.1
 _CHANCE_ECHO = 0.2
 _SURE_ECHO = 0.4
 _SCATTERED_NOISE = 0.4
@@ -77,7 +78,7 @@ class Speeds:
     echo: float = 0
     """How far each job's surprise repeats the one before: their correlation."""
     in_runs: bool = False
-    """Its jobs have come in runs of like size. The echo forgets that, once drift explains it."""
+    """Its jobs come in runs of like size. Slow to be undone, since drift damps the echo."""
     explored: float = 0
     """What trials have cost beyond the best choice, in jobs' worth."""
     early: list[tuple[list[Term], float, float]] = field(default_factory=list)
@@ -197,7 +198,8 @@ class Speeds:
         share = self.noise / variance
         weight = share / min(_NOISE_MEMORY, self.count + 1)
         self.noise = max(0.05**2, self.noise * (1 + weight * (min(surprise**2 / variance, 25) - 1)))
-        self._note_surprise(_tamed(surprise, variance) / math.sqrt(variance))
+        feared = doubt + self.feared_noise  # Or chance would pass for an echo.
+        self._note_surprise(_tamed(surprise, feared) / math.sqrt(feared))
         self._note_worker(f"{host.worker} {shape.variant}", _tamed(surprise, variance) * share)
         self.early = [*self.early, sample] if self.count <= _REFITS[-1] else []
         if self.count in _REFITS:
@@ -243,7 +245,7 @@ class Speeds:
 
     def _note_surprise(self, z: float) -> None:
         self.echo += (z * self.last_surprise - self.echo) / min(_ECHO_MEMORY, self.count + 10)
-        self.in_runs |= self.echo > _SURE_ECHO
+        self.in_runs = self.echo > (_NO_ECHO if self.in_runs else _SURE_ECHO)
         self.last_surprise = z
 
     def _note_worker(self, key: str, excess: float) -> None:

@@ -1,8 +1,10 @@
 """Which variant runs on which type, by what is declared, learned, allowed and due."""
 
+import heapq
 import math
 import random
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 
@@ -434,6 +436,24 @@ def test_runs_of_jobs_of_like_size_are_not_taken_for_a_difference_in_speed():
         a, b = (speeds.estimate(ON_GPU, host(model, model)) for model in "AB")
         errors.append(abs(a - b))
     assert sum(errors) / len(errors) < 0.2
+
+
+def sizes_after(run_length, seed):
+    """Fourteen run at a time, and so the quick ones finish first."""
+    speeds, chance = Speeds(), random.Random(seed)
+    sizes = (size for _ in range(120) for size in [chance.gauss(0, 0.8)] * run_length)
+    running = sorted((math.exp(size), size) for size in islice(sizes, 14))
+    for size in islice(sizes, 100):
+        now, ended = heapq.heappop(running)
+        speeds.learn(ON_GPU, host("T4"), ended)
+        heapq.heappush(running, (now + math.exp(size), size))
+    return speeds.sizes
+
+
+def test_sizes_that_merely_scatter_are_seldom_taken_for_runs():
+    alone, in_runs = ([sizes_after(length, seed) for seed in range(100)] for length in (1, 30))
+    assert alone.count("scattered") >= 90
+    assert in_runs.count("scattered") <= 10
 
 
 def test_a_jump_in_size_is_not_blamed_on_the_cpu_that_came_with_it():
