@@ -59,11 +59,12 @@ _STREAM, _SWEEP = (48 * 3600, 10**6), (0, 40)
 """Over how many seconds the jobs come, and `max_workers`."""
 
 _CASES = {
-    "a stream of even jobs": (*_STREAM, 0.25),
-    "a stream of uneven jobs": (*_STREAM, 0.8),
-    "a sweep of even jobs": (*_SWEEP, 0.25),
-    "a sweep of uneven jobs": (*_SWEEP, 0.8),
+    "a stream of even jobs": (*_STREAM, 0.25, 20),
+    "a stream of uneven jobs": (*_STREAM, 0.8, 20),
+    "a sweep of even jobs": (*_SWEEP, 0.25, 20),
+    "a sweep of uneven jobs": (*_SWEEP, 0.8, 100),
 }
+"""Then the spread of sizes, and how many seeds. Rare bad luck sways the last one's mean."""
 
 
 def workload(count: int, span: float, seed: int, spread: float) -> list[Job]:
@@ -92,14 +93,15 @@ def bill_for(jobs: list[Job], max_workers: int, speeds: str) -> float:
 
 
 def _bill(count: int, case: str, speeds: str, seed: int) -> float:
-    span, max_workers, spread = _CASES[case]
+    span, max_workers, spread, _ = _CASES[case]
     return bill_for(workload(count, span, seed, spread), max_workers, speeds)
 
 
 def variants(run: Run) -> list[Figure]:
-    """2,000 jobs of five apps, simulated for each of twenty seeds."""
-    figures, count, seeds = [], run.count(2000, 50), range(run.count(20, 2))
-    for name in _CASES:
+    """2,000 jobs of five apps, simulated for each of many seeds."""
+    figures, count = [], run.count(2000, 50)
+    for name, case in _CASES.items():
+        seeds = range(run.count(case[-1], 2))
         with ProcessPoolExecutor() as pool:
             learned, told, ignored = (
                 list(pool.map(partial(_bill, count, name, speeds), seeds))
