@@ -191,7 +191,7 @@ class Forecast:
 
     def pace(self, shape: Shape, host: Host | None) -> float:
         """The logarithm of the factor by which it takes longer than its kind."""
-        speeds = self.speeds.get(shape.app) if host and shape.app else None
+        speeds = self.speeds.get(shape.app or "")
         learned = speeds.slowness(shape, host) if speeds and host else 0
         return shape.declared_pace + learned
 

@@ -61,6 +61,10 @@ def sizing(shape: Shape) -> list[Term]:
     return [level, ("size", str(shape.size))] if shape.variant == DEFAULT_VARIANT else [level]
 
 
+def _worker_key(shape: Shape, host: Host) -> str:
+    return f"{host.worker} {shape.variant}"
+
+
 def _tamed(surprise: float, variance: float) -> float:
     """One job that hangs, or ends at once, must not overturn the rest."""
     bound = OUTLIER * math.sqrt(variance)
@@ -97,7 +101,7 @@ class Speeds:
     def slowness(self, shape: Shape, host: Host) -> float:
         """The logarithm of the factor by which it takes longer there than was declared."""
         if shape.gpu or shape.variant in self.convinced:
-            excess, count = self.workers.get(f"{host.worker} {shape.variant}", (0, 0))
+            excess, count = self.workers.get(_worker_key(shape, host), (0, 0))
             return self.estimate(shape, host) + excess / (count + self.noise / WORKER_SPREAD**2)
         if shape.variant == DEFAULT_VARIANT:
             return 0
@@ -153,13 +157,13 @@ class Speeds:
 
     def basis(self, shape: Shape, host: Host) -> tuple[str, int] | None:
         """The most particular thing that it has run on, and how often."""
-        if own := self.workers.get(f"{host.worker} {shape.variant}"):
+        if own := self.workers.get(_worker_key(shape, host)):
             return "worker", own[1]
         known = [term for term in terms_of(shape, host) if term in self.belief]
         return (known[-1][0], self._samples(known[-1])) if known else None
 
     def has_heard_from(self, shape: Shape, host: Host) -> bool:
-        return f"{host.worker} {shape.variant}" in self.workers
+        return _worker_key(shape, host) in self.workers
 
     def worked_on(self, variant: str) -> list[str]:
         return [
@@ -200,7 +204,7 @@ class Speeds:
         self.noise = max(0.05**2, self.noise * (1 + weight * (min(surprise**2 / variance, 25) - 1)))
         feared = doubt + self.feared_noise  # Or chance would pass for an echo.
         self._note_surprise(_tamed(surprise, feared) / math.sqrt(feared))
-        self._note_worker(f"{host.worker} {shape.variant}", _tamed(surprise, variance) * share)
+        self._note_worker(_worker_key(shape, host), _tamed(surprise, variance) * share)
         self.early = [*self.early, sample] if self.count <= _REFITS[-1] else []
         if self.count in _REFITS:
             noise = self.feared_noise
