@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -19,7 +20,7 @@ from .base import expiry, guard, processes, systemd
 from .base.attempt_dir import AttemptDir, JsonDir
 from .base.handshake import check_epoch, check_protocol, take_over, validate_id
 from .base.walking import remove_tree
-from .data.cache import CacheReporter
+from .data.cache import CacheReporter, holding_off_pulls
 from .engine.supported import ENGINES
 from .gpu.reports import GpuReports
 from .protocol import Refused, encode
@@ -91,6 +92,8 @@ class Session:
         self._base = base
         self._home: Path | None = None
         self._attempts: dict[str, Attempt] = {}
+        self._awaiting_space: dict[str, tuple[Path, protocol.AttemptSpec]] = {}
+        """The attempts that cannot be written to disk, because a pull may be keeping it full."""
         self._with_updates: dict[str, Attempt] = {}
         """The attempts that may have messages to send, in round-robin order."""
         self._idle_warnings: dict[str, str | None] = {}
@@ -115,6 +118,7 @@ class Session:
         self._receive(received)
         while True:
             self._report_preemption()
+            self._start_awaiting()
             self._queue_messages()
             self._begin_measurement()
             self._report_gpus()
@@ -258,6 +262,8 @@ class Session:
             guard.hold(self._home, message["held"])
         elif op == "expiry":
             expiry.record(self._home, expiry.Expiry(message["left"], message["saving_time"]))
+        elif op in ("stop", "close", "forget") and message["attempt"] in self._awaiting_space:
+            self._withdraw(message["attempt"], report=op != "forget")
         elif op == "start" and not attempt:
             self._start(self._home / "attempts" / validate_id(message["attempt"]), message["order"])
         elif op == "follow" and attempt:
@@ -318,19 +324,42 @@ class Session:
         self._unsent += encode("measured", machine=found) + self._cache_message()
 
     def _start(self, path: Path, spec: protocol.AttemptSpec) -> None:
+        """Start an attempt. If the disk is full, it waits for as long as images are pulled."""
+        self._awaiting_space.pop(path.name, None)
+        error = self._try_to_start(path, spec)
+        if error and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            with holding_off_pulls(AttemptDir(path).home) as is_quiet:
+                if not is_quiet:
+                    self._awaiting_space[path.name] = path, spec
+                    return
+                error = self._try_to_start(path, spec)  # A pull may have ended only just now.
+        if error:
+            message = f"The worker could not start the attempt: {error}."
+            self._unsent += encode("ended", attempt=path.name, outcome="lost", message=message)
+
+    def _start_awaiting(self) -> None:
+        for path, spec in list(self._awaiting_space.values()):
+            self._start(path, spec)
+
+    def _withdraw(self, id: str, report: bool) -> None:
+        del self._awaiting_space[id]
+        if report:
+            message = "It was cancelled."
+            self._unsent += encode("ended", attempt=id, outcome="cancelled", message=message)
+
+    def _try_to_start(self, path: Path, spec: protocol.AttemptSpec) -> OSError | None:
         try:
             attempt = Attempt.start(AttemptDir(path), spec, self._supervisor_pool)
         except OSError as error:
             remove_tree(path)
-            message = f"The worker could not start the attempt: {error}."
-            self._unsent += encode("ended", attempt=path.name, outcome="lost", message=message)
-            return
+            return error
         self._attempts[path.name] = attempt
         if spec.get("idle_timeout"):
             self._idle_warnings[path.name] = None
         if spec.get("gpus"):
             self._gpu_idle_flags[path.name] = None
         self._follow(attempt, {})
+        return None
 
     def _follow(self, attempt: Attempt, offsets: dict[str, int] | None) -> None:
         attempt.follow(offsets)

@@ -192,14 +192,61 @@ def test_f19_six_large_images_take_turns_on_a_small_disk(connect, new_front, fre
         assert [(r["outcome"], r["message"]) for r in results] == [("succeeded", None)] * 6
 
 
+def fill_disk(ballast):
+    with contextlib.suppress(OSError), ballast.open("ab", 0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+def test_an_attempt_that_arrives_at_a_full_disk_waits_for_pulls(connect, new_front, fresh, daemon):
+    with new_podman(size=30 * MiB) as engine:
+        agent = connect(launcher=launcher(engine), directory=engine.directory)
+        ballast = engine.directory / "ballast"
+        daemon.replies["login"].append(None)
+        start(agent, engine, new_front(engine).source(fresh(), login=True))
+        agent.until(lambda: daemon.asked)
+        fill_disk(ballast)  # As that pull might.
+        agent.start({"argv": ["true"]}, attempt="a-waits")
+        agent.start({"argv": ["true"]}, attempt="a-stopped")
+        agent.send("stop", attempt="a-stopped")
+        result = agent.result()
+        assert (result["attempt"], result["outcome"]) == ("a-stopped", "cancelled")
+        ballast.unlink()
+        result = agent.result()
+        assert (result["attempt"], result["outcome"]) == ("a-waits", "succeeded")
+
+        agent.send("answer", serial=1, error="ECR refuses.")
+        assert agent.result()["outcome"] == "setup_failed"
+        fill_disk(ballast)
+        agent.start({"argv": ["true"]}, attempt="a-refused")
+        result = agent.result()
+        ballast.unlink()
+        assert result["outcome"] == "lost"
+        assert "No space left on device" in result["message"]
+
+
+def test_a_failure_beside_a_pull_that_overflowed_is_not_the_jobs_own(
+    connect, new_front, fresh, tmp_path
+):
+    with new_podman(size=4 * MiB) as engine:
+        agent = connect(launcher=launcher(engine), directory=engine.directory)
+        script = f"touch {tmp_path}/began; until [ -e {tmp_path}/go ]; do sleep 0.05; done; exit 1"
+        agent.start({"argv": ["sh", "-c", script]}, attempt="a-neighbour")
+        until((tmp_path / "began").exists)
+        result = run(agent, engine, new_front(engine).source(fresh(5 * MiB)))
+        assert result["outcome"] == "setup_failed"
+        (tmp_path / "go").touch()
+        result = agent.result()
+        assert (result["outcome"], result["blameless"]) == ("lost", True)
+        assert result["message"] == "Another job's image filled its worker's disk."
+
+        agent.start({"argv": ["false"]}, attempt="a-later")
+        assert agent.result()["outcome"] == "failed"
+
+
 def test_a_container_that_finds_the_disk_full_waits_for_pulls_and_then_says_so(
     connect, new_front, fresh, daemon, tmp_path
 ):
-    def fill_disk():
-        with contextlib.suppress(OSError), ballast.open("ab", 0) as file:
-            while True:
-                file.write(bytes(4096))
-
     (spy := tmp_path / "podman").write_text(
         f'#!/bin/sh\necho $1 >>{tmp_path}/calls\nexec {shutil.which("podman")} "$@"\n'
     )
@@ -212,7 +259,7 @@ def test_a_container_that_finds_the_disk_full_waits_for_pulls_and_then_says_so(
         daemon.replies["login"].append(None)
         start(agent, engine, front.source(fresh(), login=True))
         agent.until(lambda: daemon.asked)
-        fill_disk()  # As that pull might.
+        fill_disk(ballast)  # As that pull might.
         (tmp_path / "calls").write_text("")
         start(agent, engine, wanted)
         until(lambda: (tmp_path / "calls").read_text().split().count("rm") == 1)
@@ -221,7 +268,7 @@ def test_a_container_that_finds_the_disk_full_waits_for_pulls_and_then_says_so(
         results = [agent.result() for _ in range(2)]
         assert sorted(each["outcome"] for each in results) == ["setup_failed", "succeeded"], results
 
-        fill_disk()
+        fill_disk(ballast)
         result = run(agent, engine, wanted)
         ballast.unlink()
         assert (result["outcome"], result["message"]) == ("lost", "Its worker's disk is full.")

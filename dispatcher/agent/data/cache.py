@@ -26,6 +26,8 @@ from ..engine.image_store import image_store_for
 from ..protocol import AttemptSpec
 
 MAX_ENTRIES = 1000
+PULLING = "pulling"
+"""The name of the lock that every pull holds, shared with other pulls until space runs out."""
 _MAX_CACHE_KEYS = 4
 """Cache keys kept per entry, so that the keys of all entries fit in one protocol line."""
 _INDEX = "index.json"
@@ -96,6 +98,20 @@ def needs_eviction(attempt_dir: AttemptDir) -> bool:
     return shutil.disk_usage(attempt_dir.home).free < sum(
         _disk_requests(attempt_dir.home, {}).values()
     )
+
+
+@contextlib.contextmanager
+def holding_off_pulls(home: Path) -> Iterator[bool]:
+    """Keep pulls from starting, and yield True, unless one is under way. It never waits."""
+    try:
+        lock_fd = os.open(f"{home}/cache/locks", os.O_RDWR)
+    except FileNotFoundError:  # Nothing was ever pulled.
+        yield True
+        return
+    try:
+        yield _try_lock(lock_fd, PULLING)
+    finally:
+        os.close(lock_fd)
 
 
 def _disk_requests(home: Path, known: dict[str, int]) -> dict[str, int]:

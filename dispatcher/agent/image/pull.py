@@ -14,7 +14,7 @@ from ..base import processes, rpc_client
 from ..base.cancellable_task import CancellableTask
 from ..base.failures import DISK_FULL, Failure, TransientFailure, describe_error, reported_as
 from ..base.walking import remove_tree
-from ..data import cache
+from ..data import cache, overflow
 from ..data.cache import Cache, CacheEntry
 from ..engine.engines import NO_SPACE, SetupFailed, error_summary
 from ..engine.image_store import LocalImage, image_store_for
@@ -34,7 +34,6 @@ UNREACHABLE_FOR = 600.0
 _MAX_BACKOFF = 120.0
 _REFRESHES = "refreshes.json"
 _FAILURES = "failed-pulls.json"
-_PULLING = "pulling"
 _BUSY = re.compile(
     r"too ?many ?requests|rate exceeded|rate limit|internal server error|bad gateway"
     r"|service unavailable|gateway time-?out|(status|status ?code|http|registry):? (429|5\d\d)\b",
@@ -168,7 +167,7 @@ class ImagePull:
 
         A pull that does not fit keeps the disk full until it gives up.
         """
-        with contextlib.suppress(OSError), self._cache.lock(self._task, _PULLING):
+        with contextlib.suppress(OSError), self._cache.lock(self._task, cache.PULLING):
             self._evict_some()
 
     def _find(self) -> LocalImage | None:
@@ -216,7 +215,7 @@ class ImagePull:
         while True:
             try:
                 # Pulls that run out of space side by side may each fit when alone.
-                with self._cache.lock(self._task, _PULLING, shared=not out_of_disk):
+                with self._cache.lock(self._task, cache.PULLING, shared=not out_of_disk):
                     return self._pull_with_eviction() if out_of_disk else self._pull_from_any()
             except _OutOfDisk:
                 out_of_disk = True
@@ -324,7 +323,7 @@ class ImagePull:
         except OSError as error:
             reason = describe_error(error)
             if reason == DISK_FULL:
-                raise _OutOfDisk(reason) from None
+                raise self._out_of_disk() from None
             raise Failure(reason) from None
         finally:
             remove_tree(temp_dir)
@@ -332,11 +331,15 @@ class ImagePull:
             raise Failure("the engine does not have it after its pull")
         return image
 
+    def _out_of_disk(self) -> _OutOfDisk:
+        overflow.note(self._task.attempt_dir)
+        return _OutOfDisk()
+
     def _failure(self, said: bytes, source: ImageSource) -> Exception:
         """Return the exception for a failed pull, whose type says whether to retry or evict."""
         summary = error_summary(said)
         if NO_SPACE.search(said.decode(errors="replace")):
-            return _OutOfDisk()
+            return self._out_of_disk()
         plain = summary.replace(source["reference"], "")  # An image's name could match a pattern.
         if _BUSY.search(plain):
             return TransientFailure(summary)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from ..base import processes
 from ..base.attempt_dir import AttemptDir
-from ..data import cache
+from ..data import cache, overflow
 from ..engine import cleanup
 from ..protocol import AttemptSpec, Result
 from . import disk_usage
@@ -75,6 +75,7 @@ def prepare(home: Path) -> None:
         (home / cleanup.UNREMOVED).mkdir(exist_ok=True)
     with contextlib.suppress(OSError), open(home / _RECORD, "ab") as record:
         record.write(b" " * (_RECORD_SIZE - record.tell()))
+    overflow.prepare(home)
 
 
 class DiskMonitor:
@@ -117,6 +118,10 @@ class DiskMonitor:
             return {**own, "exit_code": failure["exit_code"]}
         if measurement.blamed_at > max(self._began, time.monotonic() - _BLAME_WINDOW):
             message = "Another job filled its worker's disk."
+            return {**failure, "outcome": "lost", "message": message, "blameless": True}
+        window = min(time.monotonic() - self._began, _BLAME_WINDOW)
+        if overflow.by_another_since(self._attempt_dir, time.time() - window):
+            message = "Another job's image filled its worker's disk."
             return {**failure, "outcome": "lost", "message": message, "blameless": True}
         if shortage and shortage.is_full:
             return {**failure, "outcome": "lost", "message": "Its worker's disk is full."}
