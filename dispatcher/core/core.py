@@ -90,6 +90,8 @@ class Core:
         state = self.state
         state.now = now
         match event:
+            case events.AttemptStarted() | events.AttemptEnded():  # Cases are tried in order.
+                self._from_worker(event)
             case events.Submitted():
                 return submissions.submit(state, event)
             case events.Cancelled():
@@ -192,6 +194,10 @@ class Core:
         if worker is None or worker.state.leaving:
             return
         match event:
+            case events.AttemptStarted():
+                attempts.started(state, event)
+            case events.AttemptEnded():
+                workers.attempt_ended(state, worker, event)
             case events.HostKeyProved():
                 workers.pin_host_key(state, worker, event.host_key)
             case events.BootFailed():
@@ -206,8 +212,6 @@ class Core:
                 workers.drain(state, worker, event.reason)
             case events.PreemptionNotice():
                 workers.preempt(state, worker)
-            case events.AttemptStarted():
-                attempts.started(state, event)
             case events.AttemptOrigins():
                 attempts.record_origins(state, worker, event)
             case events.AttemptUsage():
@@ -226,8 +230,6 @@ class Core:
             case events.Cached():
                 worker.cached = event.cache_keys
                 state.changes.workers[worker.id] = worker
-            case events.AttemptEnded():
-                workers.attempt_ended(state, worker, event)
 
     def _tick(self) -> None:
         state = self.state

@@ -111,6 +111,8 @@ async def connect(
                 client_keys=[login.key],
                 known_hosts=([asyncssh.import_public_key(host_key)], [], []) if host_key else None,
                 preferred_auth="publickey",
+                # asyncssh's first choice, ChaCha20, takes several Python calls for each packet.
+                encryption_algs="^aes256-gcm@openssh.com",
                 # Ignore the SSH config, agent and credentials of the daemon's own account.
                 config=None,
                 agent_path=None,

@@ -152,7 +152,8 @@ class JobSpec(JobKeys):
 
     def images(self) -> list[str]:
         """Return the distinct images that the steps run. Either all steps have one or none has."""
-        return list(dict.fromkeys(step.image for step in self.programs() if step.image))
+        images = [step.image or self.image for step in self.steps] or [self.image]
+        return [image for image in dict.fromkeys(images) if image]
 
     def tags(self) -> list[str]:
         """Return the images of all variants and steps that are not named by a digest."""

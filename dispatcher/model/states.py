@@ -16,7 +16,10 @@ class JobState(enum.StrEnum):
     @property
     def final(self) -> bool:
         """Whether the job has ended."""
-        return self not in (JobState.QUEUED, JobState.RUNNING)
+        return self not in _UNFINISHED
+
+
+_UNFINISHED = frozenset({JobState.QUEUED, JobState.RUNNING})
 
 
 class Phase(enum.StrEnum):
@@ -57,12 +60,16 @@ class Outcome(enum.StrEnum):
     @property
     def fault(self) -> bool:
         """Whether the failure is the infrastructure's, and not the job's."""
-        return self in (Outcome.PREEMPTED, Outcome.LOST, Outcome.GPU_FAULT)
+        return self in _FAULTS
 
     @property
     def is_idle(self) -> bool:
         """Whether the worker stopped the attempt as idle, which is nobody's failure."""
-        return self in (Outcome.IDLE, Outcome.GPU_IDLE)
+        return self in _IDLE
+
+
+_FAULTS = frozenset({Outcome.PREEMPTED, Outcome.LOST, Outcome.GPU_FAULT})
+_IDLE = frozenset({Outcome.IDLE, Outcome.GPU_IDLE})
 
 
 class StopReason(enum.StrEnum):

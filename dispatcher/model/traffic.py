@@ -4,7 +4,7 @@ A region is written `CLOUD/NAME`, such as `aws/us-east-1`.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -84,8 +84,8 @@ class TrafficRules:
 
 def summed(transfers: Iterable[Transfer]) -> tuple[Transfer, ...]:
     """Return one transfer for each kind and region, in a fixed order."""
-    sizes = Counter[tuple[TransferKind, str]]()
-    positions = defaultdict[tuple[TransferKind, str], set[int]](set)
+    sizes: defaultdict[tuple[TransferKind, str], int] = defaultdict(int)
+    positions: defaultdict[tuple[TransferKind, str], set[int]] = defaultdict(set)
     for each in transfers:
         sizes[each.kind, each.region] += each.size
         positions[each.kind, each.region].update(each.key_positions)

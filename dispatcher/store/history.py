@@ -175,16 +175,17 @@ def _spec(stored: str, element: str | None) -> JobSpec:
 
 
 def _work(row: Any) -> Work:
+    job, user, element, submission, submitted_at, resume_from, spec, gate, pin, *_ = row
     return Work(
-        job=row.id,
-        user=row.user,
-        spec=_spec(row.spec, row.element).with_kept_urls(row.user, row.id),
-        pin=load_pin(row.pin),
-        submission=row.submission,
-        submitted_at=row.submitted_at,
-        gate=None if row.gate is None else (row.submission, row.gate),
-        resume_from=json.loads(row.resume_from) if row.resume_from else (),
-        is_array=bool(row.element),
+        job=job,
+        user=user,
+        spec=_spec(spec, element).with_kept_urls(user, job),
+        pin=load_pin(pin),
+        submission=submission,
+        submitted_at=submitted_at,
+        gate=None if gate is None else (submission, gate),
+        resume_from=json.loads(resume_from) if resume_from else (),
+        is_array=bool(element),
     )
 
 

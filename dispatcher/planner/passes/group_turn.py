@@ -84,7 +84,8 @@ class GroupTurn:
 
         On the way, blocked groups ahead of it may get reservations, and workers may be replaced.
         """
-        placer, refused = self._placer, set[Placement]()
+        placer = self._placer
+        refused: set[Placement] = set()
         self._provisioner.consider(container)
         while candidates := placer.candidates(index, container.cache_keys, refused, has_booking):
             for placement in candidates:
