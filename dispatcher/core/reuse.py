@@ -129,7 +129,7 @@ def _may_join(state: State, need: Need, container: Container) -> bool:
         return False  # The job would be held up by a max_running that its user did not give it.
     if theirs.interruptible and (not ours.interruptible or (ours.deadline and not theirs.deadline)):
         return False  # The job could be stopped in a way that it does not allow.
-    if sizing.applies_to(state, theirs) and not sizing.applies_to(state, ours):
+    if sizing.may_have_less(state, container) and not sizing.applies_to(state, ours):
         return False  # The job could be given less than it asked for.
     if ours.urgent and not theirs.urgent and (theirs.interruptible or not running):
         return False  # The job would wait for its turn, or could lose its room to others.

@@ -47,6 +47,18 @@ def applies_to(state: State, shape: Shape) -> bool:
     return is_on and not is_exempt and shape.deadline is None
 
 
+def may_have_less(state: State, container: Container) -> bool:
+    """Return whether the container is right-sized, or still has the size from when it was."""
+    shapes = *container.shape.runnable_variants, *(each.shape for each in container.wanted)
+    return applies_to(state, container.shape) or any(each.asked for each in shapes)
+
+
+def _all_jobs_allow_less(state: State, container: Container) -> bool:
+    """Return whether all the container's jobs are right-sized, which a reload may change."""
+    needs = container.sharing.needs.values() if container.sharing else ()
+    return applies_to(state, container.shape) and all(applies_to(state, n.shape) for n in needs)
+
+
 @lru_cache(1024)
 def kind_of(variant: Shape) -> str:
     """Return the key under which a variant's usage is learned. Each user's jobs have their own."""
@@ -67,7 +79,7 @@ def resize(state: State, container: Container) -> None:
     if container.displaced:
         return
     shape = as_asked(shape)
-    if applies_to(state, shape) and not shape.failed_with:
+    if not shape.failed_with and _all_jobs_allow_less(state, container):
         key = shape, _rounded_up(container.input_size)
         for variant in shape.variants or (shape,):
             cohorts = state.sizing.cohorts.setdefault(kind_of(variant), {})
