@@ -206,6 +206,23 @@ tests:
               summary: "GPUs quarantined in lab: 1"
               runbook: docs/runbook.md#gpu-quarantined
 
+  - name: one pool's GPUs go back to work, and another's stay idle
+    interval: 1m
+    input_series:
+      - series: 'dispatcher_gpu_idle_jobs{job="dispatcher", instance="a", pool="lab"}'
+        values: 2x70
+      - series: 'dispatcher_gpu_idle_jobs{job="dispatcher", instance="a", pool="aws"}'
+        values: 1x40 0x29
+    alert_rule_test:
+      - {alertname: DispatcherGpusIdle, eval_time: 59m, exp_alerts: []}
+      - alertname: DispatcherGpusIdle
+        eval_time: 62m
+        exp_alerts:
+          - exp_labels: {job: dispatcher, pool: lab, severity: warning}
+            exp_annotations:
+              summary: "Jobs with idle GPUs in lab: 2"
+              runbook: docs/runbook.md#gpus-idle
+
   - name: one pool's workers go in time, and another's stays
     interval: 1m
     input_series:

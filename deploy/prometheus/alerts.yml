@@ -70,6 +70,15 @@ groups:
           summary: "An attempt in {{ $labels.pool }} has been preparing for over an hour"
           runbook: docs/runbook.md#preparation-stuck
 
+      - alert: DispatcherGpusIdle
+        # The job's owner is told first, and has this long to act.
+        expr: max by (job, pool) (dispatcher_gpu_idle_jobs) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs with idle GPUs in {{ $labels.pool }}: {{ $value }}"
+          runbook: docs/runbook.md#gpus-idle
+
   - name: dispatcher-fleet
     rules:
       - alert: DispatcherBreakerOpen
