@@ -1,16 +1,14 @@
 """The `cost` command, which reports spending by user, app, label, pool, day or job."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
 
-from dispatcher.cli.output import AsJson, fail, print_json, print_table, say
+from dispatcher.cli.output import AsJson, print_table, say
+from dispatcher.cli.reports import AsCsv, InPool, Until, printer, say_if_truncated
 from dispatcher.cli.selection import ByApp, ByLabel, ByUser, pairs
 from dispatcher.client import Client
 from dispatcher.model.money import dollars
-from dispatcher.model.spreadsheet import as_csv
-from dispatcher.model.units import count
 
 _By = Annotated[
     list[str] | None,
@@ -24,10 +22,6 @@ _Since = Annotated[
         metavar="DAY", help="Such as 2027-01-15, 2027-01 or 7d. Default: the month's 1st."
     ),
 ]
-_Until = Annotated[
-    str | None, typer.Option(metavar="DAY", help="The last day or month to count. Default: today.")
-]
-_Pool = Annotated[str | None, typer.Option(metavar="NAME", help="Only spending in this pool.")]
 _Limit = Annotated[
     int | None, typer.Option(metavar="N", help="Only the N costliest rows. Default: 10000.")
 ]
@@ -37,18 +31,17 @@ def cost(
     *,
     by: _By = None,
     since: _Since = None,
-    until: _Until = None,
+    until: Until = None,
     user: ByUser = None,
     app: ByApp = None,
     label: ByLabel = None,
-    pool: _Pool = None,
+    pool: InPool = None,
     limit: _Limit = None,
     as_json: AsJson = False,
-    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    csv: AsCsv = False,
 ) -> None:
     """Show what was spent on jobs, booting, idle capacity and traffic. Days are in UTC."""
-    if as_json and csv:
-        fail("give --json or --csv, not both")
+    print_report = printer(as_json, csv, _print)
     labels = pairs("--label", label or ())
     report = Client().cost(
         by or (),
@@ -60,17 +53,10 @@ def cost(
         labels=labels,
         limit=limit,
     )
-    if as_json:
-        print_json(report)
-    elif csv:
-        sys.stdout.buffer.write(as_csv(report["columns"], report["items"]).encode())
-    else:
-        _print(report)
+    print_report(report)
     if not report["items"] and (user or app or pool or labels):
         say("no spending on those days matches; check the names, or give --since")
-    if report["truncated"] and not limit:
-        shown = count(len(report["items"]), "costliest row")
-        say(f"these are only the {shown}; narrow the report, or raise --limit")
+    say_if_truncated(report, limit, "costliest row")
 
 
 def _print(report: dict[str, Any]) -> None:

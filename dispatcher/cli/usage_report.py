@@ -1,13 +1,13 @@
 """The `usage` command, which reports what jobs asked for against what they used."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from dispatcher.cli.apps import advice
-from dispatcher.cli.output import AsJson, fail, print_json, print_table, printable, say
+from dispatcher.cli.output import AsJson, print_table, printable, say
+from dispatcher.cli.reports import AsCsv, InPool, Until, printer, say_if_truncated
 from dispatcher.cli.selection import (
     ByApp,
     ByLabel,
@@ -21,7 +21,6 @@ from dispatcher.cli.selection import (
 )
 from dispatcher.client import Client
 from dispatcher.model.money import dollars
-from dispatcher.model.spreadsheet import as_csv
 from dispatcher.model.units import count, format_size
 
 _MOST_ADVICE = 10
@@ -41,10 +40,6 @@ _Since = Annotated[
         "any time for ids or a submission.",
     ),
 ]
-_Until = Annotated[
-    str | None, typer.Option(metavar="DAY", help="The last day or month to count. Default: today.")
-]
-_Pool = Annotated[str | None, typer.Option(metavar="NAME", help="Only attempts in this pool.")]
 _Limit = Annotated[
     int | None, typer.Option(metavar="N", help="Only the N most wasteful rows. Default: 10000.")
 ]
@@ -55,7 +50,7 @@ def usage(
     *,
     by: _By = None,
     since: _Since = None,
-    until: _Until = None,
+    until: Until = None,
     submission: BySubmission = None,
     name: ByName = None,
     label: ByLabel = None,
@@ -63,14 +58,13 @@ def usage(
     state: ByState = None,
     user: ByUser = None,
     worker: ByWorker = None,
-    pool: _Pool = None,
+    pool: InPool = None,
     limit: _Limit = None,
     as_json: AsJson = False,
-    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    csv: AsCsv = False,
 ) -> None:
     """Show what jobs asked for against what they used, and what the waste cost."""
-    if as_json and csv:
-        fail("give --json or --csv, not both")
+    print_report = printer(as_json, csv, _print)
     client = Client()
     selection = select(
         client, ids, submission, label, app, state, user, required=False, name=name, worker=worker
@@ -78,17 +72,10 @@ def usage(
     if since is not None:
         selection["since"] = since
     report = client.usage(by or (), until=until, pool=pool, limit=limit, **selection)
-    if as_json:
-        print_json(report)
-    elif csv:
-        sys.stdout.buffer.write(as_csv(report["columns"], report["items"]).encode())
-    else:
-        _print(report)
+    print_report(report)
     if not report["items"]:
         say("no attempt that matches ended in that period; check the names, or give --since")
-    if report["truncated"] and not limit:
-        shown = count(len(report["items"]), "most wasteful row")
-        say(f"these are only the {shown}; narrow the report, or raise --limit")
+    say_if_truncated(report, limit, "most wasteful row")
 
 
 def _hours(hours: float) -> str:
