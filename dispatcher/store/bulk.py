@@ -38,18 +38,23 @@ class Bulk:
         self._types = [table.c[name].type for name in columns.split()]
         self._statement = statement
         self._from_json = ""
+        self._from_values: dict[int, str] = {}
 
     def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
         """Run the statement for these rows, in batches. Without rows, nothing is executed."""
         remaining = iter(rows)
         if db.dialect.name == "sqlite":
             for some in _batches_of_few_sizes(remaining):
-                values = ",".join([f"({','.join('?' * len(self._types))})"] * len(some))
-                sql = self._statement(f"VALUES {values}")
-                db.exec_driver_sql(sql, tuple(chain.from_iterable(some)))
+                db.exec_driver_sql(self._for_sqlite(len(some)), tuple(chain.from_iterable(some)))
         else:
             while some := list(islice(remaining, _MOST_JSON_ROWS)):
                 db.exec_driver_sql(self._for_postgresql(db), (_as_json(some),))
+
+    def _for_sqlite(self, count: int) -> str:
+        if count not in self._from_values:
+            row = f"({','.join('?' * len(self._types))})"
+            self._from_values[count] = self._statement(f"VALUES {','.join([row] * count)}")
+        return self._from_values[count]
 
     def _for_postgresql(self, db: Connection) -> str:
         if not self._from_json:
