@@ -366,7 +366,7 @@ class _Loader:
         return kind
 
     def _lacking(self, at: list[str], members: list[str]) -> Invalid:
-        problem = f"the driver lacks {', '.join(members)}; see Driver in drivers/contract.py"
+        problem = f"the driver lacks {', '.join(members)}; see Driver in drivers/contract/driver.py"
         return self._mistake([*at, "driver"], problem)
 
 

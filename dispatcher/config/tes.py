@@ -8,7 +8,8 @@ from pydantic import Field, ValidationError, create_model, model_validator
 
 from dispatcher.model import fields
 from dispatcher.model.fields import Entries, Section, Text
-from dispatcher.model.spec import JobSpec, deep_merged
+from dispatcher.model.job_parts import deep_merged
+from dispatcher.model.spec import JobSpec
 
 _SETTABLE = """app labels env keep_entrypoint resources requires spot priority retries max_runtime
     gpu_idle_timeout stop_grace tolerate_oom volumes secrets aws_role reuse variants
