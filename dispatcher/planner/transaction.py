@@ -13,7 +13,7 @@ Outside a savepoint no undo log is kept.
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from dispatcher.estimate.arrivals import NO_ARRIVALS
 from dispatcher.model.records import Container, Rank
@@ -21,11 +21,11 @@ from dispatcher.model.shape import Shape
 from dispatcher.model.states import Reason, WorkerState
 from dispatcher.model.worker import Trial, Worker
 from dispatcher.model.worker_health import PROVEN_AFTER
+from dispatcher.planner.bookings import Bookings
 from dispatcher.planner.cluster.capacity import (
     Booking,
     Group,
     Nomination,
-    Reservation,
     WorkerCapacity,
 )
 from dispatcher.planner.cluster.pending import Pending, Slot
@@ -34,12 +34,13 @@ from dispatcher.planner.nominations import Nominations
 from dispatcher.planner.offers.catalog import CatalogEntry
 from dispatcher.planner.offers.disks import hardware_at_launch
 from dispatcher.planner.plan import Drain, Launch, Plan, Start, Stop, Terminate
-from dispatcher.planner.policy import budget_holds, limits, precedence
+from dispatcher.planner.policy import budget_holds
 from dispatcher.planner.policy.availability import availability_of
 from dispatcher.planner.policy.cost import LaunchOption
 from dispatcher.planner.policy.lookahead import SlotUse
 from dispatcher.planner.policy.replacement import MakeWay
 from dispatcher.planner.policy.view import View
+from dispatcher.planner.reservations import Reservations
 from dispatcher.planner.state import PlannerState
 from dispatcher.planner.usage import Owner, limited_owners
 from drivers.contract import Offer
@@ -67,6 +68,8 @@ class Transaction:
         self.wakeups = state.wakeups
         """What to look at again. Savepoints cover it like the rest."""
         self.view = View(inputs, state, self._pending)
+        self._bookings = Bookings(state, self.view)
+        self.reservations = Reservations(state, self.view)
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[Savepoint]:
@@ -212,25 +215,21 @@ class Transaction:
 
     def book(self, group: Group, capacity: WorkerCapacity, variant: Shape) -> None:
         """Set capacity aside for one of the group's containers, which cannot start there yet."""
-        self._save(capacity)
-        self._save(group)
-        capacity.take(variant)
-        group.bookings.append(capacity)
-        capacity.bookings.append(Booking(group, variant))
-        self._cluster.booked.add(variant)
-        self._update_budget_hold(capacity, variant.user)
+        self._bookings.add(group, capacity, variant)
         self._note_taken(group, capacity, variant)
 
     def release_bookings(self, group: Group, capacities: Iterable[WorkerCapacity]) -> None:
         """Free the group's bookings on these workers, during its own turn."""
         for capacity in capacities:
-            self._unbook(capacity, next(each for each in capacity.bookings if each.group is group))
+            self._bookings.remove(
+                capacity, next(each for each in capacity.bookings if each.group is group)
+            )
             self._recompute(capacity)
 
     def cancel_bookings(self, capacity: WorkerCapacity, bookings: Iterable[Booking]) -> None:
         """Free these bookings on the worker, and wake their groups."""
         for booking in bookings:
-            self._unbook(capacity, booking)
+            self._bookings.remove(capacity, booking)
             self.wakeups.woken[booking.group] = None
         self._recompute(capacity)
 
@@ -293,46 +292,10 @@ class Transaction:
         is_blocked = waits and not (group.limited and group.types)
         self._set_blocked(group, group.first_uncovered.rank() if is_blocked else None)
         if not is_blocked:
-            self._note_served(group)
+            self.reservations.note_served(group)
         owners = limited_owners(group.shape, inputs.rules) if waits else ()
         is_unplaceable = is_blocked and not group.types and not inputs.unknown_offers
         self.wakeups.put_to_sleep(group, owners, inputs.now if is_unplaceable else None)
-
-    def overtake(self, group: Group) -> None:
-        """Count that a blocked group has let other work go ahead of it."""
-        self._save(group)
-        group.overtaken += 1
-
-    def reserve(self, capacity: WorkerCapacity, reservation: Reservation) -> None:
-        """Give a blocked group this reservation, in place of its own and of the worker's."""
-        self._release_reservation(reservation.group)
-        self._unreserve(capacity)
-        self._save(capacity)
-        self._save(reservation.group)
-        reservation.group.reserved = capacity
-        capacity.reservation = reservation
-
-    def reserve_for_gang(
-        self, group: Group, reservations: Mapping[WorkerCapacity, Reservation]
-    ) -> None:
-        """Give a blocked gang these reservations, in place of its own and of the workers'."""
-        self._save(group)
-        for capacity in [each for each in group.gang_reserved if each not in reservations]:
-            self._unreserve(capacity)
-        for capacity, reservation in reservations.items():
-            if capacity not in group.gang_reserved:
-                self._unreserve(capacity)
-                group.gang_reserved.append(capacity)
-            self._save(capacity)
-            capacity.reservation = reservation
-
-    def claim_launches(self, group: Group, claim: tuple[str, Offer] | None) -> None:
-        """Keep places under the limits for all of a blocked gang's workers, or give them up."""
-        if claim:
-            self._state.blocked.launch_claims[group] = claim
-        elif self._state.blocked.launch_claims.pop(group, None) and self.view.can_launch_anything():
-            # The other blocked groups may now have the places that it had claimed.
-            self.wakeups.woken_next.update(dict.fromkeys(precedence.blocked_groups(self.view)))
 
     # Workers
 
@@ -410,11 +373,9 @@ class Transaction:
         self._cluster.coming.remove(capacity)
         self.wakeups.grown.pop(capacity, None)
         for booking in capacity.bookings.copy():
-            self._lose_booking(capacity, booking)
+            self._bookings.lose(capacity, booking)
         self._nominations.lose_all(capacity)
-        if capacity.reservation and capacity.reservation.group.gang_reserved:
-            self.wakeups.woken_next[capacity.reservation.group] = None
-            self._unreserve(capacity)
+        self.reservations.lose(capacity)
         capacity.ready = False
         capacity.reset(capacity.worker.attempts.values() if capacity.worker else ())
 
@@ -428,9 +389,9 @@ class Transaction:
             self._nominations.deduct(capacity, self.view.starts_on(capacity))
         for booking in capacity.bookings.copy():
             if capacity.take(booking.variant) is None:
-                self._lose_booking(capacity, booking)
+                self._bookings.lose(capacity, booking)
         for user in list(capacity.budget_holds):
-            self._update_budget_hold(capacity, user)
+            self._bookings.update_budget_hold(capacity, user)
         self._cluster.index_of(capacity).put(capacity)
         self.wakeups.grown[capacity] = None
 
@@ -451,33 +412,8 @@ class Transaction:
 
     def _note_taken(self, group: Group, capacity: WorkerCapacity, variant: Shape) -> None:
         self._cluster.index_of(capacity).put(capacity)
-        self._note_served(group)
+        self.reservations.note_served(group)
         self._pending.taken.append((capacity, variant))
-
-    def _note_served(self, group: Group) -> None:
-        """Drop what was set aside for a group that has got capacity, or needs none."""
-        self._save(group)
-        group.overtaken = 0
-        self.claim_launches(group, None)
-        self._release_reservation(group)
-
-    def _release_reservation(self, group: Group) -> None:
-        if group.reserved:
-            self._unreserve(group.reserved)
-        elif group.gang_reserved:
-            self.reserve_for_gang(group, {})
-            # The next gang reserves before any smaller job can take what is left.
-            self.wakeups.wake(each for each in self._state.blocked.gangs if each is not group)
-
-    def _unreserve(self, capacity: WorkerCapacity) -> None:
-        if capacity.reservation:
-            group = capacity.reservation.group
-            self._save(group)
-            self._save(capacity)
-            group.reserved = capacity.reservation = None
-            group.gang_reserved[:] = [each for each in group.gang_reserved if each is not capacity]
-            if capacity in self._cluster.ready:
-                self.wakeups.grown[capacity] = None
 
     def _set_blocked(self, group: Group, rank: Rank | None) -> None:
         if rank != group.blocked_rank:
@@ -486,41 +422,10 @@ class Transaction:
 
     def _drop_surplus_bookings(self, group: Group, has_started: bool) -> None:
         """Free the bookings that the group no longer needs, the latest first."""
-        while self._has_surplus_booking(group):
+        while self._bookings.has_surplus(group):
             capacity = group.bookings[-1]
-            self._unbook(capacity, next(each for each in capacity.bookings if each.group is group))
+            self._bookings.remove(
+                capacity, next(each for each in capacity.bookings if each.group is group)
+            )
             capacity.lost_booking_to_start = has_started
             self._recompute(capacity)
-
-    def _has_surplus_booking(self, group: Group) -> bool:
-        """Return whether it has more bookings than containers, or than `max_running` allows."""
-        if len(group.bookings) > len(group) * group.shape.nodes:
-            return True
-        return bool(group.bookings) and limits.room_in_array(self.view, group.shape) < 0
-
-    def _lose_booking(self, capacity: WorkerCapacity, booking: Booking) -> None:
-        self._unbook(capacity, booking)
-        self.wakeups.woken_next[booking.group] = None
-
-    def _unbook(self, capacity: WorkerCapacity, booking: Booking) -> None:
-        """Remove the booking. The caller must then recompute the capacity."""
-        group = booking.group
-        self._save(capacity)
-        self._save(group)
-        if group.bookings[-1] is capacity:
-            group.bookings.pop()
-        else:
-            group.bookings.remove(capacity)
-        capacity.bookings.remove(booking)
-        self._cluster.booked.add(booking.variant, -1)
-        self._update_budget_hold(capacity, booking.variant.user)
-
-    def _update_budget_hold(self, capacity: WorkerCapacity, user: str) -> None:
-        """Work out anew what the user's bookings on the worker add to their budget hold."""
-        if user not in capacity.budget_holds and not self._inputs.rules.user(user).budget:
-            return
-        own = [each.variant for each in capacity.bookings if each.variant.user == user]
-        hold = budget_holds.for_containers(self._inputs, capacity, own)
-        self._cluster.booked.add_budget_hold(user, hold - capacity.budget_holds.pop(user, 0))
-        if own:
-            capacity.budget_holds[user] = hold

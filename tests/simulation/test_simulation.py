@@ -10,7 +10,7 @@ import pytest
 from dispatcher.core import dependencies, jobs, listings, liveness, recovery, restart, reuse
 from dispatcher.core.queries import Queries
 from dispatcher.model.states import Outcome
-from dispatcher.planner import transaction, usage
+from dispatcher.planner import bookings, transaction, usage
 from dispatcher.planner.cluster import capacity
 from dispatcher.planner.policy import budgets, ranking, slack
 from tests.simulation.simulation import (
@@ -133,7 +133,7 @@ BUGS = {
         "a start passes the budget",
     ),
     "a booking is left out of the undo log": (
-        transaction.Transaction.book,
+        bookings.Bookings.add,
         ("self._save(capacity)", "pass"),
         "rollback: the state is not restored",
     ),

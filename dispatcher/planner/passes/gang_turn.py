@@ -46,8 +46,8 @@ def _place_next(transaction: Transaction, group: Group, begun: list[WorkerCapaci
     if arrangement is None:
         transaction.release_bookings(group, begun)
         may_claim = not placer.is_limited
-        transaction.reserve_for_gang(group, placer.reservations() if may_claim else {})
-        transaction.claim_launches(group, placer.launch_claim() if may_claim else None)
+        transaction.reservations.reserve_for_gang(group, placer.reservations() if may_claim else {})
+        transaction.reservations.claim_launches(group, placer.launch_claim() if may_claim else None)
         return False
     variant, workers, launches = arrangement
     if arrangement.can_start:

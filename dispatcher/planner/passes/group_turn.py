@@ -130,11 +130,11 @@ class GroupTurn:
     def _apply(self, contest: backfill.Contest, capacity: WorkerCapacity) -> None:
         transaction = self._transaction
         for rival in contest.overtaken:
-            transaction.overtake(rival)
+            transaction.reservations.overtake(rival)
         if contest.make_way:
             transaction.make_way(capacity, contest.make_way)
         if reservation := contest.reservation:
-            transaction.reserve(capacity, reservation)
+            transaction.reservations.reserve(capacity, reservation)
             is_other_users = reservation.group.shape.lane != self._group.shape.lane
             if is_other_users and not reservation.blockers:
                 # That group fits now, but its user's turn came only after it last looked.

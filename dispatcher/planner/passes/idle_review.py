@@ -37,7 +37,7 @@ def _offer_to_blocked_groups(transaction: Transaction, capacity: WorkerCapacity)
     for group in list(islice(precedence.blocked_groups(view), replacement.MOST_RIVALS)):
         decision = replacement.for_blocked_group(view, group, capacity, is_urgent=True)
         if isinstance(decision, replacement.Overtake):
-            transaction.overtake(group)
+            transaction.reservations.overtake(group)
         elif decision:
             transaction.make_way(capacity, decision)
             break
