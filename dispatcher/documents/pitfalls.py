@@ -12,7 +12,8 @@ from dispatcher import cancellation
 from dispatcher.documents.allowance import Allowance
 from dispatcher.model import arrays
 from dispatcher.model.data import Output, bare
-from dispatcher.model.spec import MAX_CONTENT_BYTES, JobSpec
+from dispatcher.model.spec import JobSpec
+from dispatcher.model.spec_checks import MAX_CONTENT_BYTES
 from dispatcher.model.units import quote
 
 _CHECKS_PER_ITEM = 50

@@ -18,8 +18,9 @@ from dispatcher.documents.jobs import about_job
 from dispatcher.documents.outline import Outline
 from dispatcher.documents.validate import Invalid
 from dispatcher.model import arrays
+from dispatcher.model.job_parts import LONGEST_GRACE
 from dispatcher.model.snapshots import REFERENCE_PREFIX
-from dispatcher.model.spec import LONGEST_GRACE, JobSpec
+from dispatcher.model.spec import JobSpec
 from dispatcher.model.units import format_duration
 from dispatcher.store.needs import snapshots_in
 from dispatcher.web.fairness import in_thread

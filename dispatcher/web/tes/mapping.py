@@ -9,7 +9,8 @@ from typing import Any
 from dispatcher.config.tes import JobKeys, TesSection, given
 from dispatcher.documents.validate import Invalid, validate
 from dispatcher.model.fields import canonical_key
-from dispatcher.model.spec import STEP_LABEL, JobSpec, deep_merged
+from dispatcher.model.job_parts import deep_merged
+from dispatcher.model.spec import STEP_LABEL, JobSpec
 from dispatcher.model.tasks import TaskRecord
 from dispatcher.model.units import MiB, quote
 from dispatcher.web.tes import files
