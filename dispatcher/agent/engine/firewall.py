@@ -1,8 +1,10 @@
-"""Lets only a gang's own workers open TCP connections to one of its ranks.
+"""Lets only a gang's own workers get an answer from one of its ranks, over TCP or UDP.
 
 A rank shares the worker's network, and its processes are known by a group that only it has. The
 rules drop its answers to connections from anywhere else, and so touch no other program's ports.
-They also keep a container from the ports on the worker's loopback, which others cannot reach.
+They also keep a container from the TCP ports on the worker's loopback, which others cannot reach.
+
+iptables knows the owner only of packets that go out, so a stranger's datagram still arrives.
 """
 
 from __future__ import annotations
@@ -22,6 +24,8 @@ from .engines import COMMAND_TIMEOUT, EngineError, error_summary
 _RECORD = "firewall.json"
 _PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
 _HELPER_OPTIONS = "--cap-add=NET_ADMIN", "--cap-add=NET_RAW", "--tmpfs=/run"
+_FILTERED = "-p tcp --tcp-flags SYN SYN", "-p udp -m conntrack --ctdir REPLY"
+"""The packets that open or accept a connection, and the datagrams of a flow that another began."""
 
 
 def install(attempt_dir: AttemptDir, group: int, peers: Sequence[str], engine: str | None) -> None:
@@ -41,25 +45,28 @@ def install(attempt_dir: AttemptDir, group: int, peers: Sequence[str], engine: s
             loopback = "::1" if is_v6 else "127.0.0.0/8"
         making.append(f"{tables} -N {chain}")
         making += [f"{tables} -A {chain} {rule}" for rule in _rules(group, own_peers, loopback)]
-        hook = f"OUTPUT -p tcp --tcp-flags SYN SYN -j {chain}"
-        making.append(f"{tables} -I {hook}")
-        removing += [f"{tables} -D {hook}", f"{tables} -F {chain}", f"{tables} -X {chain}"]
+        for packets in _FILTERED:
+            making.append(f"{tables} -I OUTPUT {packets} -j {chain}")
+            removing.append(f"{tables} -D OUTPUT {packets} -j {chain}")
+        removing += [f"{tables} -F {chain}", f"{tables} -X {chain}"]
     attempt_dir.try_write(_RECORD, "\n".join(removing))
     _run(making)
 
 
 def _rules(group: int, peers: Sequence[str], loopback: str | None) -> Iterator[str]:
-    """Yield the rules for the packets that open a connection or accept one.
+    """Yield the rules for the packets in `_FILTERED`.
 
-    With `loopback`, the rank also gets no answer there from the worker's other programs.
+    With `loopback`, the rank also cannot connect there to the worker's other programs. UDP stays
+    open there, since a worker's resolver is often on it.
     """
-    own, answer = f"-m owner --gid-owner {group} --suppl-groups", "-p tcp --tcp-flags ACK ACK"
-    for allowed in "-o lo", *(f"-d {shlex.quote(each)}" for each in peers):
-        yield f"{answer} {own} {allowed} -j RETURN"
-    yield f"{answer} {own} -j DROP"
+    own, accepting = f"-m owner --gid-owner {group} --suppl-groups", "-p tcp --tcp-flags ACK ACK"
+    for answer in accepting, "-p udp":
+        for allowed in "-o lo", *(f"-d {shlex.quote(each)}" for each in peers):
+            yield f"{answer} {own} {allowed} -j RETURN"
+        yield f"{answer} {own} -j DROP"
     if loopback:
         yield f"-d {loopback} {own} -j CONNMARK --set-mark {group}"
-        yield f"{answer} -m connmark --mark {group} -j DROP"
+        yield f"{accepting} -m connmark --mark {group} -j DROP"
 
 
 def remove(attempt_dir: AttemptDir) -> None:
