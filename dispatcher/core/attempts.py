@@ -203,7 +203,7 @@ def end(
 ) -> None:
     """End the attempt `ago` seconds in the past, charge for it, and pass it on to its container."""
     attempt.phase = Phase.ENDED
-    attempt.outcome = outcome = gangs.outcome_of(attempt, outcome)
+    attempt.outcome = outcome = stopping.outcome_of(attempt, outcome)
     attempt.exit_code = exit_code
     attempt.gpu_idle = None
     why_stopped, attempt.message = attempt.message, message

@@ -33,12 +33,6 @@ def place_in(container: Container, attempt: Attempt) -> Gang | None:
     return Gang(ranks[0].id, attempt.rank, tuple(each.worker for each in ranks))
 
 
-def outcome_of(attempt: Attempt, reported: Outcome) -> Outcome:
-    """Return a rank's outcome. A worker reports any stop that keeps outputs as `idle`."""
-    is_for_peer = attempt.stop_reason in _FOR_A_PEER
-    return Outcome.CANCELLED if is_for_peer and reported is Outcome.IDLE else reported
-
-
 def attempt_began(state: State, container: Container, worker: Worker, attempt: Attempt) -> None:
     """Note a new rank."""
     container.vote = container.vote or Vote()
@@ -67,6 +61,8 @@ def deciding_attempt(state: State, container: Container, attempt: Attempt) -> At
             rank.resume_failed = False
             state.changes.attempts[rank.id] = rank
     deciding.details = replace(deciding.details, checkpoint_saved=saved)
+    # These are not stored, and a restart works them out again only for the ranks that still run.
+    deciding.pace, deciding.head_start = attempt.pace, attempt.head_start
     state.changes.attempts[deciding.id] = deciding
     return deciding
 
@@ -85,7 +81,8 @@ def causes(attempts: Sequence[Attempt]) -> list[Attempt]:
 
 def _stop_peers(state: State, container: Container, ended: Attempt) -> None:
     assert ended.outcome
-    ends_the_job = ended.outcome.is_own_failure or ended.outcome.is_idle
+    is_closed = ended.stop_reason is StopReason.CLOSED
+    ends_the_job = ended.outcome.is_own_failure or ended.outcome.is_idle or is_closed
     reason = StopReason.PEER_FAILED if ends_the_job else StopReason.PEER_STOPPED
     for peer in container.wanted:
         if not peer.stop_reason:

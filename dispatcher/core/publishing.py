@@ -25,7 +25,7 @@ def job_result(attempt: Attempt) -> tuple[JobState, Reason | None]:
     if attempt.outcome is Outcome.SUCCEEDED:
         return JobState.SUCCEEDED, None
     if attempt.stop_reason is StopReason.CLOSED:
-        is_as_asked = attempt.outcome in (Outcome.IDLE, Outcome.CANCELLED)
+        is_as_asked = attempt.outcome is Outcome.CANCELLED
         why = attempt.message or ""
         message = why if is_as_asked and why else f"{jobs.CANCELLED.message} {why}".strip()
         return JobState.CANCELLED, Reason(jobs.CANCELLED.code, message)

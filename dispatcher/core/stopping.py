@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dispatcher.core.effects import StopAttempt
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt
-from dispatcher.model.states import StopReason
+from dispatcher.model.states import Outcome, StopReason
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +62,14 @@ POLICIES = {
     ),
 }
 
+_MAY_END_AS_IDLE = (
+    StopReason.CANCELLED,
+    StopReason.CLOSED,
+    StopReason.PEER_FAILED,
+    StopReason.PEER_STOPPED,
+)
+"""The stops for a cancel or for a peer. Each keeps outputs, or may follow one that did."""
+
 
 def stop(state: State, attempt: Attempt, reason: StopReason, message: str | None = None) -> None:
     """Order a running attempt to stop. It keeps its capacity until its worker reports its end.
@@ -84,3 +92,9 @@ def stop_stray(state: State, worker: str, attempt: str) -> None:
 def policy_of(attempt: Attempt) -> StopPolicy:
     """Return the policy for the attempt's stop. An attempt with no recorded stop gets `UNKNOWN`."""
     return POLICIES[attempt.stop_reason or StopReason.UNKNOWN]
+
+
+def outcome_of(attempt: Attempt, reported: Outcome) -> Outcome:
+    """Return the attempt's outcome. A worker reports any stop that keeps outputs as `idle`."""
+    was_stopped = attempt.stop_reason in _MAY_END_AS_IDLE
+    return Outcome.CANCELLED if was_stopped and reported is Outcome.IDLE else reported

@@ -79,6 +79,9 @@ def test_a_cancelled_interactive_job_first_keeps_its_outputs_and_never_runs_agai
 
     ended = world.job(job)
     assert (ended.state, ended.reason.code, len(ended.attempts)) == ("cancelled", "cancelled", 1)
+    if then == "it is discarded":  # Its worker was already keeping the outputs.
+        world.end(job, Outcome.IDLE, None)
+    assert world.outcomes(job) == ["lost" if then == "its worker is lost" else "cancelled"]
 
 
 @pytest.mark.parametrize("uploaded", [1, 0], ids=["in time", "too late"])
@@ -119,6 +122,7 @@ def test_a_cancel_during_another_stop_keeps_outputs_and_ends_the_job(make_world,
     ended = world.job(job)
     assert (ended.state, ended.reason.code, len(ended.attempts)) == ("cancelled", "cancelled", 1)
     assert [each["stop_reason"] for each in world.log_events("attempt ended")] == ["closed"]
+    assert world.outcomes(job) == ["cancelled"]
     if reason == "yielded":
         world.end(urgent)
     world.advance(600, step=100)

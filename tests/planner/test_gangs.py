@@ -188,6 +188,22 @@ def test_a_ranks_failure_stops_the_rest_and_is_the_jobs(world):
     assert world.outcomes(job) == ["failed", "failed", "cancelled"]
 
 
+def test_the_ranks_of_a_cancelled_gang_end_as_cancelled_and_keep_their_outputs(world):
+    job = running(world, outputs=[{"path": "logs/", "rank": "all", "when": "always"}])
+    world.send(events.Cancelled([job]))
+    assert [each.keep_outputs for each in world.seen(effects.StopAttempt)] == [True] * 3
+    first, *others = ranks(world, job)
+    for rank in (first, *others):
+        end(world, rank, Outcome.IDLE, 143, uploaded=1)
+    peers = tuple((each.id, 1) for each in others)
+    assert world.seen(effects.Publish) == [
+        effects.Publish(first.container, first.id, 1, peers, True)
+    ]
+    world.send(events.Published(first.container, job))
+    assert (world.job(job).state, world.job(job).reason.code) == ("cancelled", "cancelled")
+    assert world.outcomes(job) == ["cancelled"] * 3
+
+
 @both_stores
 def test_a_lost_worker_restarts_the_gang_though_its_peers_fail_first(world):
     job = running(world)
