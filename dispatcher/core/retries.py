@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dispatcher.core import completion, expiry, jobs, publishing, sizing, stopping, traffic
+from dispatcher.core import completion, expiry, gangs, jobs, publishing, sizing, stopping, traffic
 from dispatcher.core.state import State
 from dispatcher.model.records import Attempt, Container, EndDetails
 from dispatcher.model.shape import Shape
@@ -103,21 +103,27 @@ def is_due_to_have_saved(attempt: Attempt, now: float) -> bool:
 
 def has_saved(attempt: Attempt, details: EndDetails) -> bool:
     """Return whether an ended attempt has saved a checkpoint, as far as can be told."""
-    assert attempt.ended_at is not None
     if details.checkpoint_saved is None:
-        return is_due_to_have_saved(attempt, attempt.ended_at)
+        return is_due_to_have_saved(attempt, _worked_until(attempt))
     return details.checkpoint_saved
+
+
+def _worked_until(attempt: Attempt) -> float:
+    """Return when an ended attempt stopped working. An expiry may be seen only long after it."""
+    assert attempt.ended_at is not None
+    return min(attempt.ended_at, attempt.details.notice_at or attempt.ended_at)
 
 
 def _keep_progress(container: Container, attempt: Attempt, details: EndDetails) -> bool:
     """Add the attempt's work to its container's progress, and return True, if it was saved."""
-    assert attempt.ended_at is not None
     if not has_saved(attempt, details):
         return False
     if attempt.head_start or not attempt.resumed:
         # A worker that has vanished made no last save.
         unsaved = attempt.shape.checkpoint_interval if details.checkpoint_saved is None else 0
-        container.progress = attempt.progress(attempt.ended_at - (unsaved or 0))
+        # A gang gets no further once any of its ranks has ended.
+        ranks = gangs.ranks_of(container) if attempt.shape.nodes > 1 else [attempt]
+        container.progress = attempt.progress(min(map(_worked_until, ranks)) - (unsaved or 0))
     return True
 
 

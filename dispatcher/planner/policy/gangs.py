@@ -227,16 +227,16 @@ class GangPlacer:
             if not whole_obstacle(view, entry, load, missing):
                 now, _ = _launches(view, entry, load, missing, WorkerState.LAUNCHING)
                 yield Arrangement(variant, workers, [(entry, entry.offers[0])] * now)
-            elif self._is_worth_clearing(entry, load):
+            elif self._is_worth_clearing(variant, entry, load):
                 return
 
-    def _is_worth_clearing(self, entry: CatalogEntry, load: Load) -> bool:
+    def _is_worth_clearing(self, variant: Shape, entry: CatalogEntry, load: Load) -> bool:
         """Return whether to wait for prepaid capacity that only unused workers keep from the gang.
 
         Workers that were launched for other jobs are not clustered, so they have to go first.
         """
-        view, shape = self._view, self._group.shape
-        if not entry.prepaid or self._begun or shape.optimize_time or shape.deadline is not None:
+        view = self._view
+        if not entry.prepaid or self._begun or not self._can_wait(variant, entry):
             return False
         unused = [
             worker
@@ -245,6 +245,17 @@ class GangPlacer:
             and (worker.state.leaving or scale_down.is_idle(view, capacity))
         ]
         return bool(unused) and not whole_obstacle(view, entry, load.without(unused), self._nodes)
+
+    def _can_wait(self, variant: Shape, entry: CatalogEntry) -> bool:
+        """Return whether the gang would still be in time if it launched only at its next review."""
+        ranking = self._ranking
+        if ranking.is_by_time:
+            return False
+        if ranking.slack:
+            return self._view.now + GANG_REVIEW_INTERVAL <= ranking.slack.last_launch
+        # As in a slack, there must be time for a boot that fails and for one more.
+        wait = GANG_REVIEW_INTERVAL + 2 * entry.pool.boot_timeout
+        return ranking.accepts(variant, entry.host, wait)
 
     def _load(self) -> Load:
         """Return the load on the launch limits. No claim holds against a gang that has begun.

@@ -48,7 +48,8 @@ class Slack:
         )
         # That leaves time for one boot that fails.
         margin = pool.boot_timeout + self._boot(pool)
-        self._last_launch = self._deadline - self._seconds_left - margin
+        self.last_launch = self._deadline - self._seconds_left - margin
+        """The last time at which to launch the fallback."""
 
     @classmethod
     def of(cls, view: View, options: Sequence[LaunchOption]) -> "Slack | None":
@@ -63,9 +64,9 @@ class Slack:
         """Return the last start on spot after which an interruption would not make the job late."""
         seconds = self._seconds_on(variant, host, run_time)
         if variant.checkpoint_interval is None:
-            return self._last_launch - seconds
+            return self.last_launch - seconds
         slower_by = max(0, seconds - self._seconds_left)
-        return self._last_launch - slower_by - min(variant.checkpoint_interval, seconds)
+        return self.last_launch - slower_by - min(variant.checkpoint_interval, seconds)
 
     def wait(self, containers: int) -> tuple[float, str] | None:
         """Return until when so many containers wait, and for what, or None if they do not."""
@@ -83,7 +84,7 @@ class Slack:
             return None
         if entry.tenure is Tenure.OWNED and self._is_at_work(option):
             seconds = self._seconds_on(option.shape, entry.host, option.run_time)
-            until, what = min(self._last_launch, self._deadline - seconds), "a lab machine"
+            until, what = min(self.last_launch, self._deadline - seconds), "a lab machine"
         elif entry.spot and not is_off_spot(view, option.shape):
             boot = self._boot(entry.pool)
             until = self.last_spot_start(option.shape, entry.host, option.run_time) - boot
