@@ -87,7 +87,7 @@ def destroy(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List everything that the cluster made in the cloud, and remove it once you confirm."""
+    """List everything that the cluster has in the cloud or on Slurm, and remove it if you agree."""
     from dispatcher.fleet import teardown
 
     loaded = read_config(config, catalogs=False)

@@ -1,4 +1,4 @@
-"""Finds and removes every resource that a cluster made in its clouds, by tags alone."""
+"""Finds and removes every resource that a cluster has in its clouds or on Slurm, by tags alone."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from dispatcher.fleet.rate_limit import with_retries
 from drivers.contract import (
     BadConfiguration,
     Driver,
+    DriverError,
     HasResources,
     InstanceState,
     Resource,
@@ -52,15 +53,38 @@ class _InstancesOnly:
         self.driver.terminate([resource.id])
 
 
+@dataclass(frozen=True, slots=True)
+class _Unlisted:
+    """Stands for the resources of a pool that cannot be listed, and refuses to remove them."""
+
+    pool: str
+    error: str
+
+    def resources(self) -> Sequence[Resource]:
+        return [Resource("pool", f"pools.{self.pool}", f"cannot be listed: {self.error}")]
+
+    def remove(self, resource: Resource) -> None:
+        raise BadConfiguration(self.error)
+
+
 def find(config: Config) -> list[Leftover]:
-    """List the resources of all cloud pools, once each even if pools share a location."""
+    """List the resources of all pools, once each even if pools share a location."""
     found: dict[tuple[str, str], Leftover] = {}
     for name, driver in config.drivers.items():
-        if not driver.cloud:
+        if not (driver.cloud or isinstance(driver, HasResources)):
             continue
         location = config.rules.pools[name].location
+        remover: HasResources
         remover = driver if isinstance(driver, HasResources) else _InstancesOnly(driver)
-        for resource in with_retries(remover.resources):
+        try:
+            resources = with_retries(remover.resources)
+        except DriverError as error:
+            if driver.cloud:
+                raise
+            # A campus that is down must not keep a cloud's bill running.
+            remover = _Unlisted(name, str(error))
+            resources = remover.resources()
+        for resource in resources:
             found.setdefault((location, resource.id), Leftover(location, resource, remover))
     return list(found.values())
 

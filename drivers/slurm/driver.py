@@ -1,12 +1,13 @@
 """Gets allocations with sbatch, lists them with squeue, and ends them with scancel."""
 
+import contextlib
 import hashlib
 import json
 import math
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from drivers.contract import (
@@ -23,12 +24,14 @@ from drivers.contract import (
     Launch,
     Offer,
     PoolContext,
+    Resource,
     RetryLater,
     SshEndpoint,
     Tenure,
 )
 from drivers.slurm import batch, queue
 from drivers.slurm.errors import failure
+from drivers.slurm.listings import SharedListings
 from drivers.slurm.options import SlurmOptions
 from drivers.slurm.queue import Allocation
 from drivers.slurm.submit_host import Run, SubmitHost
@@ -57,6 +60,8 @@ class SlurmDriver:
 
     _launch_locks: ClassVar[defaultdict[str, threading.Lock]] = defaultdict(threading.Lock)
     """By location, so that a launch and its repeat never both find their token missing."""
+    _shared_listings: ClassVar[defaultdict[str, SharedListings]] = defaultdict(SharedListings)
+    """By location. They outlast a reload, as a launch by the pool's earlier driver may."""
 
     def __init__(self, options: SlurmOptions, context: PoolContext) -> None:
         if not context.instance_types:
@@ -75,6 +80,10 @@ class SlurmDriver:
         self._host = SubmitHost(login, options.environment)
         self._name = re.sub(r"[^\w.-]", "_", f"dispatcher-{context.pool}", flags=re.A)
         self._launch_lock = self._launch_locks[self.location]
+        self._listings = self._shared_listings[self.location]
+        self._listings.expire_for(self._name)
+        self._cancellable: Collection[str] = ()
+        """The allocations that were pending or running at the last call of `resources`."""
 
     @property
     def location(self) -> str:
@@ -101,8 +110,8 @@ class SlurmDriver:
     def launch(self, launch: Launch) -> Sequence[Instance]:
         """Submit as many jobs as Slurm does not yet have with the launch's token."""
         tags = {**launch.tags, LAUNCH_TAG: launch.token}
-        with self._launch_lock, self._host.session() as run:
-            found = queue.allocations(run, self._name, {**self._marks, LAUNCH_TAG: launch.token})
+        with self._launch_lock, self._changing() as run:
+            found = (a for a in self._allocations(run) if a.tags.get(LAUNCH_TAG) == launch.token)
             instances = [self._instance(each) for each in found]
             while len(instances) < launch.count:
                 try:
@@ -130,11 +139,10 @@ class SlurmDriver:
         return Instance(id=ids[-1], state=InstanceState.RUNNING, tags=tags, queued=_queued("None"))
 
     def instances(self) -> Sequence[Instance]:
-        with self._host.session() as run:
-            return [self._instance(each) for each in self._allocations(run)]
+        return [self._instance(each) for each in self._listed()]
 
     def tag(self, instance: str, tags: Mapping[str, str]) -> None:
-        with self._host.session() as run:
+        with self._changing() as run:
             for each in self._allocations(run):
                 if each.id == instance:
                     comment = queue.comment_for({**each.tags, **tags})
@@ -146,13 +154,30 @@ class SlurmDriver:
 
     def terminate(self, instances: Sequence[str]) -> None:
         """Cancel those of the jobs that are still the pool's. Slurm uses its ids again."""
-        with self._host.session() as run:
+        with self._changing() as run:
             live = (a for a in self._allocations(run) if a.instance_state is InstanceState.RUNNING)
-            # Without an id, scancel would take every job of that name.
-            if ids := [each.id for each in live if each.id in instances]:
-                reply = run(["scancel", "--quiet", f"--name={self._name}", *ids], "")
-                if reply.status:
-                    raise failure("scancel", reply)
+            self._cancel(run, [each.id for each in live if each.id in instances])
+
+    def _cancel(self, run: Run, ids: Sequence[str]) -> None:
+        if ids:  # Without an id, scancel would take every job of that name.
+            reply = run(["scancel", "--quiet", f"--name={self._name}", *ids], "")
+            if reply.status:
+                raise failure("scancel", reply)
+
+    def resources(self) -> Sequence[Resource]:
+        """Return the pool's allocations that have not ended, of any store.
+
+        Other pools' are left out, since all configs that name no cluster have the same one.
+        """
+        left = [a for a in self._listed() if a.instance_state is not InstanceState.TERMINATED]
+        self._cancellable = {a.id for a in left if a.instance_state is InstanceState.RUNNING}
+        return [Resource("allocation", a.id, f"{a.name}, {a.state.lower()}") for a in left]
+
+    def remove(self, resource: Resource) -> None:
+        """Cancel an allocation that `resources` has just listed, with no further squeue."""
+        if resource.id in self._cancellable:
+            with self._changing() as run:
+                self._cancel(run, [resource.id])
 
     def console(self, instance: str) -> str:
         """Return the end of the log that an allocation leaves if it fails to start."""
@@ -179,8 +204,32 @@ class SlurmDriver:
                 findings.append(Finding(not reply.status, each.name, message))
         return findings
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Run]:
+        """Yield a session whose commands, even if they fail, may outdate the shared listing."""
+        try:
+            with self._host.session() as run:
+                yield run
+        finally:
+            self._listings.expire_for(self._name)
+
+    def _listed(self) -> list[Allocation]:
+        """Return the pool's allocations, from a listing that other pools may share."""
+
+        def fetch(names: Collection[str]) -> list[Allocation]:
+            with self._host.session() as run:
+                return queue.allocations(run, names)
+
+        source = self._host.login, frozenset(self._options.environment.items())
+        return self._own(self._listings.allocations(self._name, source, fetch))
+
     def _allocations(self, run: Run) -> list[Allocation]:
-        return queue.allocations(run, self._name, self._marks)
+        """Return the pool's allocations as they are now."""
+        return self._own(queue.allocations(run, [self._name]))
+
+    def _own(self, allocations: Iterable[Allocation]) -> list[Allocation]:
+        marks = self._marks.items()
+        return [a for a in allocations if a.name == self._name and marks <= a.tags.items()]
 
     def _instance(self, allocation: Allocation) -> Instance:
         id, state, tags = allocation.id, allocation.instance_state, allocation.tags

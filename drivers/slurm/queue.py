@@ -1,6 +1,6 @@
 """Reads a pool's allocations from squeue. Slurm keeps their tags, in each job's comment."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlencode
 
@@ -8,7 +8,10 @@ from drivers.contract import Ending, InstanceState
 from drivers.slurm.errors import failure
 from drivers.slurm.submit_host import Run
 
-_FIELDS = "JobID", "State", "StartTime", "EndTime", "PreemptTime", "BatchHost", "Comment", "Reason"
+_FIELDS = (
+    *("JobID", "Name", "State", "StartTime", "EndTime"),
+    *("PreemptTime", "BatchHost", "Comment", "Reason"),
+)
 _ROW = "dispatcher-row"
 """Ends each row, which tells it from whatever the account's login scripts print."""
 
@@ -33,6 +36,7 @@ class Allocation:
     """One Slurm job, as squeue shows it."""
 
     id: str
+    name: str
     state: str
     started_at: float | None
     ends_at: float | None
@@ -74,23 +78,24 @@ def comment_for(tags: Mapping[str, str]) -> str:
     return urlencode(tags)
 
 
-def allocations(run: Run, name: str, marks: Mapping[str, str]) -> list[Allocation]:
-    """Return the account's jobs that have this name and these tags, with one call of squeue."""
+def allocations(run: Run, names: Collection[str]) -> list[Allocation]:
+    """Return the account's jobs that have one of these names, with one call of squeue."""
     layout = ",".join(f"{field}:|" for field in _FIELDS) + _ROW
     options = "--me", "--all", "--local", "--noheader", "--states=all"
-    reply = run(["squeue", *options, f"--name={name}", f"--Format={layout}"], "")
+    reply = run(["squeue", *options, f"--name={','.join(names)}", f"--Format={layout}"], "")
     # squeue has been known to complain of a controller that it cannot reach, and yet exit with 0.
     if reply.status or "slurm_load_jobs error" in reply.errors:
         raise failure("squeue", reply)
     rows = (line.split("|") for line in reply.output.splitlines() if line.endswith(_ROW))
     found = (_allocation(row) for row in rows if len(row) > len(_FIELDS))
-    return [each for each in found if each.id.isdigit() and marks.items() <= each.tags.items()]
+    return [each for each in found if each.id.isdigit()]
 
 
 def _allocation(row: list[str]) -> Allocation:
-    id, state, start, end, preempted, node, comment, *reason, _ = (cell.strip() for cell in row)
+    id, name, state, start, end, preempted, node, comment, *reason, _ = map(str.strip, row)
     return Allocation(
         id=id,
+        name=name,
         state=state,
         started_at=float(start) if start.isdigit() else None,
         ends_at=float(end) if end.isdigit() else None,

@@ -64,3 +64,17 @@ def test_destroy_lists_asks_and_removes_only_its_own_cluster(aws, serve, command
     assert "Volumes may still be there: DescribeVolumes" in partly.stderr
     aws.front.denied = set()
     assert "has nothing in the cloud" in command("destroy", config).stderr
+
+
+def test_a_slurm_that_does_not_answer_keeps_no_instance_from_destroy(aws, serve, command, tmp_path):
+    config = aws.config(SMALL, min_workers=1)
+    daemon = serve(config)
+    until(lambda: any(worker["instance"] for worker in daemon.client.workers()))
+    daemon.stop()
+    options = {"environment": {"PATH": str(tmp_path)}}
+    config["pools"]["hpc"] = {"driver": "slurm", "instance_types": SMALL, "options": options}
+
+    partly = command("destroy", config, "--yes")
+
+    assert (partly.returncode, aws.states()) == (1, ["terminated"])
+    assert "pools.hpc may still be there: squeue was not found" in partly.stderr

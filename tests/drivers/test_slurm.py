@@ -1,7 +1,10 @@
 """The slurm driver against a real Slurm, and the mistakes that its options may hold."""
 
 import json
+import math
 import secrets
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,24 +22,26 @@ from drivers.contract import (
     QuotaExceeded,
     RetryLater,
 )
+from drivers.slurm import listings, queue
 from drivers.slurm.errors import failure
 from drivers.slurm.submit_host import Reply
+from tests.support.daemon import cli
 from tests.support.system import until
 
 TYPES = {"one": {"cpus": 1, "memory": "1GiB"}}
 
 
-def load(directory, pool):
-    cluster = f"c{secrets.token_hex(4)}"
+def load(directory, pool, name="hpc", cluster=None):
+    cluster = cluster or f"c{secrets.token_hex(4)}"
     file = directory / "config.json"
-    file.write_text(json.dumps({"cluster": cluster, "pools": {"hpc": pool}}))
+    file.write_text(json.dumps({"cluster": cluster, "pools": {name: pool}}))
     config = load_config(file)
-    driver = config.drivers["hpc"]
-    (offer,) = driver.offers(config.rules.pools["hpc"].instance_types)
+    driver = config.drivers[name]
+    (offer,) = driver.offers(config.rules.pools[name].instance_types)
 
     def request(count=1, **tags):
-        stored = PendingLaunch(token="t", pool="hpc", offer=offer, count=count, boot_script=None)
-        tags |= {CLUSTER_TAG: cluster, POOL_TAG: "hpc", **stored.tags("store")}
+        stored = PendingLaunch(token="t", pool=name, offer=offer, count=count, boot_script=None)
+        tags |= {CLUSTER_TAG: cluster, POOL_TAG: name, **stored.tags("store")}
         return Launch(token="t", offer=offer, count=count, tags=tags, keeper=keeper_for(stored))
 
     return driver, request
@@ -66,6 +71,92 @@ def test_one_call_lists_all_allocations_and_the_accounts_other_jobs_are_never_to
     assert "Comment" not in campus.show(theirs[0])[0]
     ended = [each for each in driver.instances() if each.state is InstanceState.TERMINATED]
     assert [each.ending for each in ended] == [Ending.REQUESTED] * 2
+
+
+@pytest.fixture
+def closed(campus, monkeypatch):
+    """A pool whose allocations stay pending. Listings do not age, however slow the machine is."""
+    monkeypatch.setattr(listings, "MAX_AGE", math.inf)
+    return campus.pool(TYPES, options={"partition": "closed"})
+
+
+def live(driver):
+    return [each.id for each in driver.instances() if each.state is InstanceState.RUNNING]
+
+
+def test_the_pools_of_one_account_share_one_squeue(campus, closed, tmp_path, monkeypatch):
+    pools = [load(tmp_path, closed, name) for name in ("cpu", "gpu", "large")]
+    launched = [[driver.launch(request())[0].id] for driver, request in pools]
+    drivers = [driver for driver, _ in pools]
+    (calls := campus.directory / "calls").write_text("")
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(live, drivers)) == launched
+    assert list(map(live, drivers)) == launched
+    assert calls.read_text() == "squeue\n" * 2
+
+    monkeypatch.setattr(listings, "MAX_AGE", 0)
+    assert list(map(live, drivers)) == launched
+    assert calls.read_text() == "squeue\n" * 5
+
+
+def test_a_pool_gets_no_listing_from_before_its_launch_or_cancel(closed, tmp_path, monkeypatch):
+    (neighbour, _), (driver, request) = (load(tmp_path, closed, name) for name in ("cpu", "gpu"))
+    answered, may_return, fetch = threading.Event(), threading.Event(), queue.allocations
+
+    def slow_at_first(run, names):
+        found = fetch(run, names)
+        if not answered.is_set():
+            answered.set()
+            may_return.wait(60)
+        return found
+
+    monkeypatch.setattr(queue, "allocations", slow_at_first)
+    with ThreadPoolExecutor(1) as threads:
+        earlier = threads.submit(live, neighbour)
+        assert answered.wait(60)
+        (instance,) = driver.launch(request())
+        may_return.set()
+        assert earlier.result() == []
+    assert live(driver) == [instance.id]
+
+    live(neighbour), live(neighbour)
+    driver.terminate([instance.id])
+    assert live(driver) == []
+
+
+def test_a_pool_with_another_environment_shares_no_listing(closed, tmp_path):
+    elsewhere = closed | {"options": {"environment": {"PATH": str(tmp_path)}}}
+    (driver, _), (other, _) = load(tmp_path, closed), load(tmp_path, elsewhere, "far")
+    driver.instances()
+    with pytest.raises(BadConfiguration, match="squeue was not found"):
+        other.instances()
+
+
+def test_destroy_cancels_the_configs_allocations_and_no_other_job(campus, closed, tmp_path):
+    cluster = f"c{secrets.token_hex(4)}"
+    pools = {"hpc": campus.pool(TYPES), "queued": closed}
+
+    def launch(pool, name, cluster):
+        driver, request = load(tmp_path, pool, name, cluster)
+        return driver.launch(request())[0].id
+
+    running, pending = (launch(pool, name, cluster) for name, pool in pools.items())
+    theirs = [launch(closed, "hpc", "another"), launch(closed, "not-in-the-config", cluster)]
+    theirs.append(campus.submit_as_user("--partition=closed", "--job-name=dispatcher-hpc"))
+    until(lambda: campus.states()[running] == "RUNNING")
+    config = {"cluster": cluster, "state_dir": str(tmp_path / "state"), "pools": pools}
+    (file := tmp_path / "config.json").write_text(json.dumps(config))
+
+    declined = cli("destroy", "--config", file, "--json", input="")
+    assert (declined.returncode, len(campus.states())) == (1, 5)
+    assert [(each["id"], each["description"]) for each in json.loads(declined.stdout)["items"]] == [
+        (running, "dispatcher-hpc, running"),
+        (pending, "dispatcher-queued, pending"),
+    ]
+
+    done = cli("destroy", "--config", file, "--yes")
+    assert (done.returncode, sorted(campus.states())) == (0, theirs), done.stderr
 
 
 @pytest.mark.parametrize("over_ssh", [False, True])
