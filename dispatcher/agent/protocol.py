@@ -263,7 +263,7 @@ class Setup(TypedDict):
 
 
 class Gang(TypedDict):
-    """An attempt's place in a gang. Only rank 0 saves the checkpoint."""
+    """An attempt's place in a gang."""
 
     rank: int
     group: int
@@ -422,6 +422,8 @@ class Result(_Ending, total=False):
     """Whether the job failed right after resuming, and there is an earlier checkpoint to try."""
     checkpoint_saved: bool
     """Whether the attempt saved a new checkpoint. Set only if its job has a checkpoint."""
+    after_exit: float
+    """The seconds between the exit of a rank's program and this result. Set only in a gang."""
     blameless: bool
     """Whether another job caused the failure, so that neither this job nor the worker is blamed."""
 

@@ -10,7 +10,8 @@ request's kind (its `about` key), its other keys, and the answer.
                                                 that the worker itself must be able to write in
     input       path                            a `Listing`
                                                 With null for a path: the checkpoint, as one file,
-                                                or null if none was saved
+                                                or null if none was saved. A gang's has the file
+                                                rank-N.tar for each rank that has a part
     read        path, name, version,            a `PresignedRequest`, or {data} in base64
                 offset, length
     snapshot    path                            a `SnapshotListing`, for an input that is an upload
@@ -27,6 +28,19 @@ request's kind (its `about` key), its other keys, and the answer.
     login       registry                        {username, password}
     gang                                        `Peers`, once every rank has sent this; or null if
                                                 a rank's worker is gone
+    part        step, and others by step        see below
+
+A rank saves its part of a gang's checkpoint with `part` requests. It names a part by `upload`, or
+by its SHA-256 in `version` if the dispatcher has it already, or by neither if it has no files.
+
+    wrote                                       null, once no save is made without this rank
+    joined                                      a `Meeting`, as for the next three
+    scanned     name (the round), is_new
+    copied      name
+    uploaded    name, and the part              the ranks have met once the save is the latest
+    quit        name                            null; the round is abandoned
+    succeeded                                   whether every rank has sent this
+    left        its last part, is_new           whether the ranks' last parts now make a save
 """
 
 from __future__ import annotations
@@ -71,6 +85,20 @@ class Peers(TypedDict):
     """The IP address of each rank, in order."""
     allowed: list[str]
     """All the addresses of the ranks' workers, since a job may choose another interface."""
+
+
+ROUND_STEPS = "joined", "scanned", "copied", "uploaded"
+"""The steps of a save at which all ranks of a gang meet, in order."""
+MeetingState = Literal["met", "waiting", "abandoned"]
+
+
+class Meeting(TypedDict):
+    """The answer to a rank that has reached one of `ROUND_STEPS`. While waiting, it asks again."""
+
+    state: MeetingState
+    round: str
+    news: list[int]
+    """The ranks whose scans have found something new."""
 
 
 class ListedFile(TypedDict):

@@ -180,7 +180,11 @@ def ended(state: State, worker: Worker, event: AttemptEnded) -> None:
         attempt.resume_failed = event.resume_failed and not is_cut_short
         blameless = event.blameless or (gpus_were_busy and attempt.started_at is None)
         details = EndDetails(
-            event.transfer_failed, blameless, event.checkpoint_saved, event.own_setup_failed
+            event.transfer_failed,
+            blameless,
+            event.checkpoint_saved,
+            event.own_setup_failed,
+            after_exit=event.after_exit,
         )
         is_jobs_own = event.transfer_failed or event.resume_failed or event.own_setup_failed
         may_be_a_peers = attempt.shape.nodes > 1 and event.outcome is Outcome.FAILED

@@ -60,9 +60,10 @@ def deciding_attempt(state: State, container: Container, attempt: Attempt) -> At
         return None
     ranks = ranks_of(container)
     deciding = cause_among(ranks)
-    saved = ranks[0].details.checkpoint_saved
+    # Of the last parts, only the one that completes the save is reported as saved.
+    saved = any(r.details.checkpoint_saved for r in ranks) or ranks[0].details.checkpoint_saved
     for rank in ranks:
-        # A rank also fails early for lack of a peer, and only rank 0 can see progress.
+        # A rank also fails early for lack of a peer, and sees only its own progress.
         if rank.resume_failed and (rank is not deciding or saved):
             rank.resume_failed = False
             state.changes.attempts[rank.id] = rank
@@ -107,7 +108,7 @@ def _precedence(rank: Attempt) -> tuple[int, float, int]:
         order = 4 if rank.stop_reason in _FOR_A_PEER else 2
     else:
         order = 3
-    return order, rank.ended_at, rank.number
+    return order, rank.ended_at - rank.details.after_exit, rank.number
 
 
 def attempt_succeeded(state: State, container: Container, attempt: Attempt) -> None:

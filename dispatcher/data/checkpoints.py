@@ -5,11 +5,13 @@ written only some of its files.
 """
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import structlog
 
+from dispatcher.data import gang_checkpoints, gang_index
 from dispatcher.data.blocking import Threads
 from dispatcher.data.contract import DataError, Entry, NotReady
 from dispatcher.data.staging import Staging, plan_upload
@@ -29,7 +31,23 @@ class SavedCheckpoint(NamedTuple):
     """A checkpoint that exists in a store."""
 
     place: Place
-    entry: Entry
+    """Where its tar file is, or a gang's index."""
+    identity: str
+    files: list[tuple[Place, Entry]]
+    """Its one tar file, or the parts of a gang's."""
+
+
+def saves_at(storage: Storage, latest: Place, is_gang: bool) -> Iterator[SavedCheckpoint]:
+    """Yield one container's checkpoints, newest first. This blocks."""
+    if is_gang:
+        index = gang_index.index_place(latest)
+        for save in gang_checkpoints.read_index(storage, latest).whole_saves():
+            if files := gang_checkpoints.find_parts(storage, latest, save):
+                yield SavedCheckpoint(index, gang_index.identity(save), files)
+        return
+    for place in (latest, previous_of(latest)):
+        if entry := storage.backend(place, "read").find(place, hashed=True):
+            yield SavedCheckpoint(place, entry.identity, [(place, entry)])
 
 
 class Checkpoints:
@@ -51,13 +69,17 @@ class Checkpoints:
             return spec.place(container)
         raise DataError("The job has no checkpoint.")
 
-    def places(self, container: str, work: Work) -> list[Place]:
-        """Return everywhere that an attempt may resume from, newest first.
+    def _sources(self, container: str, work: Work) -> list[Place]:
+        """Return the container's own place, and then those of the jobs that it resumes."""
+        return [self.place(container), *(parse_url(url) for _, url in work.resume_from)]
 
-        The container's own checkpoints come first, and then those of the jobs that it resumes.
-        """
-        latest = [self.place(container), *(parse_url(url) for _, url in work.resume_from)]
-        return [place for each in latest for place in (each, previous_of(each))]
+    def file_at(self, container: str, work: Work, url: str) -> Place:
+        """Return the place at a URL. Raises `DataError` unless an attempt may resume from it."""
+        for latest in self._sources(container, work):
+            for place in (latest, previous_of(latest), gang_index.part_at(latest, url)):
+                if place and url in ("", str(place)):
+                    return place
+        raise DataError(f"The job has no checkpoint at {url}.")
 
     async def restore_candidates(
         self, threads: Threads, storage: Storage, container: str, work: Work
@@ -78,9 +100,9 @@ class Checkpoints:
     ) -> list[SavedCheckpoint]:
         failed = self._history.ask(origins.failed_checkpoints, container)
         saves: dict[str, SavedCheckpoint] = {}
-        for place in self.places(container, work):
-            if entry := storage.backend(place, "read").find(place, hashed=True):
-                saves.setdefault(entry.identity, SavedCheckpoint(place, entry))
+        sources, is_gang = self._sources(container, work), work.spec.nodes > 1
+        for save in (each for place in sources for each in saves_at(storage, place, is_gang)):
+            saves.setdefault(save.identity, save)
             if len(saves.keys() - failed) == 2:
                 break
         untried = [save for identity, save in saves.items() if identity not in failed]

@@ -349,3 +349,8 @@ class Files:
             _directory(Path(handle).parent) as parent,
         ):
             os.unlink(Path(handle).name, dir_fd=parent)
+
+    def remove(self, place: Place) -> None:
+        """Delete a file, unless it is already gone. A link is deleted, and not its target."""
+        folder, _, name = place.path.rpartition("/")
+        self.discard(place, str(self.real_path(replace(place, path=folder), "write") / name))

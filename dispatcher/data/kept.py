@@ -195,3 +195,9 @@ class KeptFiles:
             with contextlib.suppress(Missing):
                 self.home_of(stored).abort(stored, token)
             self.home_of(stored).remove(stored)
+
+    def remove(self, place: Place) -> None:
+        """Take a file out of its holding. Its object is collected unless another holds it."""
+        if self._object(place):
+            with self.store.writing() as db:
+                kept.release(db, place.host, *_holding_and_name(place))

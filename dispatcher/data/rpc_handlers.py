@@ -23,6 +23,7 @@ from dispatcher.data.blocking import Threads
 from dispatcher.data.contract import AFTER_PINNING, DataError, NotReady
 from dispatcher.data.destinations import places_of
 from dispatcher.data.digests import sources_of
+from dispatcher.data.gang_checkpoints import GangCheckpoint
 from dispatcher.data.rpc_reads import ReadHandlers
 from dispatcher.data.rpc_requests import ReportedFile, RpcRequest
 from dispatcher.data.services import DataServices
@@ -104,7 +105,7 @@ class RpcHandlers:
 
         Raises `DataError` if it fails, or `NotReady` if the worker must send it again.
         """
-        saving = request.about in ("write", "checkpoint") or request.stages_a_checkpoint
+        saving = request.about in ("write", "checkpoint", "part") or request.stages_a_checkpoint
         attempt = self._attempt(id, saving)
         credentials = self._data_services.credentials
         if (work := self._work_cache.get(id)) is None:
@@ -128,8 +129,11 @@ class RpcHandlers:
                     return await self._reads.read(storage, attempt, work, request)
                 case "snapshot" | "pack":
                     return await self._reads.upload(attempt, work, request)
-                case "stage" if request.stages_a_checkpoint and attempt.rank:
-                    raise DataError("Only rank 0 saves the checkpoint.")
+                case "stage" if request.stages_a_checkpoint and attempt.shape.nodes > 1:
+                    return await self._stage_part(storage, attempt, work, request.files[0])
+                case "part" if attempt.shape.nodes > 1:
+                    checkpoint = await self._gang_checkpoint(storage, attempt, work)
+                    return await self._data_services.rounds.answer(checkpoint, request)
                 case "stage" if request.stages_a_checkpoint:
                     return await self._stage_checkpoint(storage, attempt, work, request.files[0])
                 case "stage" if request.files and attempt.shape.nodes > 1:
@@ -142,7 +146,7 @@ class RpcHandlers:
                     return await self._discard(attempt, request.files)
                 case "write":
                     return await self._threads(self._write, storage, attempt, request)
-                case "checkpoint":
+                case "checkpoint" if attempt.shape.nodes == 1:
                     return await self._replace_checkpoint(storage, attempt, work, request.upload)
                 case "secrets":
                     return await self._threads(self._secrets, work)
@@ -197,6 +201,24 @@ class RpcHandlers:
         place = await self._threads(checkpoints.place, attempt.container)
         upload = plan_upload(attempt.id, work.job, None, file.name, place, file.size, file.sha256)
         staged = await checkpoints.stage(self._threads, storage, attempt, upload)
+        return [self._staged(storage, staged)]
+
+    async def _gang_checkpoint(
+        self, storage: Storage, attempt: Attempt, work: Work
+    ) -> GangCheckpoint:
+        services, threads = self._data_services, self._threads
+        place = await threads(services.checkpoints.place, attempt.container)
+        return GangCheckpoint(
+            services.staging, services.history, threads, storage, attempt, work.job, place
+        )
+
+    async def _stage_part(
+        self, storage: Storage, attempt: Attempt, work: Work, file: ReportedFile
+    ) -> list[StagedUpload]:
+        checkpoint = await self._gang_checkpoint(storage, attempt, work)
+        staged = await checkpoint.stage(file.size, file.sha256)
+        audit.used(work, "write", staged.url)
+        await self._meter.count(attempt.id, "checkpoint", self._sent([staged]))
         return [self._staged(storage, staged)]
 
     async def _stage(

@@ -14,6 +14,7 @@ from dispatcher.agent.rpc import (
 )
 from dispatcher.data import audit, rpc_snapshots
 from dispatcher.data.blocking import Threads
+from dispatcher.data.checkpoints import SavedCheckpoint
 from dispatcher.data.contract import AFTER_PINNING, DataError, Entry
 from dispatcher.data.rpc_requests import RpcRequest
 from dispatcher.data.services import DataServices
@@ -88,13 +89,21 @@ class ReadHandlers:
         if not saves:
             note = "The job that it resumes saved no checkpoint, so it starts from the beginning."
             return {**self._no_files(storage, ""), "note": note} if work.resume_from else None
-        place, entry = saves[0]
-        # Put the URL in the version, so that each read finds this file even after a newer save.
-        entry = replace(entry, version=f"{place}\n{entry.version}")
-        listing = await self._threads(self._listing, storage, place, [entry])
+        listing = await self._threads(self._checkpoint_listing, storage, saves[0])
         self._meter.listed(attempt.id, None, listing)
-        audit.used(work, "read", str(place))
+        audit.used(work, "read", str(saves[0].place))
         return {**listing, "has_fallback": len(saves) > 1}
+
+    def _checkpoint_listing(self, storage: Storage, save: SavedCheckpoint) -> Listing:
+        # Put the URL in the version, so that each read finds this file even after a newer save.
+        entries = [replace(entry, version=f"{at}\n{entry.version}") for at, entry in save.files]
+        routes = {self._route(place) for place, _ in save.files}
+        route = routes.pop() if len(routes) == 1 else "link"
+        listing = self._listed(storage, str(save.place), entries, route)
+        if route == "shared":
+            for file, (place, _) in zip(listing["files"], save.files, strict=True):
+                file["place"] = str(storage.files.real_path(place))
+        return listing
 
     async def input_listing(
         self, storage: Storage, attempt: Attempt, work: Work, path: str
@@ -205,10 +214,7 @@ class ReadHandlers:
             if url not in taken[input.path]:
                 raise DataError(f"The input {input.path} has no file at {url}.")
             return parse_url(url), version
-        places = self._data_services.checkpoints.places(attempt.container, work)
-        if found := next((place for place in places if url in ("", str(place))), None):
-            return found, version
-        raise DataError(f"The job has no checkpoint at {url}.")
+        return self._data_services.checkpoints.file_at(attempt.container, work, url), version
 
     async def read(
         self, storage: Storage, attempt: Attempt, work: Work, request: RpcRequest

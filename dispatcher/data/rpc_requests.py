@@ -49,6 +49,7 @@ class RpcRequest(BaseModel):
         "role",
         "login",
         "gang",
+        "part",
     ]
     path: Name | None = None
     name: Name = ""
@@ -61,6 +62,10 @@ class RpcRequest(BaseModel):
     data: Base64Bytes | None = None
     md5: Annotated[str, Field(pattern="^[A-Za-z0-9+/]{22}==$")] | None = None
     registry: Name = ""
+    step: Literal[
+        "wrote", "joined", "scanned", "copied", "uploaded", "quit", "succeeded", "left"
+    ] = "quit"
+    is_new: bool = False
 
     @property
     def stages_a_checkpoint(self) -> bool:

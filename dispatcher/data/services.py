@@ -8,6 +8,7 @@ from dispatcher.data.collection import Collector
 from dispatcher.data.credentials import Credentials
 from dispatcher.data.destinations import Destinations
 from dispatcher.data.digests import Digests
+from dispatcher.data.gang_rounds import Rounds
 from dispatcher.data.homes import Homes
 from dispatcher.data.inputs import Inputs
 from dispatcher.data.job_outputs import JobOutputs
@@ -34,6 +35,7 @@ class DataServices:
         self._key = store.identity.secret
         self.staging = Staging(Uploads(store, history), history)
         self.checkpoints = Checkpoints(self.staging, history)
+        self.rounds = Rounds()
         self.digests = Digests(store, history)
         self.last_intact: dict[str, str] = {}
         """By reuse key, the job id after which intact outputs were last found. The next search

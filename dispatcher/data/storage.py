@@ -132,6 +132,16 @@ class Storage:
                 ) from None
             return entry.tag if place.scheme == "s3" else None
 
+    def remove(self, place: Place) -> None:
+        """Delete a file, if there is one. In a bucket, where the daemon may not, empty it."""
+        entry = self.backend(place, "write").find(place, hashed=False)
+        if place.scheme == "kept":
+            self.kept.remove(place)
+        elif entry and place.scheme == "file":
+            self.files.remove(place)
+        elif entry and entry.size:
+            self.s3.put(place, b"")
+
     def copy_into(self, place: Place, handle: str, source: Place, entry: Entry) -> None:
         """Write a copy of `source`, at the version in `entry`, into the staged upload `handle`."""
         target = self.backend(place, "write")

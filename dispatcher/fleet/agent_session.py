@@ -328,5 +328,6 @@ class AgentSession:
             resume_failed=end.resume_failed,
             blameless=end.blameless,
             checkpoint_saved=end.checkpoint_saved,
+            after_exit=end.after_exit,
         )
         self._services.tell(ended)

@@ -294,6 +294,7 @@ class Ended(_Message):
     resume_failed: bool = False
     blameless: bool = False
     checkpoint_saved: bool | None = None
+    after_exit: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     digest: Id | None = None
     usage: Usage | None = None
     steps: Annotated[tuple[StepResult, ...], Field(max_length=MOST_STEPS)] = ()

@@ -149,6 +149,8 @@ class EndDetails:
     """The job's `setup` failed, which counts against neither its worker nor its hardware."""
     notice_at: float | None = None
     """When its worker's expiry was to stop it, if that worker expires."""
+    after_exit: float = 0
+    """The seconds that a rank took to upload and save, once its program had exited."""
 
 
 @dataclass(slots=True, eq=False)

@@ -46,6 +46,12 @@ def failed_checkpoints(db: Connection, container: str) -> set[str]:
     return set(db.execute(query).scalars())
 
 
+def unended_attempts(db: Connection, container: str) -> list[int]:
+    """Return the numbers of the container's attempts that may yet add to its checkpoint."""
+    theirs = attempts.c.container == container, attempts.c.outcome.is_(None)
+    return list(db.scalars(select(attempts.c.number).where(*theirs)))
+
+
 def digest_of(db: Connection, submission: str, name: str) -> str | None:
     """Return the digest to which an image's name is pinned in this submission.
 

@@ -10,6 +10,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from dispatcher.data import audit
+from dispatcher.data.checkpoints import saves_at
 from dispatcher.data.contract import Entry, Missing
 from dispatcher.data.services import DataServices
 from dispatcher.data.storage import Storage
@@ -26,7 +27,7 @@ from dispatcher.web.requests import LEADERSHIP, Caller, caller, loop_of, read_jo
 from dispatcher.web.routes import SUBMITTERS, Routes
 
 _CHECKPOINT = "checkpoint-"
-"""The start of a checkpoint's id. The rest is its SHA-256, since a newer one may replace it."""
+"""The start of a checkpoint's id. It ends with its SHA-256, since a newer one may replace it."""
 
 routes = Routes()
 
@@ -90,34 +91,39 @@ class _Files:
             for position, f in self._data_services.history.ask(pins.numbered_outputs, self._job.id)
         ]
 
-    def _checkpoint(self) -> tuple[Place, Entry] | None:
-        if not (self._work.spec.checkpoint and self._job.container):
-            return None
+    def _checkpoint(self) -> dict[str, tuple[Place, Entry]]:
+        """Return the files of the latest checkpoint, by id."""
+        spec = self._work.spec
+        if not (spec.checkpoint and self._job.container):
+            return {}
         place = self._data_services.checkpoints.place(self._job.container)
-        entry = self.storage.backend(place, "read").find(place, hashed=True)
-        return (place, entry) if entry and entry.sha256 else None
+        save = next(saves_at(self.storage, place, spec.nodes > 1), None)
+        return {
+            f"{_CHECKPOINT}{entry.name}{entry.sha256}": (place, entry)
+            for place, entry in (save.files if save else ())
+            if entry.sha256
+        }
 
     def checkpoints(self) -> list[JobFile]:
         """List the job's latest checkpoint, if it has saved one."""
-        if (found := self._checkpoint()) is None:
-            return []
-        place, entry = found
-        file: JobFile = {
-            "id": f"{_CHECKPOINT}{entry.sha256}",
-            "path": "checkpoint.tar",
-            "size": entry.size,
-            "sha256": entry.sha256 or "",
-            "mode": None,
-            "mtime": None,
-            "kept": place.scheme == "kept",
-        }
-        return [file]
+        return [
+            {
+                "id": id,
+                "path": f"checkpoint.{entry.name or 'tar'}",
+                "size": entry.size,
+                "sha256": entry.sha256 or "",
+                "mode": None,
+                "mtime": None,
+                "kept": place.scheme == "kept",
+            }
+            for id, (place, entry) in self._checkpoint().items()
+        ]
 
     def find(self, id: str) -> tuple[Place, Entry]:
         """Return where a listed file is, or raise unless it is still as the job wrote it."""
         if id.startswith(_CHECKPOINT):
-            found = self._checkpoint()
-            if not found or id != f"{_CHECKPOINT}{found[1].sha256}":
+            found = self._checkpoint().get(id)
+            if not found:
                 raise Missing("That checkpoint has been replaced or removed; download it anew.")
             return found
         position = int(id) if id.isdecimal() and len(id) < 9 else -1

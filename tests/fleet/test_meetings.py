@@ -71,3 +71,11 @@ def test_an_excuse_counts_only_for_the_rank_that_ended_the_gang(
     job = world.job(world.gang)
     assert job.attempts[1].resume_failed == blames_checkpoint
     assert (job.state == "failed") == (state == "failed")
+
+
+def test_the_rank_that_exited_first_is_the_cause_though_it_was_slower_to_save(world):
+    for rank, code, after_exit in zip(world.ranks, (1, 3), (2, 60), strict=True):
+        world.now += 30
+        end = {"exit_code": code, "after_exit": after_exit}
+        world.send(events.AttemptEnded(rank.worker, rank.id, Outcome.FAILED, **end))
+    assert world.job(world.gang).exit_code == 3

@@ -44,7 +44,8 @@ def test_ranks_know_their_places_and_each_output_comes_from_its_own(daemon, tmp_
     assert job["state"] == "succeeded"
     assert job["stdout"].startswith("2 0 127.0.0.1,127.0.0.1 127.0.0.1:2") and not job["stderr"]
     assert second.stdout == job["stdout"].replace("2 0", "2 1")
-    assert "only rank 0 saves the checkpoint" in second.stderr
+    assert not second.stderr
+    assert not daemon.client.job_files(job["id"], checkpoint=True)
     assert daemon.http("GET", f"/api/v1/jobs/{job['id']}/logs?rank=2").status == 404
     daemon.client.download_job(job["id"], tmp_path / "back")
     assert files(tmp_path / "back") == {
@@ -74,7 +75,7 @@ def test_an_ended_ranks_uploads_outlast_a_restart_and_rank_0_needs_none(daemon, 
     assert files(daemon.root / "late") == {"out": "1"}
 
 
-def test_a_restarted_gang_resumes_from_rank_0s_save_and_drops_its_uploads(daemon, tmp_path):
+def test_a_restarted_gang_resumes_from_its_save_and_drops_its_uploads(daemon, tmp_path):
     script = f"""
         cat saved/state; echo {RANK} >saved/state; echo $DISPATCHER_ATTEMPT >out/$DISPATCHER_ATTEMPT
         [ {RANK}$DISPATCHER_ATTEMPT != 01 ] || {{ {barrier(tmp_path / "go")}; exit 1; }}
@@ -85,7 +86,7 @@ def test_a_restarted_gang_resumes_from_rank_0s_save_and_drops_its_uploads(daemon
     (tmp_path / "go").touch()
 
     assert daemon.ended(id)["state"] == "succeeded"
-    assert [daemon.client.logs(id, rank=rank) for rank in (0, 1)] == [b"0\n"] * 2
+    assert [daemon.client.logs(id, rank=rank) for rank in (0, 1)] == [b"0\n", b"1\n"]
     until(lambda: files(daemon.root / "again") == {"rank-0/2": "2", "rank-1/2": "2"})
 
 

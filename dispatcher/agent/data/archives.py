@@ -6,6 +6,7 @@ import contextlib
 import os
 import stat
 import tarfile
+from collections.abc import Container
 from typing import IO
 
 from ..base import safe_files
@@ -20,17 +21,21 @@ def make_directories_writable(top: SafePath) -> None:
         pass
 
 
-def unpack(stream: IO[bytes], top: SafePath, check: CancelCheck) -> None:
+def unpack(
+    stream: IO[bytes], top: SafePath, check: CancelCheck, skipped: Container[str] = ()
+) -> None:
     """Extract the directories, files and links of a tar stream under `top`.
 
-    Owners and special files are ignored. Raises `Failure` if the archive is damaged or names a path
-    outside `top`.
+    Owners, special files and the members named in `skipped` are ignored. Raises `Failure` if the
+    archive is damaged or names a path outside `top`.
     """
     directories: list[tuple[SafePath, float]] = []
     try:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=safe_files.BUFFER) as archive:
             for member in archive:
                 check()
+                if member.name in skipped:
+                    continue
                 safe_path = top.below(member.name)
                 if member.isdir():
                     _clear_for_directory(safe_path)

@@ -142,12 +142,21 @@ class CheckpointDirectory:
             return hashlib.sha256(os.pread(file, min(item.size, _HEAD_BYTES), 0)).digest()
 
     def pack(
-        self, archive: SafePath, items: Iterable[FileInfo], growing: set[str], check: CancelCheck
+        self,
+        archive: SafePath,
+        items: Iterable[FileInfo],
+        growing: set[str],
+        check: CancelCheck,
+        first: bytes = b"",
     ) -> None:
-        """Write `items` to a tar file. Raises `DirectoryBusy` if one not in `growing` changes."""
+        """Write `items` to a tar file, after the members in `first`.
+
+        Raises `DirectoryBusy` if one that is not in `growing` changes.
+        """
         # Small files change most often, so they are copied first.
         ordered = sorted(items, key=lambda item: -1 if stat.S_ISDIR(item.mode) else item.size)
         with archive.create(0o600) as file, open(file, "wb", closefd=False) as stream:
+            stream.write(first)
             for item in ordered:
                 try:
                     _pack(stream, self._path_of(item), item, check)

@@ -8,7 +8,8 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from ..base import allocation, rpc_client
 from ..base.cancellable_task import CancellableTask
@@ -36,6 +37,21 @@ _WARN_IF_BUSY_FOR = 60.0
 _WARN_IF_EMPTY_FOR = 3600.0
 _TERMINATED = 128 + signal.SIGTERM
 
+T = TypeVar("T")
+
+
+class Snapshot(NamedTuple):
+    """A scan of the directory, and what a save would take of it."""
+
+    scan: Scan
+    packed: Scan
+    """The scan without the files that are left out."""
+    logs: set[str]
+    left_out: set[str]
+    is_new: bool
+    """Whether a file has been finished, replaced or deleted since the last save."""
+    began: float
+
 
 class Checkpoints:
     """Restores one attempt's checkpoint, saves it periodically, and saves it at the end."""
@@ -47,10 +63,7 @@ class Checkpoints:
         scratch: str,
         add_remark: Callable[[str], object],
         grant_access: Callable[[SafePath], bool],
-        saves: bool = True,
     ) -> None:
-        self.saves = saves
-        """Whether this attempt saves the directory. In a gang, only rank 0 does."""
         self._checkpoint = checkpoint
         self._directory = CheckpointDirectory(view, checkpoint["path"])
         self._scratch = SafePath(scratch, mode=0o700)
@@ -90,8 +103,7 @@ class Checkpoints:
         prefix += f" from {listing['url']}"
         with reported_as(TransferFailed, prefix), cache.reserving(task, 2 * download.size):
             download.save_to(archive)
-            with open(str(archive), "rb") as stream:
-                archives.unpack(stream, self._directory.safe_path, task.check)
+            digest = self._unpack(task, archive, listing)
             archive.discard()
         self._is_as_restored = True
         self.has_fallback = listing.get("has_fallback", False)
@@ -99,11 +111,17 @@ class Checkpoints:
             "kind": "checkpoint",
             "name": path,
             "url": listing["url"],
-            "digest": listing["files"][0]["sha256"],
+            "digest": digest,
             "size": download.size,
         }
 
-    def note_start(self) -> None:
+    def _unpack(self, task: CancellableTask, downloaded: SafePath, listing: Listing) -> str | None:
+        """Fill the directory from what was downloaded, and return the checkpoint's digest."""
+        with open(str(downloaded), "rb") as stream:
+            archives.unpack(stream, self._directory.safe_path, task.check)
+        return listing["files"][0]["sha256"]
+
+    def note_start(self, task: CancellableTask) -> None:
         """Record the directory's initial contents, so that they alone never trigger a save."""
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
             self._saved = self._directory.scan(running=False)
@@ -116,10 +134,7 @@ class Checkpoints:
         busy_since: float | None = None
         start = time.monotonic()
         with task.interrupted_by(self.stop_periodic_saves):
-            while self._watch_for(pause):
-                if not self.saves:
-                    self.warn_if_written()
-                    continue
+            while self._watch_for(task, pause):
                 began = time.monotonic()
                 always_busy = (
                     busy_since is not None and began - busy_since >= self._open_files.log_age
@@ -138,17 +153,7 @@ class Checkpoints:
                         "it is always being rewritten; close its files between saves"
                     )
 
-    def warn_if_written(self) -> None:
-        """Warn in the log if a rank that saves nothing has written in the directory."""
-        with contextlib.suppress(DirectoryBusy, Failure, OSError):
-            now = self._directory.scan(running=False).stamps()
-            if now.items() - self._saved.stamps().items():
-                self._add_remark(
-                    f"What this rank has written in {self._checkpoint['path']} is not saved, since "
-                    "only rank 0 saves the checkpoint; have rank 0 write all of it."
-                )
-
-    def _watch_for(self, seconds: float) -> bool:
+    def _watch_for(self, task: CancellableTask, seconds: float) -> bool:
         """Wait `seconds`, and return False if periodic saves were stopped meanwhile.
 
         While waiting, track how long files stay open, which the save at a stop needs to know.
@@ -159,11 +164,20 @@ class Checkpoints:
             began = time.monotonic()
             if began >= deadline:
                 return True
-            with contextlib.suppress(DirectoryBusy, Failure, OSError):
-                self._open_files.observe(self._directory.scan(running=True))
-            interval = min(2 * pause, self._open_files.log_age / 6)
+            self._watch(task)
+            interval = min(2 * pause, self._longest_pause())
             pause = max(interval, _RETRY_SECONDS, 100 * (time.monotonic() - began))
         return False
+
+    def _watch(self, task: CancellableTask) -> None:
+        with contextlib.suppress(DirectoryBusy, Failure, OSError):
+            self._observe(task, self._directory.scan(running=True))
+
+    def _observe(self, task: CancellableTask, scan: Scan) -> None:
+        self._open_files.observe(scan)
+
+    def _longest_pause(self) -> float:
+        return self._open_files.log_age / 6
 
     def stop_periodic_saves(self) -> None:
         """Stop periodic saves. Call this as soon as any part of the job is known to be stopped."""
@@ -246,61 +260,90 @@ class Checkpoints:
         """
         archive = self._new_archive()
         try:
-            try:
-                packed = self._snapshot(task, archive, running, always_busy)
-            except PermissionError:
-                if not self._grant_access(self._directory.safe_path):
-                    raise
-                packed = self._snapshot(task, archive, running, always_busy)
-            if packed:
-                self._upload(task, archive)
-                self._saved, self._saved_files = packed
-                self._is_as_restored = False
-                self.has_saved = True
+            with self._saving_to(archive):
+                self._save(task, archive, running, always_busy)
         except DirectoryBusy:
             return False
+        return True
+
+    @contextlib.contextmanager
+    def _saving_to(self, archive: SafePath) -> Iterator[None]:
+        """Report the block's failure in the job's log, and remove the archive afterwards."""
+        try:
+            yield
         except TransferFailed as failure:
             self._add_remark(str(failure))
         except (Failure, OSError) as error:
             self._warn_not_saved(describe_error(error))
         finally:
             archive.discard()
-        return True
 
-    def _snapshot(
-        self, task: CancellableTask, archive: SafePath, running: bool, always_busy: bool
-    ) -> tuple[Scan, dict[str, FileFingerprint]] | None:
-        """Pack the directory into `archive`. Return what was packed, or None if nothing is new."""
+    def _with_access(self, read: Callable[[], T]) -> T:
+        """Call `read`, and if the job's files are closed to the agent, open them and try again."""
+        try:
+            return read()
+        except PermissionError:
+            if not self._grant_access(self._directory.safe_path):
+                raise
+            return read()
+
+    def _save(self, task: CancellableTask, archive: SafePath, running: bool, busy: bool) -> None:
+        def copy() -> tuple[Snapshot, dict[str, FileFingerprint]] | None:
+            snapshot = self._snapshot(running)
+            if not snapshot.is_new:
+                return None
+            files = self._fingerprints(snapshot.packed)
+            self._directory.pack(archive, snapshot.packed.items.values(), snapshot.logs, task.check)
+            if running:
+                self._confirm_unchanged(snapshot, busy)
+                self._confirm_alive(snapshot)
+            return snapshot, files
+
+        if copied := self._with_access(copy):
+            upload, _ = self._upload(task, archive)
+            task.retry(
+                uploads.RETRY_SECONDS, lambda: rpc_client.call(task, "checkpoint", upload=upload)
+            )
+            self._note_saved(*copied)
+
+    def _snapshot(self, running: bool) -> Snapshot:
+        """Scan the directory. Raises `DirectoryBusy` if a file may be half written."""
         scan = self._directory.scan(running)
         began = time.monotonic()
         self._open_files.observe(scan)
         logs, left_out = self._open_files.classify(scan, self._saved_files)
         left_out |= self._left_out
-        unclosed = logs | left_out
-        stamps = scan.stamps(exclude=unclosed)
-        if not stamps or stamps == self._saved.stamps(exclude=unclosed):
-            return None
+        stamps = scan.stamps(exclude=logs | left_out)
+        is_new = bool(stamps) and stamps != self._saved.stamps(exclude=logs | left_out)
         packed = Scan({n: item for n, item in scan.items.items() if n not in left_out}, set())
-        files = self._fingerprints(packed)
-        self._directory.pack(archive, packed.items.values(), logs, task.check)
-        if running:
-            self._confirm_unchanged(scan, unclosed, always_busy)
-            self._stopped.wait(began + _SETTLE_SECONDS - time.monotonic())
-            if self._stopped_at < began + _SETTLE_SECONDS:
-                raise DirectoryBusy  # The job's death may have closed half-written files.
-        if left_out:
-            name = min(left_out)
-            self._add_remark(f"The checkpoint is saved without {name}, which may be half written.")
-        return packed, files
+        return Snapshot(scan, packed, logs, left_out, is_new, began)
 
-    def _confirm_unchanged(self, scan: Scan, unclosed: set[str], always_busy: bool) -> None:
-        """Raise `DirectoryBusy` if the job has written since `scan`."""
+    def _confirm_unchanged(self, snapshot: Snapshot, always_busy: bool) -> None:
+        """Raise `DirectoryBusy` if the job has written since the snapshot's scan."""
+        scan, unclosed = snapshot.scan, snapshot.logs | snapshot.left_out
         if self._directory.has_changed_database(scan):
             raise DirectoryBusy
         if not always_busy:
             after = self._directory.scan(running=True)
             if after.being_written - unclosed or after.stamps(unclosed) != scan.stamps(unclosed):
                 raise DirectoryBusy
+
+    def _confirm_alive(self, snapshot: Snapshot) -> None:
+        """Raise `DirectoryBusy` if the job's death may have closed half-written files."""
+        self._stopped.wait(snapshot.began + _SETTLE_SECONDS - time.monotonic())
+        if self._stopped_at < snapshot.began + _SETTLE_SECONDS:
+            raise DirectoryBusy
+
+    def _note_saved(self, snapshot: Snapshot, files: dict[str, FileFingerprint]) -> None:
+        self._remark_on_left_out(snapshot)
+        self._saved, self._saved_files = snapshot.packed, files
+        self._is_as_restored = False
+        self.has_saved = True
+
+    def _remark_on_left_out(self, snapshot: Snapshot) -> None:
+        if snapshot.left_out:
+            name = min(snapshot.left_out)
+            self._add_remark(f"The checkpoint is saved without {name}, which may be half written.")
 
     def _has_only_grown(self, item: FileInfo) -> bool:
         old = self._saved_files.get(item.name)
@@ -321,12 +364,11 @@ class Checkpoints:
     def _new_archive(self) -> SafePath:
         return self._scratch.below(f"checkpoint-{next(self._numbers)}.tar")
 
-    def _upload(self, task: CancellableTask, archive: SafePath) -> None:
+    def _upload(self, task: CancellableTask, archive: SafePath) -> tuple[str, str]:
+        """Stage the archive, and return the upload's id and the SHA-256."""
         upload_file = uploads.describe_file(
             task, f"The checkpoint {self._checkpoint['path']}", archive, None, ""
         )
         with task.subtask() as subtask, contextlib.closing(HttpClient(subtask)) as http_client:
             upload = uploads.Uploader(subtask, http_client).send_one(upload_file)
-        task.retry(
-            uploads.RETRY_SECONDS, lambda: rpc_client.call(task, "checkpoint", upload=upload)
-        )
+        return upload, upload_file.metadata["sha256"]

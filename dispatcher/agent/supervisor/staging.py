@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Iterator
 
 from ..base.attempt_dir import AttemptDir
 from ..base.attempt_log import AttemptLog
@@ -15,6 +16,7 @@ from ..base.safe_files import SafePath
 from ..data import credentials, early_inputs, layout, outputs, volumes
 from ..data.cache import Cache
 from ..data.checkpoints import Checkpoints
+from ..data.gang_checkpoints import GangCheckpoints
 from ..data.http_client import HttpClient
 from ..data.inputs import Inputs
 from ..data.layout import NO_DATA, StepContext
@@ -98,12 +100,30 @@ class AttemptStaging:
         If the job may have left its files half written, return the periodic task instead, since it
         may have a save in progress.
         """
-        if not (self.checkpoints and self.checkpoints.saves and self._checkpoint_task):
+        if not (self.checkpoints and self._checkpoint_task):
             return None
         if exit_code is None or not self.checkpoints.is_consistent_after(exit_code):
             return self._checkpoint_task
         self._checkpoint_task.cancel_and_join()
         return CancellableTask(self._attempt_dir).start(self.checkpoints.save)
+
+    def last_part_tasks(
+        self, exit_code: int | None, is_progress: bool
+    ) -> Iterator[CancellableTask]:
+        """Yield the tasks by which a rank leaves its last part. Each must end before the next.
+
+        `exit_code` is None if the job ended in a way that may have left files half written.
+        """
+        checkpoints, periodic = self.checkpoints, self._checkpoint_task
+        if not (isinstance(checkpoints, GangCheckpoints) and periodic):
+            return
+        is_consistent = exit_code is not None and checkpoints.is_consistent_after(exit_code)
+        if not is_consistent:
+            yield periodic
+        periodic.cancel_and_join()
+        yield CancellableTask(self._attempt_dir).start(
+            lambda task: checkpoints.leave(task, is_consistent, is_progress)
+        )
 
     def start_ownership_transfer(self, step: Step) -> CancellableTask | None:
         """Start giving the job's files to this step's user. Returns None if that is not needed."""
@@ -262,13 +282,13 @@ class AttemptStaging:
             self._placed = {}
             if checkpoint := data["checkpoint"]:
                 gang = self._spec.get("gang")
-                self.checkpoints = Checkpoints(
+                kind = functools.partial(GangCheckpoints, gang["rank"]) if gang else Checkpoints
+                self.checkpoints = kind(
                     checkpoint,
                     view,
                     str(self._scratch),
                     self._log.add_remark,
                     self._grant_read_access,
-                    saves=not (gang and gang["rank"]),
                 )
                 if checkpoint["restore"]:
                     origin = self.checkpoints.restore(task, http_client, cache)
@@ -284,7 +304,7 @@ class AttemptStaging:
             self._role = credentials.AwsRole(self._scratch, self._log)
             self._role.install(task, self.context, view.on_host)
         if self.checkpoints:
-            self.checkpoints.note_start()
+            self.checkpoints.note_start(task)
 
     def _record_secret_files(self, view: JobView) -> None:
         """Record secret files in a workdir on the host, which must go even if this process dies."""

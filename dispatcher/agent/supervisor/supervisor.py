@@ -19,6 +19,7 @@ from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, TransferFailed, reported_as
 from ..base.guard import PowerLock
 from ..data import cache, outputs
+from ..data.gang_checkpoints import GangCheckpoints
 from ..data.volumes import VolumeGone
 from ..engine import cleanup
 from ..engine.engines import (
@@ -122,6 +123,8 @@ class Supervisor:
         result["message"] = self._log.masked(result["message"]) or self._log.loss_reason
         if self._steps.started_at:
             result["usage"] = self._steps.usage()
+            if self._spec.get("gang"):
+                result["after_exit"] = time.monotonic() - self._steps.started_at - self._ran_for
         if checkpoints := self._staging.checkpoints:
             result["checkpoint_saved"] = checkpoints.has_saved
         if self._steps.step_results:
@@ -183,7 +186,12 @@ class Supervisor:
             return {**gone, "blameless": True}
         self._staging.context.env.update(rank.variables(gang["rank"], peers))
         with rank.joined(self._attempt_dir, self._spec, peers, self._log):
-            return self._run_steps()
+            result = self._run_steps()
+        checkpoints = self._staging.checkpoints
+        if isinstance(checkpoints, GangCheckpoints) and result["outcome"] == "succeeded":
+            task = CancellableTask(self._attempt_dir).start(checkpoints.note_success)
+            self._wait_for_task(task, self._stop_monitor.check_uploads)
+        return result
 
     def _run_steps(self) -> Result:
         try:
@@ -198,33 +206,36 @@ class Supervisor:
         """Save a last checkpoint if the outcome calls for one, or mark a failure to resume."""
         checkpoints = self._staging.checkpoints
         code = result["exit_code"]
-        if checkpoints and self._steps.started_at and not checkpoints.saves:
-            checkpoints.warn_if_written()
-        if not (
-            checkpoints and self._steps.started_at and result["outcome"] in _OUTCOMES_TO_CHECKPOINT
-        ):
+        outcome = result["outcome"]
+        if not (checkpoints and self._steps.started_at):
             return result
-        if (
-            result["outcome"] == "failed"
-            and code
-            and checkpoints.has_failed_to_resume(self._ran_for)
-        ):
-            if not checkpoints.has_fallback:
-                return result
+        has_failed = outcome == "failed" and bool(code)
+        # A rank ends as idle when another has failed, perhaps on the checkpoint.
+        is_rank = isinstance(checkpoints, GangCheckpoints)
+        may_fall_back = is_rank and outcome == "idle" and checkpoints.has_fallback
+        is_stuck = (has_failed or may_fall_back) and checkpoints.has_failed_to_resume(self._ran_for)
+        is_due = outcome in _OUTCOMES_TO_CHECKPOINT and not is_stuck
+        with contextlib.suppress(Failure):  # The worker cannot start another thread.
+            if isinstance(checkpoints, GangCheckpoints):
+                self._leave_last_part(checkpoints, result, is_progress=not is_stuck)
+            elif is_due and (saving := self._staging.start_final_save(code)):
+                self._wait_for_task(saving, self._stop_monitor.check_final_save)
+        if is_stuck and has_failed and checkpoints.has_fallback:
             remark = "It failed on the checkpoint that it resumed from, so the one before is tried."
             return {**outputs.with_failure(result, remark), "resume_failed": True}
-        # This is how a rank ends when another has failed, perhaps on that checkpoint.
-        may_fall_back = self._spec.get("gang") and checkpoints.has_fallback
-        if (
-            may_fall_back
-            and result["outcome"] == "idle"
-            and checkpoints.has_failed_to_resume(self._ran_for)
-        ):
-            return result
-        with contextlib.suppress(Failure):  # The worker cannot start another thread.
-            if saving := self._staging.start_final_save(code):
-                self._wait_for_task(saving, self._stop_monitor.check_final_save)
         return result
+
+    def _leave_last_part(
+        self, checkpoints: GangCheckpoints, result: Result, is_progress: bool
+    ) -> None:
+        """Leave a rank's part for its gang's later saves. One that has succeeded must too."""
+        if checkpoints.has_gang_succeeded:
+            return
+        is_sound = result["outcome"] in (*_OUTCOMES_TO_CHECKPOINT, "succeeded")
+        code = result["exit_code"] if is_sound else None
+        for task in self._staging.last_part_tasks(code, is_progress):
+            if self._wait_for_task(task, self._stop_monitor.check_final_save):
+                return
 
     def _closed_after_stop(self, result: Result) -> Result | None:
         """Return the result to upload outputs for, if the job was cancelled while it stopped.

@@ -166,6 +166,7 @@ class AttemptEnded:
     checkpoint_saved: bool | None = None
     """Whether the attempt saved a new checkpoint. None if its worker did not say."""
     own_setup_failed: bool = False
+    after_exit: float = 0
 
 
 @dataclass(frozen=True, slots=True)
