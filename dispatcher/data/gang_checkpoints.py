@@ -47,13 +47,19 @@ def read_index(storage: Storage, checkpoint: Place) -> Index:
     """Return a gang's index, which is empty if there is none. This blocks."""
     place = index_place(checkpoint)
     backend = storage.backend(place, "read")
-    if (entry := backend.find(place, hashed=False)) is None:
-        return Index()
-    text = b"".join(backend.read(place, entry.version, 0, min(entry.size, _MAX_INDEX_BYTES)))
-    try:
-        return Index.model_validate_json(text)
-    except ValidationError:
-        raise DataError(f"{place} is not the index of a checkpoint; remove it.") from None
+    entry = backend.find(place, hashed=False)
+    while entry:
+        try:
+            pieces = backend.read(place, entry.version, 0, min(entry.size, _MAX_INDEX_BYTES))
+            return Index.model_validate_json(b"".join(pieces))
+        except ValidationError:
+            raise DataError(f"{place} is not the index of a checkpoint; remove it.") from None
+        except DataError:
+            # A download holds no lock, so a save may have replaced the index meanwhile.
+            tried, entry = entry, backend.find(place, hashed=False)
+            if entry and entry.version == tried.version:
+                raise
+    return Index()
 
 
 def find_parts(storage: Storage, checkpoint: Place, save: Save) -> list[tuple[Place, Entry]]:
