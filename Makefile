@@ -32,7 +32,7 @@ clean:
 .vm/root.img: tests/vm/build-image.sh tests/vm/fill_registry.py tests/support/nvidia_hook.py
 	tests/vm/build-image.sh .vm
 
-# What the guest's own pip needs to follow docs/service.md without a network.
+# What the guest's own pip needs to follow docs/operators/service.md without a network.
 .vm/wheels: pyproject.toml constraints.txt | .venv/installed
 	rm -rf $@
 	$(BIN)/python -m pip download --quiet --constraint constraints.txt --only-binary :all: \

@@ -20,7 +20,7 @@ CONFIG, JOB = validator(config_schema()), validator(job_schema())
 def examples():
     """The YAML that we ship or show."""
     texts = [path.read_text() for path in ROOT.glob("deploy/**/*.yaml")]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         texts += re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
     return list(map(yaml.safe_load, texts))
 

@@ -24,7 +24,7 @@ tests:
           - exp_labels: {job: dispatcher, instance: a, severity: warning}
             exp_annotations:
               summary: a does not answer
-              runbook: docs/runbook.md#daemon-down
+              runbook: docs/operators/runbook.md#daemon-down
       - {alertname: DispatcherNoLeader, eval_time: 5m, exp_alerts: []}
       - {alertname: DispatcherNoLeader, eval_time: 8m, exp_alerts: []}
 
@@ -49,7 +49,7 @@ tests:
           - exp_labels: {job: dispatcher, severity: critical}
             exp_annotations:
               summary: No daemon leads, so nothing starts and nothing is terminated
-              runbook: docs/runbook.md#no-leader
+              runbook: docs/operators/runbook.md#no-leader
       - {alertname: DispatcherDown, eval_time: 6m, exp_alerts: []}
 
   - name: the only daemon dies
@@ -66,7 +66,7 @@ tests:
           - exp_labels: {job: dispatcher, severity: critical}
             exp_annotations:
               summary: No daemon leads, so nothing starts and nothing is terminated
-              runbook: docs/runbook.md#no-leader
+              runbook: docs/operators/runbook.md#no-leader
 
   - name: the store fails for a moment, and later for good
     interval: 1m
@@ -81,7 +81,7 @@ tests:
           - exp_labels: {job: dispatcher, instance: a, severity: critical}
             exp_annotations:
               summary: a refuses work for its store or its disk
-              runbook: docs/runbook.md#store-failing
+              runbook: docs/operators/runbook.md#store-failing
 
   - name: a reload is accepted, and the next is refused
     interval: 1m
@@ -98,7 +98,7 @@ tests:
           - exp_labels: {job: dispatcher, instance: a, result: refused, severity: warning}
             exp_annotations:
               summary: a refused a config in the last hour
-              runbook: docs/runbook.md#config-refused
+              runbook: docs/operators/runbook.md#config-refused
       - {alertname: DispatcherConfigRefused, eval_time: 70m, exp_alerts: []}
 
   - name: a quota holds jobs back across a retry and a failover, while others wait for room
@@ -120,7 +120,7 @@ tests:
           - exp_labels: {job: dispatcher, reason: quota, severity: warning}
             exp_annotations:
               summary: Jobs have waited for 30 minutes with the reason quota
-              runbook: docs/runbook.md#jobs-stuck
+              runbook: docs/operators/runbook.md#jobs-stuck
       - {alertname: DispatcherNothingRuns, eval_time: 35m, exp_alerts: []}
 
   - name: jobs wait and none runs, until short ones do
@@ -140,7 +140,7 @@ tests:
           - exp_labels: {job: dispatcher, severity: critical}
             exp_annotations:
               summary: Jobs wait, and none has run for 30 minutes
-              runbook: docs/runbook.md#jobs-stuck
+              runbook: docs/operators/runbook.md#jobs-stuck
       - {alertname: DispatcherNothingRuns, eval_time: 80m, exp_alerts: []}
 
   - name: jobs wait because someone said so
@@ -169,7 +169,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: warning}
             exp_annotations:
               summary: An attempt in aws has been preparing for over an hour
-              runbook: docs/runbook.md#preparation-stuck
+              runbook: docs/operators/runbook.md#preparation-stuck
 
   - name: a breaker opens, lets a boot through, and later stays closed
     interval: 1m
@@ -184,7 +184,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: warning}
             exp_annotations:
               summary: Boots keep failing in aws
-              runbook: docs/runbook.md#breaker-open
+              runbook: docs/operators/runbook.md#breaker-open
       - {alertname: DispatcherBreakerOpen, eval_time: 46m, exp_alerts: []}
 
   - name: a lab's GPU stays quarantined, and a cloud's goes with its worker
@@ -204,7 +204,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: lab, severity: warning}
             exp_annotations:
               summary: "GPUs quarantined in lab: 1"
-              runbook: docs/runbook.md#gpu-quarantined
+              runbook: docs/operators/runbook.md#gpu-quarantined
 
   - name: one pool's GPUs go back to work, and another's stay idle
     interval: 1m
@@ -221,7 +221,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: lab, severity: warning}
             exp_annotations:
               summary: "Jobs with idle GPUs in lab: 2"
-              runbook: docs/runbook.md#gpus-idle
+              runbook: docs/operators/runbook.md#gpus-idle
 
   - name: one pool's workers go in time, and another's stays
     interval: 1m
@@ -238,7 +238,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: critical}
             exp_annotations:
               summary: A worker in aws has been terminating for over 15 minutes
-              runbook: docs/runbook.md#termination-failing
+              runbook: docs/operators/runbook.md#termination-failing
 
   - name: a worker is barred in one pool
     interval: 1m
@@ -255,7 +255,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: warning}
             exp_annotations:
               summary: "Workers barred in aws: 1"
-              runbook: docs/runbook.md#worker-barred
+              runbook: docs/operators/runbook.md#worker-barred
 
   - name: a driver fails in one pool
     interval: 1m
@@ -272,7 +272,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: critical}
             exp_annotations:
               summary: The driver of aws cannot list its instances or offers
-              runbook: docs/runbook.md#pool-failing
+              runbook: docs/operators/runbook.md#pool-failing
 
   - name: workers fall silent together in one pool
     interval: 1m
@@ -289,7 +289,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: critical}
             exp_annotations:
               summary: Most workers in aws are silent
-              runbook: docs/runbook.md#network-suspect
+              runbook: docs/operators/runbook.md#network-suspect
 
   - name: another store has an instance in one pool
     interval: 1m
@@ -306,7 +306,7 @@ tests:
           - exp_labels: {job: dispatcher, pool: aws, severity: warning}
             exp_annotations:
               summary: "Instances of another store in aws: 1"
-              runbook: docs/runbook.md#foreign-instances
+              runbook: docs/operators/runbook.md#foreign-instances
 
   - name: two pools together come near the cap, and a cluster without one does not
     interval: 1m
@@ -327,7 +327,7 @@ tests:
           - exp_labels: {job: dispatcher, severity: warning}
             exp_annotations:
               summary: Workers cost 95% of max_hourly_cost
-              runbook: docs/runbook.md#spend-near-its-cap
+              runbook: docs/operators/runbook.md#spend-near-its-cap
 
   - name: one user comes near their budget
     interval: 1m
@@ -348,4 +348,4 @@ tests:
           - exp_labels: {job: dispatcher, user: ann, severity: warning}
             exp_annotations:
               summary: ann has 92% of their budget spent or at stake
-              runbook: docs/runbook.md#budget-nearly-spent
+              runbook: docs/operators/runbook.md#budget-nearly-spent

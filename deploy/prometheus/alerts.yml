@@ -9,7 +9,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not answer"
-          runbook: docs/runbook.md#daemon-down
+          runbook: docs/operators/runbook.md#daemon-down
 
       - alert: DispatcherNoLeader
         expr: count by (job) (up{job=~"dispatcher.*"}) unless on (job) dispatcher_leader == 1
@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No daemon leads, so nothing starts and nothing is terminated
-          runbook: docs/runbook.md#no-leader
+          runbook: docs/operators/runbook.md#no-leader
 
       - alert: DispatcherStoreFailing
         # A retry may clear it for a moment.
@@ -26,7 +26,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} refuses work for its store or its disk"
-          runbook: docs/runbook.md#store-failing
+          runbook: docs/operators/runbook.md#store-failing
 
       - alert: DispatcherConfigRefused
         expr: >-
@@ -34,7 +34,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refused a config in the last hour"
-          runbook: docs/runbook.md#config-refused
+          runbook: docs/operators/runbook.md#config-refused
 
   - name: dispatcher-jobs
     rules:
@@ -49,7 +49,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Jobs have waited for 30 minutes with the reason {{ $labels.reason }}"
-          runbook: docs/runbook.md#jobs-stuck
+          runbook: docs/operators/runbook.md#jobs-stuck
 
       - alert: DispatcherNothingRuns
         # Short jobs can start and end between two scrapes.
@@ -61,14 +61,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Jobs wait, and none has run for 30 minutes
-          runbook: docs/runbook.md#jobs-stuck
+          runbook: docs/operators/runbook.md#jobs-stuck
 
       - alert: DispatcherPreparationStuck
         expr: max by (job, pool) (dispatcher_longest_preparation_seconds) > 3600
         labels: {severity: warning}
         annotations:
           summary: "An attempt in {{ $labels.pool }} has been preparing for over an hour"
-          runbook: docs/runbook.md#preparation-stuck
+          runbook: docs/operators/runbook.md#preparation-stuck
 
       - alert: DispatcherGpusIdle
         # The job's owner is told first, and has this long to act.
@@ -77,7 +77,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Jobs with idle GPUs in {{ $labels.pool }}: {{ $value }}"
-          runbook: docs/runbook.md#gpus-idle
+          runbook: docs/operators/runbook.md#gpus-idle
 
   - name: dispatcher-fleet
     rules:
@@ -87,7 +87,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Boots keep failing in {{ $labels.pool }}"
-          runbook: docs/runbook.md#breaker-open
+          runbook: docs/operators/runbook.md#breaker-open
 
       - alert: DispatcherGpuQuarantined
         # A cloud worker with such a GPU is soon gone, and needs nobody.
@@ -96,7 +96,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "GPUs quarantined in {{ $labels.pool }}: {{ $value }}"
-          runbook: docs/runbook.md#gpu-quarantined
+          runbook: docs/operators/runbook.md#gpu-quarantined
 
       - alert: DispatcherWorkerBarred
         expr: max by (job, pool) (dispatcher_barred_workers) > 0
@@ -104,14 +104,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Workers barred in {{ $labels.pool }}: {{ $value }}"
-          runbook: docs/runbook.md#worker-barred
+          runbook: docs/operators/runbook.md#worker-barred
 
       - alert: DispatcherTerminationFailing
         expr: max by (job, pool) (dispatcher_longest_termination_seconds) > 900
         labels: {severity: critical}
         annotations:
           summary: "A worker in {{ $labels.pool }} has been terminating for over 15 minutes"
-          runbook: docs/runbook.md#termination-failing
+          runbook: docs/operators/runbook.md#termination-failing
 
       - alert: DispatcherPoolFailing
         expr: max by (job, pool) (dispatcher_pool_failing) == 1
@@ -119,7 +119,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The driver of {{ $labels.pool }} cannot list its instances or offers"
-          runbook: docs/runbook.md#pool-failing
+          runbook: docs/operators/runbook.md#pool-failing
 
       - alert: DispatcherNetworkSuspect
         expr: max by (job, pool) (dispatcher_network_suspect) == 1
@@ -127,7 +127,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Most workers in {{ $labels.pool }} are silent"
-          runbook: docs/runbook.md#network-suspect
+          runbook: docs/operators/runbook.md#network-suspect
 
       - alert: DispatcherForeignInstances
         expr: max by (job, pool) (dispatcher_foreign_instances) > 0
@@ -135,7 +135,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Instances of another store in {{ $labels.pool }}: {{ $value }}"
-          runbook: docs/runbook.md#foreign-instances
+          runbook: docs/operators/runbook.md#foreign-instances
 
   - name: dispatcher-spending
     rules:
@@ -147,7 +147,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Workers cost {{ $value | humanizePercentage }} of max_hourly_cost"
-          runbook: docs/runbook.md#spend-near-its-cap
+          runbook: docs/operators/runbook.md#spend-near-its-cap
 
       - alert: DispatcherBudgetNearlySpent
         expr: >-
@@ -157,4 +157,4 @@ groups:
         annotations:
           summary: >-
             {{ $labels.user }} has {{ $value | humanizePercentage }} of their budget spent or at stake
-          runbook: docs/runbook.md#budget-nearly-spent
+          runbook: docs/operators/runbook.md#budget-nearly-spent

@@ -141,7 +141,7 @@ def next_steps(path: Path, answers: Answers, config: Config) -> Iterator[tuple[s
         yield "Let the daemon in to each host, which needs python3, and Docker or Podman", commands
     if answers.ec2_region:
         where = " in /etc/dispatcher/environment" if is_service else ""
-        credentials = f"AWS credentials for the cluster {config.cluster} (docs/ec2.md)"
+        credentials = f"AWS credentials for the cluster {config.cluster} (docs/operators/ec2.md)"
         what = f"Give the daemon {credentials}{where}, and test them on one small instance"
         yield what, [f"dispatcher cloud-test {named} --pool aws"]
     if is_service:

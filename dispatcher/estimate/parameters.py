@@ -1,4 +1,4 @@
-"""Every constant that the estimates rest on. docs/policy.md gives the reason for each."""
+"""Every constant that the estimates rest on. docs/internals/policy.md gives the reason for each."""
 
 import math
 

@@ -1,6 +1,6 @@
 """Decides which containers run where and which workers to launch or stop, and can say why.
 
-Code outside this package imports only from here. docs/architecture.md has a map of the inside.
+Code outside this package imports only from here. docs/internals/architecture.md maps the inside.
 """
 
 from dispatcher.planner.cluster.capacity import gpus_claimed

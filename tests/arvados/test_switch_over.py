@@ -61,7 +61,7 @@ def host(podman, tmp_path):
 
 
 def steps(heading):
-    section = (ROOT / "docs/arvados.md").read_text().partition(f"## {heading}\n")[2]
+    section = (ROOT / "docs/operators/arvados.md").read_text().partition(f"## {heading}\n")[2]
     return re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
 
 

@@ -17,16 +17,24 @@ def test_promtool_shows_each_alert_firing_and_not_firing():
 
 
 def test_each_alert_links_to_a_section_of_the_runbook_and_is_in_the_manual():
-    headings = re.findall(r"^#+ (.+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
-    sections = {f"docs/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings}
-    rows = re.findall(r"\[`(\w+)`]\((\S+)\) \| (\w+)", (ROOT / "docs/monitoring.md").read_text())
+    headings = re.findall(
+        r"^#+ (.+)", (ROOT / "docs/operators/runbook.md").read_text(), re.MULTILINE
+    )
+    sections = {
+        f"docs/operators/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings
+    }
+    rows = re.findall(
+        r"\[`(\w+)`]\((\S+)\) \| (\w+)", (ROOT / "docs/operators/monitoring.md").read_text()
+    )
     shipped = {
         rule["alert"]: (rule["annotations"]["runbook"], rule["labels"]["severity"])
         for rule in alert_rules()
     }
 
     assert {link for link, _ in shipped.values()} <= sections
-    assert shipped == {f"Dispatcher{name}": (f"docs/{link}", level) for name, link, level in rows}
+    assert shipped == {
+        f"Dispatcher{name}": (f"docs/operators/{link}", level) for name, link, level in rows
+    }
 
 
 def test_the_waiting_reasons_that_alerts_name_are_ones_that_the_daemon_gives():

@@ -1,4 +1,4 @@
-"""The cloud driver that docs/drivers.md shows, exactly as it stands there."""
+"""The cloud driver that docs/reference/drivers.md shows, exactly as it stands there."""
 
 import json
 import os
@@ -14,7 +14,9 @@ from tests.support.system import ROOT
 
 
 def test_it_passes_cloud_test(cloud, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/drivers.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/drivers.md").read_text(), re.S
+    )
     (source,) = (block for block in blocks if "class TinyCloudDriver" in block)
     package = tmp_path / "site/tiny-1.dist-info"
     package.mkdir(parents=True)

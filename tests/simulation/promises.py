@@ -1,4 +1,4 @@
-"""Checks the promises of docs/architecture.md, by comparing commits with what really happened."""
+"""Checks the promises of docs/internals/architecture.md, by comparing commits with the facts."""
 
 import copy
 from collections import Counter

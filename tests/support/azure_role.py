@@ -1,4 +1,4 @@
-"""The role that docs/azure.md asks for, and the actions that Azure requires of each call.
+"""The role that docs/operators/azure.md asks for, and the actions that Azure requires of each call.
 
 Resource Manager names an action by the resource's type and the HTTP method. A write also needs
 an action on each resource that its body links to.
@@ -20,7 +20,7 @@ _SCOPES = {
 
 def documented_role():
     """Pairs of an action and a part of the paths where it is allowed, in lower case."""
-    section = (ROOT / "docs/azure.md").read_text().partition("## Permissions\n")[2]
+    section = (ROOT / "docs/operators/azure.md").read_text().partition("## Permissions\n")[2]
     role = set()
     for actions, scope in re.findall(r"^\| (`Microsoft.*?) \| (.*?) \|", section, re.MULTILINE):
         prefix, *endings = re.findall("`(.*?)`", actions.lower())

@@ -1,4 +1,4 @@
-"""docs/first-hour.md, followed as it is written.
+"""docs/getting-started/first-hour.md, followed as it is written.
 
 The researcher's commands cannot see the daemon's or the worker's files. The worker is reached by
 SSH, and has Podman and a fake GPU driver. Only the address and the image's name are replaced.
@@ -24,7 +24,7 @@ from tests.support.browser import browser  # noqa: F401
 from tests.support.daemon import Daemon
 from tests.support.system import ROOT, answers, free_port, need, until
 
-PAGE = (ROOT / "docs/first-hour.md").read_text()
+PAGE = (ROOT / "docs/getting-started/first-hour.md").read_text()
 FILES = "train.py", "requirements.txt", ".gitignore", "runs.csv", "sweep.yaml"
 
 

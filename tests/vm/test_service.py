@@ -1,4 +1,4 @@
-"""Follows docs/service.md on a new machine. The tests go on from each other, in order.
+"""Follows docs/operators/service.md on a new machine. The tests go on from each other, in order.
 
 The packages that the page names are in the image already, and pip finds wheels on a disk.
 """
@@ -14,7 +14,7 @@ from tests.support.system import ROOT, free_port, lacking, sh
 from tests.vm import jobs
 from tests.vm.guest import BUSYBOX, IMAGE_FOLDER, Guest, eventually
 
-PAGE = (ROOT / "docs/service.md").read_text()
+PAGE = (ROOT / "docs/operators/service.md").read_text()
 PREPARE = """
 mount -o ro /dev/disk/by-label/files /mnt
 cp -r /mnt/source /root/dispatcher
