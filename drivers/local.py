@@ -30,8 +30,9 @@ class LocalOptions(DriverOptions):
     """The `options` of a local pool."""
 
     socket: str | None = None
-    """The Unix socket of a running `dispatcher agent`. The systemd unit supplies it as
-    DISPATCHER_AGENT_SOCKET."""
+    """The Unix socket on which `dispatcher agent` listens. By default it is
+    `DISPATCHER_AGENT_SOCKET`, which the systemd unit sets. With neither, the daemon starts the
+    agent itself, as its own user."""
 
 
 class LocalDriver(FileBackedDriver):

@@ -28,13 +28,20 @@ class Host(DriverOptions):
     """One machine of a static pool, and the account on it that the dispatcher uses."""
 
     address: HostOrUser
+    """The host's name or IP address."""
     port: Annotated[int, Field(ge=1, le=65535)] = 22
+    """The port of the host's sshd."""
     user: HostOrUser
+    """An ordinary account on the host, which accepts `ssh_key_file`."""
     host_key: HostKey
+    """The host's public key, from its `/etc/ssh/ssh_host_*_key.pub` or a line of `known_hosts`."""
     price: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    """What the host costs, in dollars an hour."""
     directory: Annotated[str, Field(min_length=1)] | None = None
+    """The directory for the agent and its attempts. By default it is `.dispatcher-agent` in the
+    account's home. Use a local disk if homes are on NFS."""
     private_address: HostOrUser | None = None
-    """The address at which the other ranks of a gang reach the host."""
+    """The address at which the other ranks of a multi-node job reach the host."""
 
     @property
     def name(self) -> str:
@@ -51,7 +58,9 @@ class StaticOptions(DriverOptions):
     """The `options` of a static pool."""
 
     hosts: tuple[Host, ...]
+    """The pool's machines."""
     ssh_key_file: str
+    """The private key with which the daemon logs in. It must have no passphrase."""
 
 
 class StaticDriver(FileBackedDriver):

@@ -71,7 +71,7 @@ def backup(
 
 
 def restore(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Made by `backup`.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file that `backup` made.")],
     config: DaemonConfig = None,
     as_json: AsJson = False,
 ) -> None:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from dispatcher.fleet.teardown import Leftover
 
 PoolOption = Annotated[
-    str | None, typer.Option("--pool", metavar="NAME", help="[default: the only cloud pool]")
+    str | None,
+    typer.Option("--pool", metavar="NAME", help="The pool to use. [default: the only cloud pool]"),
 ]
 
 
@@ -53,7 +54,8 @@ def catalog(
     config: ConfigFile,
     pool: PoolOption = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="[default: stdout]")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The file to write. [default: stdout]"),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -13,17 +13,19 @@ from dispatcher.model.money import dollars
 _By = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="A,B", help="user (the default), app, label, label:KEY, pool, day or job."
+        metavar="A,B",
+        help="Group by user, app, label, label:KEY, pool, day or job. [default: user]",
     ),
 ]
 _Since = Annotated[
     str | None,
     typer.Option(
-        metavar="DAY", help="Such as 2027-01-15, 2027-01 or 7d. Default: the month's 1st."
+        metavar="DAY",
+        help="The first day, as in 2027-01-15, 2027-01 or 7d. [default: the month's 1st]",
     ),
 ]
 _Limit = Annotated[
-    int | None, typer.Option(metavar="N", help="Only the N costliest rows. Default: 10000.")
+    int | None, typer.Option(metavar="N", help="Only the N costliest rows. [default: 10000]")
 ]
 
 

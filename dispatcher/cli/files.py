@@ -22,7 +22,8 @@ from dispatcher.model.units import approximate_size, count, format_duration
 app = typer.Typer(rich_markup_mode=None)
 
 Whose = Annotated[
-    str | None, typer.Option("--user", metavar="NAME", help="For an admin: another user's.")
+    str | None,
+    typer.Option("--user", metavar="NAME", help="Whose files, if an admin means another user's."),
 ]
 
 

@@ -29,22 +29,29 @@ def init(
     hostname: Annotated[
         str | None, _option("NAME", "Others connect at this name, with a new TLS certificate.")
     ] = None,
-    listen: Annotated[str | None, _option("IP:PORT", "[default: port 9006]")] = None,
+    listen: Annotated[
+        str | None, _option("IP:PORT", "Where the daemon listens. [default: port 9006]")
+    ] = None,
     known_hosts: Annotated[
         Path | None, _option("FILE", "The lab hosts' keys. [default: OpenSSH's files]")
     ] = None,
-    max_hourly_cost: Annotated[str | None, _option("N", "Dollars, on EC2. [default: 25]")] = None,
+    max_hourly_cost: Annotated[
+        str | None, _option("N", "The most dollars an hour on EC2. [default: 25]")
+    ] = None,
     include: Annotated[
         list[str] | None, _option("PATTERN", "Only such EC2 types, as in 'g5.*'. Repeatable.")
     ] = None,
     ec2_option: Annotated[
-        list[str] | None, _option("K=V", "Such as profile=lab or subnets=A,B. Repeatable.")
+        list[str] | None,
+        _option("K=V", "An EC2 option, such as profile=lab or subnets=A,B. Repeatable."),
     ] = None,
     cluster: Annotated[
-        str | None, _option("NAME", "Tags the instances. [default: this machine's name]")
+        str | None,
+        _option("NAME", "The name that tags the instances. [default: this machine's name]"),
     ] = None,
     config: Annotated[
-        Path | None, _option("FILE", "[default: in /etc/dispatcher or ~/.config/dispatcher]")
+        Path | None,
+        _option("FILE", "The file to write. [default: in /etc/dispatcher or ~/.config/dispatcher]"),
     ] = None,
 ) -> None:
     """Write a config that works, from a few questions or from flags. Nothing is overwritten."""

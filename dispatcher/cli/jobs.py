@@ -47,7 +47,8 @@ def rerun(
         bool, typer.Option("--resume", help="Start each from its last checkpoint.")
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if a job that it waited for did not succeed.")
+        bool,
+        typer.Option("--force", help="Rerun a job even if one that it waited for did not succeed."),
     ] = False,
     wait: Wait = False,
     as_json: AsJson = False,
@@ -72,10 +73,12 @@ def report_submission(client: Client, submission: Submission, wait: bool, as_jso
 def wait(
     client: Client,
     selection: Selection,
-    timeout: Annotated[str | None, typer.Option(metavar="D", help="Give up after this.")] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="D", help="Give up after this long.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Wait until jobs have ended. Exits with 1 unless all succeeded."""
+    """Wait until jobs have ended, with a progress bar. Exits with 1 unless all succeeded."""
     if "states" in selection:  # Jobs would leave this selection as they end.
         # Jobs named by id count in any state, or one that has just failed would go unnoticed.
         selection = {"ids": selection.get("ids") or [job["id"] for job in client.jobs(**selection)]}
@@ -117,7 +120,7 @@ def cancel(
         bool, typer.Option("--wait", help="Wait for jobs that first store their outputs.")
     ] = False,
     discard: Annotated[
-        bool, typer.Option("--discard", help="End such jobs at once, without their outputs.")
+        bool, typer.Option("--discard", help="End jobs at once, without storing their outputs.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

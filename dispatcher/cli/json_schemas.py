@@ -5,7 +5,8 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from dispatcher.config.keys import ConfigFile, PoolSection
-from dispatcher.documents.schemas import DIALECT, definitions, one_or_list
+from dispatcher.config.tes import JobKeys
+from dispatcher.documents.schemas import DIALECT, definitions, descriptions, one_or_list
 from dispatcher.model.spec import JobSpec
 
 
@@ -30,5 +31,7 @@ def config_schema() -> dict[str, Any]:
         }
         for name, model in sorted(options.items())
     ]
+    for key, schema in found[JobKeys.__name__]["properties"].items():
+        schema["description"] = descriptions(JobSpec)[key]
     about = {"$schema": DIALECT, "title": "dispatcher config"}
     return {**about, **references[ConfigFile], "$defs": found}

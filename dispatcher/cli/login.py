@@ -19,7 +19,10 @@ _LONGEST_TOKEN = 8192
 
 def login(
     url: Annotated[
-        str | None, typer.Argument(metavar="[URL]", help="Without one, show who you are.")
+        str | None,
+        typer.Argument(
+            metavar="[URL]", help="The daemon's address. Without one, show who you are."
+        ),
     ] = None,
     fingerprint: Annotated[
         list[str] | None,

@@ -21,11 +21,23 @@ def logs(
     client: Client,
     selection: Selection,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Stream until the job ends.")
+        bool, typer.Option("--follow", "-f", help="Stream one job's logs until it ends.")
     ] = False,
-    attempt: Annotated[int | None, typer.Option(min=1, help="[default: the last]")] = None,
-    rank: Annotated[int, typer.Option(min=0, help="Of a job on several nodes.")] = 0,
-    tail: Annotated[int | None, typer.Option(min=0, help="Only this many last lines.")] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The attempt to show. [default: the last]"),
+    ] = None,
+    rank: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The rank to show, of a job on several nodes.")
+    ] = 0,
+    tail: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Only the last N lines. Each redraw of a progress bar is a line.",
+        ),
+    ] = None,
 ) -> None:
     """Print jobs' stdout on stdout, and their stderr on stderr."""
     total = client.counts(**selection).total()

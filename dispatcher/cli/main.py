@@ -36,10 +36,12 @@ from dispatcher.cli import (
     workers,
 )
 from dispatcher.cli.cloud_test.command import cloud_test
+from dispatcher.cli.groups import GroupedCommands
 from dispatcher.cli.output import EXIT_BAD_INPUT, say
 from dispatcher.client import ClientError
 
 app = typer.Typer(
+    cls=GroupedCommands,
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,

@@ -9,7 +9,9 @@ from dispatcher.client import Client
 
 
 def test_notify(
-    user: Annotated[str | None, typer.Argument(metavar="[USER]", help="[default: you]")] = None,
+    user: Annotated[
+        str | None, typer.Argument(metavar="[USER]", help="The user to notify. [default: you]")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Send a test message to each of a user's targets. Exit with 1 if any fails."""

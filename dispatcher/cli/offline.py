@@ -59,7 +59,7 @@ def read_config(path: Path, *, catalogs: bool = True) -> "Config":
 def check_config(
     config: EitherConfig = None, arvados_config: ArvadosConfig = None, as_json: AsJson = False
 ) -> None:
-    """Check a config file, without calling any cloud."""
+    """Check a config file, and say what it can spend and leaves open. No cloud is called."""
     path = _given_config(config, arvados_config)
     exposure: dict[str, Any] = {}
     if arvados_config:
@@ -124,7 +124,10 @@ def explain(
     arvados_config: ArvadosConfig = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say which instance types can run a job, and why not the others."""
+    """Say which variants and instance types can run a job, at what cost, and why not the others.
+
+    It needs only the config, and calls no cloud.
+    """
     from dispatcher.documents.allowance import Unreadable
     from dispatcher.documents.validate import Invalid
 

@@ -7,14 +7,16 @@ import typer
 from dispatcher.cli.output import AsJson, print_json, print_table, printable
 from dispatcher.client import Client
 
-PoolName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="[default: every pool]")]
+PoolName = Annotated[
+    str | None, typer.Argument(metavar="[NAME]", help="A pool's name. [default: every pool]")
+]
 
 app = typer.Typer()
 
 
 @app.callback(invoke_without_command=True)
 def pools(context: typer.Context, as_json: AsJson = False) -> None:
-    """List pools with their limits and circuit breakers, or pause them."""
+    """List pools with their limits and any stock-outs, quotas and breakers, or pause them."""
     if not context.invoked_subcommand:
         _print(Client().pools(), as_json)
 

@@ -13,7 +13,7 @@ from dispatcher.model.units import count
 Report = dict[str, Any]
 
 Until = Annotated[
-    str | None, typer.Option(metavar="DAY", help="The last day or month to count. Default: today.")
+    str | None, typer.Option(metavar="DAY", help="The last day or month to count. [default: today]")
 ]
 InPool = Annotated[str | None, typer.Option(metavar="NAME", help="Count only this pool.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]

@@ -28,36 +28,72 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def run(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- CMD...")] = None,
-    image: Annotated[str | None, _option("I", "Without one it runs as a plain process.")] = None,
-    setup: Annotated[str | None, _option("CMD", "Install on the image, once a worker.")] = None,
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="-- CMD...", help="The program and its arguments. [default: the image's]"
+        ),
+    ] = None,
+    image: Annotated[
+        str | None, _option("I", "The container image. Without one the job is a plain process.")
+    ] = None,
+    setup: Annotated[
+        str | None,
+        _option("CMD", "A shell command that installs on the image, once on each worker."),
+    ] = None,
     setup_file: Annotated[
         list[str] | None, _option("PATH", "A file that --setup needs. Repeatable.")
     ] = None,
-    cpus: Annotated[str | None, _option("N", "[default: 1]")] = None,
-    memory: Annotated[str | None, _option("S", "[default: 512MiB]")] = None,
-    disk: Annotated[str | None, _option("S", "Such as 50GiB.")] = None,
-    arch: Annotated[str | None, _option("A", "amd64 or arm64.")] = None,
-    gpus: Annotated[str | None, _option("N", "How many, or a fraction of one.")] = None,
+    cpus: Annotated[str | None, _option("N", "The CPUs to reserve. [default: 1]")] = None,
+    memory: Annotated[str | None, _option("S", "The memory to reserve. [default: 512MiB]")] = None,
+    disk: Annotated[str | None, _option("S", "The disk space to set aside, such as 50GiB.")] = None,
+    arch: Annotated[str | None, _option("A", "The CPU architecture: amd64 or arm64.")] = None,
+    gpus: Annotated[str | None, _option("N", "How many GPUs, or a fraction of one.")] = None,
     gpu_memory: Annotated[str | None, _option("S", "The least memory of each GPU.")] = None,
-    gpu_model: Annotated[list[str] | None, _option("M", "Such as A100. Repeatable.")] = None,
-    cuda: Annotated[str | None, _option("V", "A minimum or a range.")] = None,
-    driver_version: Annotated[str | None, _option("V", "A minimum or a range.")] = None,
-    capability: Annotated[str | None, _option("V", "A minimum or a range.")] = None,
-    nodes: Annotated[str | None, _option("N", "Run on N workers, each with all this.")] = None,
-    pool: Annotated[list[str] | None, _option("NAME", "Only in this pool. Repeatable.")] = None,
-    env: Annotated[list[str] | None, _option("K=V", "Repeatable.")] = None,
-    workdir: Annotated[str | None, _option("PATH", "On the worker, or in the image.")] = None,
-    input: Annotated[list[str] | None, _option("PATH=URL", "Repeatable.")] = None,
+    gpu_model: Annotated[
+        list[str] | None, _option("M", "A GPU model that will do, such as A100. Repeatable.")
+    ] = None,
+    cuda: Annotated[str | None, _option("V", "The CUDA version, as a minimum or a range.")] = None,
+    driver_version: Annotated[
+        str | None, _option("V", "The GPU driver's version, as a minimum or a range.")
+    ] = None,
+    capability: Annotated[
+        str | None, _option("V", "The GPU's compute capability, as a minimum or a range.")
+    ] = None,
+    nodes: Annotated[
+        str | None, _option("N", "Run on N workers, each with these resources.")
+    ] = None,
+    pool: Annotated[list[str] | None, _option("NAME", "Run only in this pool. Repeatable.")] = None,
+    env: Annotated[list[str] | None, _option("K=V", "An environment variable. Repeatable.")] = None,
+    workdir: Annotated[
+        str | None, _option("PATH", "Where the program starts, in the image or on the worker.")
+    ] = None,
+    input: Annotated[
+        list[str] | None, _option("PATH=URL", "Fetch this URL to PATH first. Repeatable.")
+    ] = None,
     project: Annotated[str | None, _option("DIR", "Upload this folder, and work in it.")] = None,
-    upload: Annotated[list[str] | None, _option("[PATH=]FILE", "From here. Repeatable.")] = None,
+    upload: Annotated[
+        list[str] | None,
+        _option("[PATH=]FILE", "Upload a file or folder from this machine. Repeatable."),
+    ] = None,
     max_upload: MaxUpload = None,
     output: Annotated[
-        list[str] | None, _option("PATH[=URL]", "With no URL it comes back here. Repeatable.")
+        list[str] | None,
+        _option(
+            "PATH[=URL]", "Store PATH at the URL, or with none bring it back here. Repeatable."
+        ),
     ] = None,
-    checkpoint: Annotated[str | None, _option("PATH[=URL]", "A directory to resume from.")] = None,
-    volume: Annotated[list[str] | None, _option("NAME=PATH", "Repeatable.")] = None,
-    secret: Annotated[list[str] | None, _option("VARIABLE=NAME", "Repeatable.")] = None,
+    checkpoint: Annotated[
+        str | None,
+        _option("PATH[=URL]", "A directory that is saved, and from which a later attempt resumes."),
+    ] = None,
+    volume: Annotated[
+        list[str] | None, _option("NAME=PATH", "Mount a pool's volume at PATH. Repeatable.")
+    ] = None,
+    secret: Annotated[
+        list[str] | None,
+        _option("VARIABLE=NAME", "Put a secret of the config in a variable. Repeatable."),
+    ] = None,
     reuse: Annotated[
         bool, typer.Option("--reuse", help="Take an identical job's result, if there is one.")
     ] = False,
@@ -67,15 +103,24 @@ def run(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The job's name.")
     ] = None,
-    app: Annotated[str | None, _option("NAME", "The job's app.")] = None,
-    label: Annotated[list[str] | None, _option("K=V", "Repeatable.")] = None,
-    priority: Annotated[str | None, _option("N", "Higher first. [default: 100]")] = None,
-    spot: Annotated[str | None, _option("WHEN", "never, prefer or only. [default: never]")] = None,
+    app: Annotated[
+        str | None, _option("NAME", "The job's app, for which run times are learned.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, _option("K=V", "A label by which to select the job. Repeatable.")
+    ] = None,
+    priority: Annotated[
+        str | None, _option("N", "Higher goes first, and 0 holds the job. [default: 100]")
+    ] = None,
+    spot: Annotated[
+        str | None,
+        _option("WHEN", "Whether to use spot instances: never, prefer or only. [default: never]"),
+    ] = None,
     interruptible: Annotated[
         bool | None,
         typer.Option(
             "--interruptible/--not-interruptible",
-            help="It may be stopped and resumed. [default: if it allows spot]",
+            help="Whether the job may be stopped and resumed. [default: if it allows spot]",
             show_default=False,
         ),
     ] = None,
@@ -85,15 +130,26 @@ def run(
     urgent: Annotated[
         bool, typer.Option("--urgent", help="Go first, and stop interruptible jobs for room.")
     ] = False,
-    retries: Annotated[str | None, _option("N", "Retries if it fails. [default: 0]")] = None,
+    retries: Annotated[
+        str | None, _option("N", "Further attempts if the job fails. [default: 0]")
+    ] = None,
     max_runtime: Annotated[str | None, _option("D", "Stop it after this long.")] = None,
     gpu_idle_timeout: Annotated[
         str | None, _option("D", "Stop it once its GPUs do nothing for so long.")
     ] = None,
-    expected_runtime: Annotated[str | None, _option("D", "Used until its app has history.")] = None,
-    deadline: Annotated[str | None, _option("D", "A duration, or a time with its zone.")] = None,
-    optimize: Annotated[str | None, _option("WHAT", "cost or time. [default: cost]")] = None,
-    notify: Annotated[list[str] | None, _option("WHEN", "Any of start,end,failure.")] = None,
+    expected_runtime: Annotated[
+        str | None, _option("D", "How long the job is expected to take.")
+    ] = None,
+    deadline: Annotated[
+        str | None,
+        _option("D", "When the job should have ended: a duration, or a time with its zone."),
+    ] = None,
+    optimize: Annotated[
+        str | None, _option("WHAT", "What the planner keeps low: cost or time. [default: cost]")
+    ] = None,
+    notify: Annotated[
+        list[str] | None, _option("WHEN", "When to send a message: any of start,end,failure.")
+    ] = None,
     max_wait: Annotated[str | None, _option("D", "Cancel it if still queued by then.")] = None,
     dry_run: DryRun = False,
     interactive: run_modes.Interactive = False,
@@ -102,7 +158,11 @@ def run(
     idle_timeout: run_modes.IdleTimeout = None,
     config: Annotated[Path | None, _option("FILE", "Start a daemon just for this job.")] = None,
 ) -> None:
-    """Run one job, stream its logs, and exit with its code, or 125 if it gave none."""
+    """Run one job, stream its logs, and exit with its code, or 125 if it gave none.
+
+    The job gets this command's stdin if that is a pipe. While the job waits, stderr says why.
+    Outputs that have no URL come back to the current folder.
+    """
     if not command and not image:
         fail("there is nothing to run; try: dispatcher run -- echo hello")
     if setup_file and setup is None:

@@ -17,7 +17,9 @@ Tty = Annotated[bool, typer.Option("--tty", "-t", help="Give it a terminal, as i
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id, and return.")]
 IdleTimeout = Annotated[
     str | None,
-    typer.Option(metavar="D", help="Stop it once nobody is attached for so long. [with -t: 1h]"),
+    typer.Option(
+        metavar="D", help="Stop it once nobody is attached for so long. [default: 1h with -t]"
+    ),
 ]
 
 _WRITER_WAIT = 0.5

@@ -16,7 +16,15 @@ class Kind(enum.StrEnum):
     API = "api"
 
 
-def schema(kind: Annotated[Kind, typer.Argument(case_sensitive=False)], _: AsJson = True) -> None:
+def schema(
+    kind: Annotated[
+        Kind,
+        typer.Argument(
+            case_sensitive=False, metavar="config|job|api", help="The document to print."
+        ),
+    ],
+    _: AsJson = True,
+) -> None:
     """Print the JSON Schema of the config or of a job file, or the API's OpenAPI document."""
     from dispatcher.cli import json_schemas
     from dispatcher.web.app import openapi

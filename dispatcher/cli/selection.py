@@ -27,7 +27,11 @@ ByUser = Annotated[
 ]
 ByState = Annotated[
     list[str] | None,
-    typer.Option("--state", metavar="A,B", help="queued, running, succeeded, failed or cancelled."),
+    typer.Option(
+        "--state",
+        metavar="A,B",
+        help="Jobs in these states: queued, running, succeeded, failed or cancelled.",
+    ),
 ]
 ByName = Annotated[
     str | None,

@@ -14,7 +14,10 @@ from dispatcher.model.units import count
 
 def serve(
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Without one, this machine is the worker.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The config file. Without one, this machine is the only worker."
+        ),
     ] = None,
     arvados_config: ArvadosConfig = None,
     private: Annotated[Path | None, typer.Option(hidden=True)] = None,

@@ -18,7 +18,9 @@ CommandWords = Annotated[
 def exec(
     id: JobId,
     command: CommandWords = None,
-    rank: Annotated[int, typer.Option(min=0, help="Of a job on several nodes.")] = 0,
+    rank: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The rank to enter, of a job on several nodes.")
+    ] = 0,
 ) -> None:
     """Run a command in a running job, with its files, variables and GPUs."""
     if command and command[0].partition("=")[0] == "--rank":  # Options end at the id.
@@ -33,7 +35,7 @@ def exec(
 
 
 def ssh(id: WorkerId, command: CommandWords = None) -> None:
-    """Open a shell on a worker, or run a command there."""
+    """Open a shell on a worker, or run a command there. This is for admins."""
     _open("workers", id, "ssh", _without_dashes(command))
 
 

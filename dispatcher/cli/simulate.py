@@ -40,7 +40,10 @@ def _file(help: str) -> Any:
 
 def simulate(
     workload: Annotated[
-        Path, typer.Argument(metavar="WORKLOAD.csv", help="Such as `jobs --csv` writes.")
+        Path,
+        typer.Argument(
+            metavar="WORKLOAD.csv", help="The jobs to replay, as `jobs --csv` writes them."
+        ),
     ],
     catalog: Annotated[Path | None, _file("Instance types, for pools that list none.")] = None,
     config: Annotated[
@@ -66,7 +69,11 @@ def simulate(
     apps: Annotated[Path | None, _file("Apps' variants, and their true speeds.")] = None,
     speeds: Annotated[
         SpeedKnowledge,
-        typer.Option(help="What the planner knows of the true speeds.", case_sensitive=False),
+        typer.Option(
+            metavar="HOW",
+            help="How the planner knows the true speeds: learned, told or ignored.",
+            case_sensitive=False,
+        ),
     ] = SpeedKnowledge.LEARNED,
     schedule: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write workers.csv and attempts.csv here.")

@@ -15,16 +15,24 @@ from dispatcher.client.preparing import Options
 
 def submit(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="YAML, JSON, JSON Lines or sbatch; - is stdin.")
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="The jobs, as YAML, JSON, JSON Lines or an sbatch script; - is stdin.",
+        ),
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARG]...", help="For a Slurm script.")
+        list[str] | None,
+        typer.Argument(metavar="[ARG]...", help="The arguments of a Slurm script."),
     ] = None,
     image: Annotated[
-        str | None, typer.Option(metavar="I", help="Where a Slurm script runs.")
+        str | None, typer.Option(metavar="I", help="The image in which a Slurm script runs.")
     ] = None,
     sbatch: Annotated[
-        list[str] | None, typer.Option(metavar="OPTION", help="As for sbatch. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="OPTION", help="An option for a Slurm script, as for sbatch. Repeatable."
+        ),
     ] = None,
     wait: Wait = False,
     idempotency_key: Annotated[

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MaxUpload = Annotated[
     str | None,
-    typer.Option(metavar="S", help="The largest folder that is no mistake. [default: 2GiB]"),
+    typer.Option(metavar="S", help="Refuse to upload a folder larger than this. [default: 2GiB]"),
 ]
 
 _QUIET_TIME = 0.5

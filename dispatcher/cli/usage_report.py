@@ -29,19 +29,20 @@ _MOST_ADVICE = 10
 _By = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="A,B", help="user, app, step, label, label:KEY, pool or job. Default: user,app."
+        metavar="A,B",
+        help="Group by user, app, step, label, label:KEY, pool or job. [default: user,app]",
     ),
 ]
 _Since = Annotated[
     str | None,
     typer.Option(
         metavar="TIME",
-        help="Attempts that ended since, as in 2027-01, 7d or 2h. Default: the month's 1st, or "
-        "any time for ids or a submission.",
+        help="Attempts that ended since, as in 2027-01, 7d or 2h. [default: the month's 1st, or "
+        "any time for ids or a submission]",
     ),
 ]
 _Limit = Annotated[
-    int | None, typer.Option(metavar="N", help="Only the N most wasteful rows. Default: 10000.")
+    int | None, typer.Option(metavar="N", help="Only the N most wasteful rows. [default: 10000]")
 ]
 
 

@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 
 _AMOUNTS = "containers", "cpus", "gpus"
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The user's name.")]
 ConfigFile = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", help="[default: that of this host's daemon]"),
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The config to change. [default: that of this host's daemon]",
+    ),
 ]
 
 app = typer.Typer()
@@ -63,7 +67,12 @@ def _row(user: dict[str, Any]) -> tuple[object, ...]:
 @app.command()
 def add(
     name: Name,
-    role: Annotated[Role, typer.Option(case_sensitive=False)] = Role.USER,
+    role: Annotated[
+        Role,
+        typer.Option(
+            case_sensitive=False, metavar="ROLE", help="The user's role: user, admin or viewer."
+        ),
+    ] = Role.USER,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:

@@ -37,14 +37,16 @@ def jobs(
     ] = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=1, help="Only this many newest jobs. [default: 100; all as JSON]"),
+        typer.Option(
+            min=1, metavar="N", help="Only the N newest jobs. [default: 100, or with --json all]"
+        ),
     ] = None,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Write the finished ones as a workload for `simulate`.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs, oldest first."""
+    """List jobs, oldest first, with their parameters, and for an admin their users."""
     silence = duration("--silent-for", silent_for)
     if as_csv and (as_json or limit or silent_for):
         output.fail("--csv cannot be combined with --json, --limit or --silent-for")
@@ -130,7 +132,7 @@ def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
 
 
 def show(id: JobId, as_json: AsJson = False) -> None:
-    """Show one job and its attempts, with what they asked for and what they used."""
+    """Show one job, its outputs, and its attempts, with what they were given and what they used."""
     client = Client()
     job = client.job(id)
     if as_json:

@@ -19,7 +19,9 @@ app = typer.Typer()
 @app.callback(invoke_without_command=True)
 def workers(
     context: typer.Context,
-    all: Annotated[bool, typer.Option("--all", help="Include workers that are gone.")] = False,
+    all: Annotated[
+        bool, typer.Option("--all", help="Include those of the last 1,000 workers that are gone.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List workers, or show, drain, hold or terminate one."""
@@ -68,7 +70,7 @@ def _describe_bar(bar: dict[str, str | None]) -> str:
 
 @app.command("show")
 def show(id: WorkerId, as_json: AsJson = False) -> None:
-    """Show one worker, its GPUs, and the console output of a failed boot."""
+    """Show one worker, its GPUs, its jobs, and the console output of a failed boot."""
     client = Client()
     worker = client.worker(id)
     if as_json:
@@ -113,7 +115,10 @@ def _jobs_on(client: Client, id: str) -> list[tuple[object, ...]]:
 @app.command()
 def drain(
     id: WorkerId,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait until it is empty.")] = False,
+    wait: Annotated[
+        bool,
+        typer.Option("--wait", help="Wait until it is empty. Exit with 1 if it is resumed first."),
+    ] = False,
     move: Annotated[
         bool, typer.Option("--move", help="Stop its jobs now, to carry on elsewhere.")
     ] = False,

@@ -32,16 +32,22 @@ class LimitsSection(Section):
     """The most that a user's or an app's jobs may use at once."""
 
     containers: Annotated[fields.Whole, Field(ge=0)] | None = None
+    """The most containers at once."""
     cpus: Annotated[fields.Number, Field(ge=0)] | None = None
+    """The most CPUs at once."""
     gpus: Annotated[fields.Number, Field(ge=0)] | None = None
+    """The most GPUs at once."""
 
 
 class BudgetSection(Section):
     """The dollars that a user may spend in each period."""
 
     amount: Annotated[fields.Number, Field(ge=0)]
+    """The dollars that the user may spend in each period."""
     per: Annotated[Period, fields.Lowercase] = "month"
+    """The budget's period."""
     stop_running: bool = False
+    """Whether running jobs are stopped too, once the amount is spent."""
 
 
 _Id = Annotated[fields.Whole, Field(ge=0, lt=2**31)]
@@ -52,18 +58,36 @@ class UserSection(Section):
     """One user's role, token, share, limits, grants and targets."""
 
     role: Annotated[Role, fields.Lowercase] | None = None
+    """What the user may do. By default it is `user`, except for the user named `admin`."""
     token_file: OurPath | None = None
+    """A file of the user's tokens, one a line. Every user but `admin` requires the key. With an
+    empty or missing file the user has no token."""
     share: Annotated[fields.Number, Field(gt=0, le=1_000_000)] = 1
+    """The user's weight in fair share, which divides the workers when there are too few."""
     urgent: bool = False
+    """Whether the user may submit urgent jobs, as admins may."""
     limits: LimitsSection | None = None
+    """The most that the user's jobs may use at once. By default there is no limit."""
     budget: BudgetSection | None = None
+    """What the user may spend. By default there is no budget."""
     default_max_runtime: Annotated[fields.Duration, Field(gt=0)] | None = None
+    """The `max_runtime` of the user's jobs that set none. By default it is
+    `scheduling.default_max_runtime`."""
     storage: GrantsSection = GrantsSection()
+    """The user's own grants, which are added to those of `storage.users`. A `quota` or `retention`
+    that is left out here is taken from there."""
     uid: _Id | None = None
+    """The user id with which the user's containers run when they mount a volume. By default they
+    run as nobody, and an admin's as the image says."""
     gid: _Id | None = None
+    """The group id that goes with `uid`. By default it is nobody's."""
     max_queued_jobs: _Cap = MAX_QUEUED_JOBS
+    """The most unfinished jobs that the user may have. The default does not apply to admins."""
     max_connections: _Cap = MAX_CONNECTIONS
+    """The most requests that the user may have open at once. The default does not apply to
+    admins."""
     notify: Annotated[TargetUrls, Field(repr=False)] = ()
+    """The URLs to which the user's notifications go."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -109,7 +133,9 @@ class TlsSection(Section):
     """The PEM files with which the daemon serves HTTPS."""
 
     cert_file: OurPath
+    """The daemon's certificate, as PEM."""
     key_file: OurPath
+    """The certificate's private key, as PEM with no passphrase."""
 
 
 @dataclass(frozen=True, slots=True)

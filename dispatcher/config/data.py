@@ -123,34 +123,50 @@ class GrantsSection(Section):
     """
 
     read: _Grants = ()
+    """The URLs below which jobs may read. `{user}` stands for the user's name."""
     write: _Grants = ()
+    """The URLs below which jobs may write, and also read. `{user}` stands for the user's name."""
     quota: Annotated[fields.Size | None, fields.OrUnlimited] = DEFAULT_QUOTA
     """The most that the dispatcher keeps of a user's uploads, outputs and checkpoints."""
     retention: RetentionPeriod = DEFAULT_FILE_RETENTION
-    """How long it keeps them after their last use."""
+    """How long the dispatcher keeps those files after their last use."""
 
 
 class AwsAccess(Section):
     """How to reach an AWS service. A key that is left out is found as the AWS CLI finds it."""
 
     region: ShortText | None = None
+    """The AWS region. By default it is found as the AWS CLI finds it."""
     profile: ShortText | None = None
+    """The AWS profile whose credentials are used. By default they are found as the AWS CLI finds
+    them."""
     endpoint_url: Annotated[ShortText, fields.matching(r"https?://\S+", "a URL")] | None = None
+    """The URL of a compatible service, in place of AWS's own."""
 
 
 class StorageSection(Section):
     """The directories, buckets and hosts that any job's inputs and outputs must be within."""
 
     file_roots: Annotated[tuple[OurPath, ...], fields.OneOrMore] = ()
+    """The only directories that `file://` URLs may name. They may hold neither the state directory
+    nor a secret."""
     buckets: _Patterns = ("*",)
+    """The buckets that jobs may name, as patterns such as `lab-*`. Each may have a prefix, as in
+    `shared/genomics`. By default any bucket is allowed."""
     requester_pays: _Patterns = ()
-    """The Requester Pays buckets whose charges are billed to the dispatcher's AWS account."""
+    """The Requester Pays buckets whose charges the dispatcher's AWS account accepts, as patterns
+    like those of `buckets`."""
     hosts: _Patterns = ("*",)
+    """The hosts that `https://` inputs and their redirects may name, as patterns such as
+    `*.example.org`. The default, `*`, allows any host with a public address, and for admins private
+    addresses too."""
     users: GrantsSection = GrantsSection()
-    """The grants that every user has."""
+    """The grants, the quota and the retention that every user has."""
     s3: AwsAccess = AwsAccess()
+    """How the daemon reaches S3. The workers must be able to reach its `endpoint_url` too."""
     home: Annotated[str, fields.scalar(str.strip), AfterValidator(_home)] | None = None
-    """Where uploads and kept files lie. The default is the state directory, or the database."""
+    """The directory or S3 prefix in which uploads and kept files lie. By default they are in the
+    state directory, or in the database."""
 
     @property
     def host_patterns(self) -> list[str]:
@@ -201,11 +217,19 @@ class RegistrySection(AwsAccess):
     """The login, mirrors and users of one image registry."""
 
     auth: Annotated[Literal["ecr"], fields.Lowercase] | None = None
+    """With `ecr`, the daemon logs in to Amazon ECR and renews its tokens, so no password is needed.
+    `region`, `profile` and `endpoint_url` go only with this."""
     username: ShortText | None = None
+    """The user name with which images are pulled."""
     password_file: OurPath | None = None
+    """A file that holds the password of `username`."""
     mirrors: Annotated[tuple[_Mirror, ...], fields.OneOrMore] = ()
+    """The registries to try first, each as `HOST` or `HOST/PATH`."""
     insecure: bool = False
+    """Whether the registry may be reached over plain HTTP, as one on loopback always may. Docker
+    needs that in its own config too."""
     users: Users = ()
+    """The users who may use the login, besides the admins. `"*"` stands for everyone."""
 
     @model_validator(mode="after")
     def _logs_in_one_way(self) -> Self:
@@ -220,7 +244,9 @@ class SecretSection(Section):
     """A file whose content jobs may ask for as a secret, and the users who may."""
 
     file: OurPath
+    """The file that holds the secret's value."""
     users: Users = ()
+    """The users whose jobs may have the secret, besides the admins. `"*"` stands for everyone."""
 
 
 class RoleSection(AwsAccess):
@@ -229,29 +255,36 @@ class RoleSection(AwsAccess):
     arn: Annotated[
         fields.Text, fields.matching(r"arn:[\w-]+:iam::\d{12}:role/\S+", "the ARN of an IAM role")
     ]
+    """The ARN of the IAM role."""
     users: Users = ()
+    """The users whose jobs may have the role, besides the admins. `"*"` stands for everyone."""
     duration: Annotated[fields.Duration, Field(ge=3600, le=43_200)] = 3600
-    """The credentials' lifetime in seconds.
-
-    It is at least an hour, since SDKs treat credentials with under 15 minutes left as expired.
-    """
+    """The lifetime of a job's credentials. It is at least an hour, since SDKs treat credentials
+    with under 15 minutes left as expired."""
 
 
 class ReuseSection(Section):
     """Whether a job may reuse the result of another user's identical job."""
 
     across_users: bool = False
+    """Whether a job may reuse the result of another user's identical job."""
 
 
 class DataSettings(Section):
     """The config's top-level keys for storage, registries, secrets, roles, reuse and traffic."""
 
     storage: StorageSection = StorageSection()
+    """The directories, buckets and hosts that jobs' inputs and outputs may name."""
     registries: dict[_Registry, RegistrySection] = Field(default_factory=dict)
+    """The logins and mirrors of image registries, by host. Docker Hub is `docker.io`."""
     secrets: dict[fields.Name, SecretSection] = Field(default_factory=dict)
+    """The secrets that jobs may ask for, by name."""
     aws_roles: dict[fields.Name, RoleSection] = Field(default_factory=dict)
+    """The IAM roles whose temporary credentials jobs may ask for, by name."""
     reuse: ReuseSection = ReuseSection()
+    """The settings for reusing the results of identical jobs."""
     traffic: TrafficSection = TrafficSection()
+    """Where the daemon and the buckets are, and the prices of moving data."""
 
     def sources(self, image: ImageName) -> list[ImageName]:
         """Return the names by which to try pulling the image: at each mirror, then its own."""

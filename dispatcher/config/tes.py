@@ -41,9 +41,13 @@ class Match(Section):
     """The tasks that a rule applies to. Each given key must match, by any of its values."""
 
     name: _Patterns = ()
+    """Patterns with `*`, `?` or `[...]`, of which one must fit the task's name."""
     image: _Patterns = ()
+    """Patterns of which one must fit the image of any of the task's executors."""
     tags: dict[Text, _Patterns] = Field(default_factory=dict)
+    """For each tag that the task must have, patterns of which one must fit its value."""
     users: Annotated[tuple[fields.Name, ...], fields.OneOrMore] = ()
+    """The users whose tasks the rule applies to."""
 
     def holds(self, name: str, images: Sequence[str], tags: Mapping[str, str], user: str) -> bool:
         """Return whether a task with this name, these images and tags, and this user matches."""
@@ -61,8 +65,12 @@ class TaskRule(Section):
     """Job keys for the matching tasks: `defaults` yield to a task's own values, and `set` wins."""
 
     match: Match = Match()
+    """The tasks that the rule applies to. Each key that is given must match. By default all tasks
+    do."""
     defaults: JobKeys = JobKeys()
+    """Job keys that the task's own fields, tags and backend parameters override."""
     set: JobKeys = JobKeys()
+    """Job keys that override the task's own."""
 
     @model_validator(mode="after")
     def _makes_a_job(self) -> Self:
@@ -88,3 +96,5 @@ class TesSection(Section):
     """The rules that add job keys to TES tasks."""
 
     rules: Annotated[tuple[TaskRule, ...], Entries, Field(max_length=1000)] = ()
+    """Rules that give tasks what TES has no field for. Every rule that matches applies, and a later
+    one overrides an earlier one key by key."""

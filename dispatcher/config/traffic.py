@@ -47,21 +47,27 @@ class EgressSection(Section):
     """The dollars that one cloud charges for a GiB that leaves a region."""
 
     between_regions: _Price
+    """The dollars for a GiB that goes to another region of the same cloud."""
     internet: _Price
+    """The dollars for a GiB that leaves the cloud."""
 
 
 class TrafficSection(Section):
     """Where the daemon and buckets are, and the prices of moving data."""
 
     region: Region = OUTSIDE
-    """The region of the daemon's own host."""
+    """The region of the daemon's own host, such as `aws/us-east-1`. By default it is `none`, which
+    is outside any cloud."""
     buckets: dict[Annotated[ShortText, AfterValidator(_bucket_pattern)], Region] = Field(
         default_factory=dict
     )
-    """Regions by bucket pattern, in place of what S3 says."""
+    """The regions of buckets by pattern, as in `{"lab-*": aws/eu-west-1}`. By default S3 is
+    asked."""
     prices: dict[Annotated[fields.Name, fields.Lowercase], EgressSection] = Field(
         default_factory=dict
     )
+    """The prices of traffic, by cloud. Those of `aws` and `azure` are their list prices by
+    default."""
 
     def region_of_bucket(self, bucket: str) -> str | None:
         """Return the region that the config gives the bucket, if it gives one."""

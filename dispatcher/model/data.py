@@ -118,14 +118,17 @@ class Input(Section):
     """A file or directory that is put at `path` before the job starts."""
 
     path: JobPath
+    """Where the job finds the input. If it ends with `/`, a lone file keeps its name there."""
     url: Url | None = None
+    """The `s3://`, `https://` or `file://` URL to fetch."""
     content: Text | None = None
+    """The file's text itself."""
     upload: Uploaded | None = None
     """A file or folder on the submitter's machine."""
     job: fields.ShortText | None = None
     """The name or id of a job whose output this is, and which this job therefore waits for."""
     output: JobPath | None = None
-    """The path in that job of the file or directory to take. The default is all its outputs."""
+    """The path in that `job` of the file or directory to take. The default is all its outputs."""
     as_it_is: bool = False
     """Whether to take whatever is at the URL, and wait for no job that writes there."""
 
@@ -189,16 +192,26 @@ class Output(Section):
     """A file, directory or pattern that is published at `url`, or kept, when the job has ended."""
 
     path: JobPath
+    """A file, a directory, or a pattern with `*`, `?`, `[...]` or `**`. A path that ends with `/`
+    is made beforehand."""
     url: Destination = ""
+    """The `s3://` or `file://` URL to publish at. If it ends with `/`, a lone file keeps its name
+    there. By default the dispatcher keeps the output for you to download."""
     optional: bool = False
+    """Whether the job may succeed although the output is missing, or holds nothing new."""
     when: Annotated[Literal["success", "always"], fields.Lowercase] = "success"
+    """With `always`, the output is published even if the last attempt fails."""
     path_prefix: Annotated[Text, Field(max_length=1024)] | None = None
+    """What is cut from each match of a pattern before the rest is added to `url`. By default it is
+    the directory in which the wildcards start."""
     make_directory: bool = True
+    """Whether the directory that the output is in is made beforehand."""
     overwrite: bool = False
     """Whether to replace even what another job published there while this one was unfinished."""
     syntax: Annotated[Syntax, fields.Lowercase] = "shell"
+    """How `path` is matched. With `plain`, `*`, `?` and `[` are part of the name."""
     rank: Annotated[int | Literal["all"], BeforeValidator(_rank), fields.or_as("string")] = 0
-    """The rank of a gang whose files are published. With `all`, each has a directory `rank-N`."""
+    """The rank whose files are published, with `nodes`. With `all`, each gets a folder `rank-N`."""
 
     def is_from(self, rank: int) -> bool:
         """Return whether that rank's files are published."""
@@ -264,8 +277,11 @@ class Checkpoint(Section):
     """A path that is saved at intervals, below `url` or kept, and restored for the next attempt."""
 
     path: JobPath
+    """The directory in which the job keeps its progress."""
     url: Destination = ""
+    """The URL below which the checkpoint is saved. By default the dispatcher keeps it."""
     every: Annotated[fields.Duration, Field(ge=1)] = CHECKPOINT_INTERVAL
+    """How often the directory is saved, if it has changed."""
 
     def place(self, container: str) -> Place:
         """Return where the container's checkpoint is saved.
@@ -284,8 +300,11 @@ class SecretUse(Section):
     """A secret that the job is given, as an environment variable or as a file."""
 
     name: fields.Name
+    """The secret's name in the config."""
     env: EnvName | None = None
+    """The environment variable that gets the secret."""
     path: JobPath | None = None
+    """The file that gets the secret."""
 
     @model_validator(mode="after")
     def _goes_one_way(self) -> Self:

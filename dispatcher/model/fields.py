@@ -27,6 +27,12 @@ from dispatcher.model.keys import canonical_key as canonical_key
 
 T = TypeVar("T")
 
+# A JSON Schema has no type for these kinds of value, so its readers know each by its example.
+SIZE_EXAMPLE = "16GiB"
+DURATION_EXAMPLE = "1h30m"
+VERSION_EXAMPLE = "12.2"
+RANGE_EXAMPLE = ">=8.0,<9"
+
 _MOST_KEYS = 1000
 """The most keys that a section may have. Each unknown key would be reported as its own error."""
 
@@ -53,7 +59,10 @@ def tidy_keys(data: Any, fields: Collection[str]) -> Any:
 
 
 class Section(BaseModel):
-    """A mapping with fixed keys."""
+    """A mapping with fixed keys.
+
+    A key's docstring is written for users: the JSON Schemas and the reference pages show it.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -193,14 +202,16 @@ Size = Annotated[
     int,
     scalar(units.parse_size),
     PlainSerializer(lambda size: f"{size}B", str, "json"),
-    _typed("string", "integer", examples=["16GiB"]),
+    _typed("string", "integer", examples=[SIZE_EXAMPLE]),
 ]
 Duration = Annotated[
-    float, scalar(units.parse_duration), _typed("string", "number", examples=["1h30m"])
+    float, scalar(units.parse_duration), _typed("string", "number", examples=[DURATION_EXAMPLE])
 ]
-Version = Annotated[str, scalar(versions.check_version), _typed("string", "number")]
+Version = Annotated[
+    str, scalar(versions.check_version), _typed("string", "number", examples=[VERSION_EXAMPLE])
+]
 VersionRange = Annotated[
-    str, scalar(versions.check_range), _typed("string", "number", examples=[">=8.0,<9"])
+    str, scalar(versions.check_range), _typed("string", "number", examples=[RANGE_EXAMPLE])
 ]
 Arch = Annotated[Literal["amd64", "arm64"], scalar(_arch)]
 Stack = Annotated[Literal["cuda", "rocm"], Lowercase]

@@ -19,12 +19,16 @@ class GridArray(Section):
     """An array with one job for each combination of the parameters' values."""
 
     grid: _Axes
+    """Each parameter's values, as in `{lr: [0.1, 0.01], seed: [1, 2]}`. There is a job for each
+    combination, and the last parameter changes fastest."""
 
 
 class SheetArray(Section):
     """An array with one job for each row of a sample sheet on the submitter's machine."""
 
     csv: str
+    """A sample sheet on your machine. There is a job for each row, whose columns are its
+    parameters."""
 
 
 def axes_of(array: dict[str, Any]) -> dict[str, list[Any]]:

@@ -17,8 +17,11 @@ class Terminal(Section):
     """The type and size of a pseudo-terminal."""
 
     name: Annotated[fields.Text, fields.matching(r"[!-~]{1,64}", "a terminal's name")] = "xterm"
+    """The terminal's type, which the job sees as `TERM`."""
     rows: Cells = 24
+    """The terminal's height at the start."""
     columns: Cells = 80
+    """The terminal's width at the start."""
 
 
 def _from_flag(value: Any) -> Any:

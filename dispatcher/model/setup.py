@@ -24,8 +24,12 @@ class Setup(Section):
     """A shell command whose result the job starts from, and any files that it does not name."""
 
     run: Annotated[Text, Field(max_length=16_384), AfterValidator(_not_blank)]
+    """The shell command. It runs as root, in the job's workdir."""
     files: Annotated[tuple[JobPath, ...], FailFast(), fields.OneOrMore, Field(max_length=256)] = ()
+    """The files, folders or patterns that the command needs, besides those that it names. The setup
+    runs again when one of them changes."""
     timeout: Annotated[fields.Duration, Field(gt=0, le=LONGEST_TIMEOUT)] = USUAL_TIMEOUT
+    """How long the command may run."""
 
     def identity(self) -> list[Any]:
         """Return what counts in a reuse key. The files' contents count there as inputs."""

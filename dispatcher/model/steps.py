@@ -62,15 +62,23 @@ class Step(Section):
     """One of the programs that a job runs in turn. It inherits from the job what it leaves out."""
 
     image: Image | None = None
+    """The step's image, in place of the job's. Either every step has an image or none has."""
     command: Command = ()
+    """The program and its arguments. By default it is the image's."""
     env: Env = Field(default_factory=dict)
+    """Environment variables, which are added to the job's."""
     workdir: Workdir | None = None
+    """The step's workdir, in place of the job's."""
     stdin: StreamPath | None = None
+    """A file that the step reads as its stdin, which is otherwise empty."""
     stdout: StreamPath | None = None
+    """A file that gets a copy of the step's stdout."""
     stderr: StreamPath | None = None
+    """A file that gets a copy of the step's stderr."""
     exit_code_file: Annotated[StreamPath, AfterValidator(_in_a_directory)] | None = None
-    """A file to read the exit code from, for a wrapper that itself always exits with 0."""
+    """A file to read the step's exit code from, for a wrapper that itself always exits with 0."""
     ignore_error: bool = False
+    """Whether the job goes on if the step fails."""
 
     @property
     def files(self) -> list[str]:

@@ -112,46 +112,83 @@ class AzureOptions(DriverOptions):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     subscription: Guid
+    """The id of the Azure subscription."""
     location: Annotated[str, _Compact, matching(r"[a-z][a-z0-9]+", "eastus2")]
+    """The Azure region, such as `eastus2`."""
     resource_group: Name
+    """The resource group that holds the VMs, their network interfaces and their disks."""
     network: Name
+    """The name of the virtual network."""
     subnet: Name
+    """The name of the subnet in that network."""
     network_resource_group: Name | None = None
+    """The network's resource group. By default it is `resource_group`."""
     zones: Annotated[tuple[Annotated[str, matching(r"[1-9]", "1")], ...], OneOrMore] = ()
+    """The zones to launch in, such as `[1, 2]`. When one is out of stock the next is tried. By
+    default Azure chooses."""
 
     tenant: Annotated[str, matching(r"[A-Za-z0-9.-]+", "example.onmicrosoft.com")] | None = None
+    """The tenant of a service principal. Without one the daemon uses its host's managed
+    identity."""
     client_id: Guid | None = None
+    """The id of the service principal. Without `tenant`, it picks a user-assigned managed
+    identity."""
     client_secret: SecretStr | None = None
+    """The service principal's secret itself, in place of `client_secret_file`. It is never
+    logged."""
     client_secret_file: Path | None = None
+    """A file that holds the service principal's secret. It may be replaced at any time."""
     cloud: Annotated[str, AfterValidator(_cloud)] = "AzurePublicCloud"
+    """The Azure cloud: `AzurePublicCloud`, `AzureUSGovernmentCloud` or `AzureChinaCloud`."""
     endpoint_url: Url | None = None
+    """The URL of Resource Manager, for another cloud or a stand-in. By default it is that of
+    `cloud`."""
     authority_url: Url | None = None
+    """The URL of the sign-in service, for another cloud or a stand-in. By default it is that of
+    `cloud`."""
     metadata_endpoint: Annotated[str, AfterValidator(_ip_address_url)] = METADATA_ENDPOINT
+    """The URL at which workers find the metadata service, for a stand-in. Its host must be an IP
+    address."""
 
     image: str | None = None
+    """The VMs' image: the name or resource id of a managed or gallery image, or a marketplace
+    image's URN. It is required unless each type has its own `image`, which comes first."""
     image_resource_group: Name | None = None
+    """The resource group of an image that is given by name. By default it is `resource_group`."""
     gallery: Name | None = None
+    """The gallery that holds an image that is given by name."""
     gallery_version: Annotated[str, matching(r"latest|\d+\.\d+\.\d+", "1.0.2")] | None = None
+    """The version of that gallery's image. By default it is `latest`."""
     disk_type: Literal["Standard_LRS", "StandardSSD_LRS", "Premium_LRS"] = "StandardSSD_LRS"
+    """The type of the VMs' disks."""
 
     # Root is refused, because the firewall would let root's jobs reach the metadata service.
     ssh_user: Annotated[
         str, matching(r"(?!root$)[a-z_][a-z0-9_-]{0,31}", "azureuser"), AfterValidator(_admin_user)
     ] = "azureuser"
+    """The VM's admin user. It cannot be `root`, or a name that Azure reserves, such as `admin`,
+    `user` or `test`."""
     ssh_port: Annotated[int, Field(ge=1, le=65535)] = 22
+    """The port on which the image's sshd listens."""
     ssh_public_key: Annotated[str, matching(r"ssh-\S+ \S+.*\n?", "ssh-rsa AAAAB3...")] | None = None
+    """A public key for `ssh_user`, beside the daemon's own. By default it is one whose private half
+    is discarded."""
     # A VM's name has up to 64 characters, and 15 follow the prefix.
     name_prefix: (
         Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9-]{0,48}", "lab-, in up to 49 characters")]
         | None
     ) = None
+    """The start of each VM's name. Give each cluster its own. By default it is the cluster's name
+    and a digest of it."""
     dangling_after: Annotated[
         float,
         BeforeValidator(_duration, json_schema_input_type=str | float),
-        Field(ge=0, allow_inf_nan=False),
+        Field(ge=0, allow_inf_nan=False, examples=["1h30m"]),
     ] = 300
+    """The age at which network interfaces and disks that have no VM are deleted."""
     # Azure allows 50 tags, and the dispatcher adds its own.
     tags: Annotated[Tags, Field(max_length=40)] = Field(default_factory=dict)
+    """Further tags for VMs and their network interfaces."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -15,7 +15,10 @@ from drivers.contract.tags import CLUSTER_TAG, POOL_TAG
 
 
 class DriverOptions(BaseModel):
-    """The base class of a driver's `options` in the config. Scalar values arrive as strings."""
+    """The base class of a driver's `options` in the config. Scalar values arrive as strings.
+
+    An option's docstring becomes its description in `dispatcher schema config`.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

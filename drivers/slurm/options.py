@@ -35,7 +35,9 @@ def _sbatch_option(text: str) -> str:
     return text
 
 
-_Seconds = Annotated[int, BeforeValidator(_seconds, json_schema_input_type=str)]
+_Seconds = Annotated[
+    int, BeforeValidator(_seconds, json_schema_input_type=str), Field(examples=["1h30m"])
+]
 _Line = Annotated[str, matching(r"[^\x00-\x1f]+", "one line of text")]
 _Variable = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "SLURM_CONF")]
 
@@ -44,29 +46,53 @@ class Login(DriverOptions):
     """A login node, and the account on it that the dispatcher uses."""
 
     address: HostOrUser
+    """The login node's name or IP address."""
     port: Annotated[int, Field(ge=1, le=65535)] = 22
+    """The port of the login node's sshd."""
     user: HostOrUser
+    """The account that submits the allocations."""
     host_key: HostKey
+    """The login node's public key, from its `/etc/ssh/ssh_host_*_key.pub` or a line of
+    `known_hosts`."""
     ssh_key_file: str
+    """The private key with which the daemon logs in. It must have no passphrase."""
 
 
 class SlurmOptions(DriverOptions):
     """The `options` of a Slurm pool. Without `login`, Slurm's commands run on this host."""
 
     login: Login | None = None
+    """The login node on which Slurm's commands run. By default they run on the daemon's host."""
     partition: _Line | None = None
+    """The partition, as for `sbatch`. Use a pool for each partition. By default it is the
+    cluster's."""
     account: _Line | None = None
+    """The account to charge, as for `sbatch`."""
     qos: _Line | None = None
+    """The quality of service, as for `sbatch`."""
     constraint: _Line | None = None
+    """The features that nodes must have, as for `sbatch`."""
     gres: Annotated[str, matching(r"[\w.-]+(:[\w.-]+)?", "gpu or gpu:a100")] = "gpu"
-    """The generic resource that stands for a type's GPUs. The count is added to it."""
+    """The generic resource that stands for a type's GPUs, such as `gpu:a100`. The count is added to
+    it."""
     sbatch_options: Annotated[
         tuple[Annotated[str, AfterValidator(_sbatch_option)], ...], OneOrMore
     ] = ()
+    """Further long options for `sbatch`, such as `[--reservation=lab]`. Those that the driver sets
+    are refused."""
     time: Annotated[_Seconds, Field(ge=60, le=365 * 86400)] = 4 * 3600
+    """The wall time of each allocation. It needs a unit, from `s` to `d`."""
     queue_patience: _Seconds = 300
+    """How long jobs count on an allocation that is pending in Slurm's queue."""
     preemptible: bool = False
+    """Whether the pool's types count as spot, so that only jobs that allow spot run here."""
     environment: dict[_Variable, _Line] = Field(default_factory=dict)
+    """Variables for Slurm's commands and the allocation, such as `PATH` or `SLURM_CONF`. `ps` shows
+    them, so give no secrets."""
     setup: Annotated[str, matching(r"[^\x00]*", "module load apptainer")] = ""
+    """Bash text that runs first in each allocation, after `/etc/profile`. If its last command
+    fails, the boot has failed."""
     # sbatch would expand a % or a backslash in a file's name.
     log_directory: Annotated[str, matching(r"[^\x00-\x1f%\\]+", "/scratch/ann")] = "."
+    """Where an allocation that fails in `setup` leaves `dispatcher-JOBID.log`, which `workers show`
+    prints. The nodes must be able to write there. `.` is the account's home."""

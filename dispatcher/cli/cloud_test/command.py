@@ -23,7 +23,10 @@ def cloud_test(
     config: ConfigFile,
     pool: PoolOption = None,
     instance_type: Annotated[
-        str | None, typer.Option("--type", metavar="NAME", help="[default: the cheapest]")
+        str | None,
+        typer.Option(
+            "--type", metavar="NAME", help="The instance type to launch. [default: the cheapest]"
+        ),
     ] = None,
     image: Annotated[
         str | None,
