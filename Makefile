@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Tests and benchmarks start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vm bench check clean
+.PHONY: demo test test-vm bench docs check clean
 
 demo: .venv/installed
 	$(BIN)/python deploy/demo/demo.py
@@ -19,6 +19,9 @@ test-vm: .venv/installed-dev .vm/root.img .vm/wheels
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/installed-dev
+	$(BIN)/python -m tools.reference
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Programs for those who work on the dispatcher. They are not installed with it."""
