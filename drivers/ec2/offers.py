@@ -65,7 +65,13 @@ class OfferBuilder:
                 problems.append(problem)
         if problems and not offers:
             raise problems[0]
-        prepaid = [reservations.prepaid_offers(each, offers) for each in self.reservations]
+        # `cloud-test` asks for one of the pool's types. A reservation for another is no mistake.
+        not_asked_for = self._configured - {instance_type.name for instance_type in self._types}
+        prepaid = [
+            reservations.prepaid_offers(reservation, offers)
+            for reservation in self.reservations
+            if reservation.instance_type not in not_asked_for
+        ]
         return list(chain(offers, *prepaid))
 
     def _offers_of(self, instance_type: InstanceType, pool: launches.Details) -> Iterator[Offer]:

@@ -38,6 +38,16 @@ def test_a_dry_run_names_missing_permissions_and_a_quota_of_zero(aws, command):
     assert "123456789012" in done.stdout
 
 
+def test_a_reservation_for_another_of_the_pools_types_fails_no_step(cloud, command):
+    reservation = cloud.aws.front.capacity.reserve("g5.xlarge")
+    config = cloud.config(SMALL | GPU, options={"capacity_reservations": reservation})
+
+    for options in (["--dry-run"], ["--dry-run", "--type=m5.large"], []):
+        assert failures(command("cloud-test", config, "--json", *options)) == {}
+
+    assert [each["InstanceType"] for each in cloud.aws.instances()] == ["m5.large"]
+
+
 def test_one_spot_instance_is_tried_with_its_gpu_and_its_notice_and_is_terminated(cloud, command):
     cloud.aws.front.spot_prices = {"g5.xlarge": 0.3}
     config = cloud.config(SMALL | GPU, min_workers=3)
