@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from dispatcher.core import effects, events
+from dispatcher.core.events import Impossible
 from drivers.contract import InstanceState, NoCapacity, QuotaExceeded, RetryLater
 from tests.support.world import cloud_pool
 
@@ -185,3 +186,10 @@ def test_older_cpu_jobs_do_not_make_a_gpu_job_launch_more_than_its_own_worker(ma
     world.advance(60)
     assert [worker.type_name for worker in world.boot()] == ["g"]
     assert world.job(job).state == "running"
+
+
+@pytest.mark.parametrize(("types", "rest"), [(4, "1 other type fits"), (5, "2 other types fit")])
+def test_a_refusal_counts_the_types_that_it_does_not_name(make_world, types, rest):
+    world = make_world({"p": cloud_pool({f"t{number}": CPU for number in range(types)})})
+    with pytest.raises(Impossible, match=f"{rest} no better"):
+        world.submit(cpus=999)

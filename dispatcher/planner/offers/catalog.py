@@ -314,7 +314,8 @@ class OfferCatalog:
         )
         sentences = [found[0].sentence(entry.label) for entry, found in misses[:shown]]
         if further := len(misses[shown:]):
-            sentences.append(f"{count(further, 'other type')} fit no better")
+            verb = "fits" if further == 1 else "fit"
+            sentences.append(f"{count(further, 'other type')} {verb} no better")
         return ". ".join(sentences) + "." if sentences else "No pool has any."
 
     def _outdone(
