@@ -16,7 +16,7 @@ from dispatcher.config.keys import Address, ConfigFile, PoolSection
 from dispatcher.config.permissions import Permissions
 from dispatcher.config.tes import TesSection
 from dispatcher.documents.allowance import TooLarge, Unreadable
-from dispatcher.documents.catalog import included, read_catalog
+from dispatcher.documents.catalog import included, is_included, read_catalog
 from dispatcher.documents.parse import MAX_BYTES, parse
 from dispatcher.documents.validate import Invalid, mistake, suggest, validate
 from dispatcher.model import fields
@@ -261,6 +261,7 @@ class _Loader:
         named = {key: section.listing(key) for key, section in pool.instance_types.items()}
         from_catalog = {each.name: each for each in self._catalog(at, pool)}
         types = tuple((from_catalog | named).values())
+        patterns = [each.name for each in types] or pool.include
         kind = self._driver_class(at, pool.driver)
         context = PoolContext(
             cluster=self._cluster,
@@ -268,6 +269,7 @@ class _Loader:
             directory=self._state_dir / "pools" / name,
             instance_types=tuple(named.values()) if kind.cloud else types,
             config_directory=self._base,
+            has_type=lambda type_name: is_included(type_name, patterns),
         )
         conflicts = [
             mistake(self._document, path, message)

@@ -138,8 +138,9 @@ def _short(number: float) -> float:
 
 def included(types: Iterable[InstanceType], patterns: Sequence[str]) -> list[InstanceType]:
     """Return the types whose names match a glob, ignoring case, or all if there are no globs."""
-    return [
-        listed
-        for listed in types
-        if not patterns or any(fnmatchcase(listed.name.lower(), p.lower()) for p in patterns)
-    ]
+    return [listed for listed in types if is_included(listed.name, patterns)]
+
+
+def is_included(name: str, patterns: Sequence[str]) -> bool:
+    """Return whether a type's name matches a glob, ignoring case, or there are no globs."""
+    return not patterns or any(fnmatchcase(name.lower(), each.lower()) for each in patterns)

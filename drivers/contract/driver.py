@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -37,6 +37,8 @@ class PoolContext:
     foreign_marks: Mapping[str, str] | None = None
     """The tags by which another program identifies the pool's instances, if that program and the
     dispatcher take turns managing them."""
+    has_type: Callable[[str], bool] = lambda _: False
+    """Says whether a type of that name is one of the pool's. `offers` may be asked for fewer."""
 
     @property
     def marks(self) -> Mapping[str, str]:

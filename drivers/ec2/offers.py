@@ -66,11 +66,12 @@ class OfferBuilder:
         if problems and not offers:
             raise problems[0]
         # `cloud-test` asks for one of the pool's types. A reservation for another is no mistake.
-        not_asked_for = self._configured - {instance_type.name for instance_type in self._types}
+        asked_for = {instance_type.name for instance_type in self._types}
         prepaid = [
             reservations.prepaid_offers(reservation, offers)
             for reservation in self.reservations
-            if reservation.instance_type not in not_asked_for
+            if reservation.instance_type in asked_for
+            or not self._context.has_type(reservation.instance_type)
         ]
         return list(chain(offers, *prepaid))
 

@@ -48,6 +48,17 @@ def test_a_reservation_for_another_of_the_pools_types_fails_no_step(cloud, comma
     assert [each["InstanceType"] for each in cloud.aws.instances()] == ["m5.large"]
 
 
+def test_a_reservation_in_a_pool_of_the_catalog_fails_only_if_include_leaves_it_out(cloud, command):
+    options = {"capacity_reservations": cloud.aws.front.capacity.reserve("g5.xlarge")}
+
+    def failed(*include):
+        config = cloud.config({}, options=options, include=include)
+        return failures(command("cloud-test", config, "--json", "--dry-run", "--type=m5.large"))
+
+    assert failed("m5.large", "g5.*") == {}
+    assert "is for g5.xlarge" in str(failed("m5.large"))
+
+
 def test_one_spot_instance_is_tried_with_its_gpu_and_its_notice_and_is_terminated(cloud, command):
     cloud.aws.front.spot_prices = {"g5.xlarge": 0.3}
     config = cloud.config(SMALL | GPU, min_workers=3)
