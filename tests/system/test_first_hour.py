@@ -171,7 +171,7 @@ def test_the_page_can_be_followed_from_a_laptop(daemon, registry, browser, tmp_p
     added = daemon.cli("users", "add", "ann", "--config", daemon.config_file).stdout
     fingerprint, token = re.search(r"--fingerprint (\S+)\s+Token: (\S+)", added).groups()
     replacements = {"https://head.lab.example:9006": daemon.url, "sha256:ebd21cc7": fingerprint}
-    replacements["registry.example/lab/python:3"] = python_image(registry)
+    replacements["registry.lab.example/python:3"] = python_image(registry)
     replacements["$id 8888"] = "$id 0:8888"  # Another test may have that port.
     laptop = Laptop(tmp_path, replacements)
     assert laptop.run(f"ls -A {tmp_path}/lab") == ""
