@@ -17,7 +17,7 @@ test: .venv/installed-dev
 test-vm: .venv/installed-dev .vm/root.img .vm/wheels
 	$(BIN)/pytest --timeout 3600 $(or $(ARGS),tests/vm)
 
-bench: .venv/installed
+bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 check: .venv/installed-dev
@@ -46,4 +46,8 @@ clean:
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) '.[dev]'
+	touch $@
+
+.venv/installed-bench: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet hyperqueue==0.27.0
 	touch $@

@@ -1,6 +1,7 @@
 """Containers a second, from the first submit until the last result is committed."""
 
 import time
+from typing import NamedTuple
 
 from benchmarks.rig import load
 from benchmarks.rig.local import one_worker
@@ -8,7 +9,7 @@ from benchmarks.rig.stub_fleet import stub_fleet
 from benchmarks.rows import Figure, Row, Run, check
 
 _STUBS = 64
-_SLOTS = 16
+SLOTS = 16
 
 
 def instant_containers(run: Run) -> list[Figure]:
@@ -31,10 +32,17 @@ def instant_containers(run: Run) -> list[Figure]:
     ]
 
 
-def real_processes(run: Run) -> list[Figure]:
-    """3,000 of `true` as a real process, on one local worker with 16 slots."""
-    count = run.count(3000, least=_SLOTS)
-    with one_worker(run, _SLOTS) as daemon:
+class Batch(NamedTuple):
+    """What a batch took: the seconds until its end, those of the daemon's CPU, and a stall."""
+
+    seconds: float
+    cpu_seconds: float
+    stall: Figure
+
+
+def run_processes(run: Run, count: int) -> Batch:
+    """Run so many of `true`, no two with the same arguments, on one local worker."""
+    with one_worker(run, SLOTS) as daemon:
         with daemon.watched() as stall:
             began, cpu = time.monotonic(), daemon.cpu_seconds()
             for body in load.in_lists(count):
@@ -47,10 +55,17 @@ def real_processes(run: Run) -> list[Figure]:
             )
             took, cpu = time.monotonic() - began, daemon.cpu_seconds() - cpu
         daemon.expect(succeeded=count)
+    return Batch(took, cpu, stall.figure())
+
+
+def real_processes(run: Run) -> list[Figure]:
+    """3,000 of `true` as a real process, on one local worker with 16 slots."""
+    count = run.count(3000, least=SLOTS)
+    batch = run_processes(run, count)
     return [
-        Figure("processes", count / took, "/s", at_least=200),
-        Figure("daemon's CPU for each", cpu / count * 1000, "ms"),
-        stall.figure(),
+        Figure("processes", count / batch.seconds, "/s", at_least=200),
+        Figure("daemon's CPU for each", batch.cpu_seconds / count * 1000, "ms"),
+        batch.stall,
     ]
 
 

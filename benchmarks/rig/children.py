@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +13,14 @@ from typing import Any
 from benchmarks.rows import check
 
 PATIENCE = 600.0
+
+
+def need_programs(*programs: str) -> None:
+    """Fail the row unless it runs as root, on a machine that has these programs."""
+    check(os.geteuid() == 0, "this row needs root")
+    for program in programs:
+        found = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+        check(found, f"this row needs the program {program}")
 
 
 def until(condition: Callable[[], object], what: str, interval: float = 0.05) -> None:

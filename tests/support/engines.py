@@ -77,7 +77,12 @@ def _unmount_and_remove(directory):
 
 @pytest.fixture(scope="session")
 def busybox_tar(tmp_path_factory):
-    busybox, root = need("busybox"), tmp_path_factory.mktemp("busybox")
+    return make_busybox_tar(tmp_path_factory.mktemp("busybox"))
+
+
+def make_busybox_tar(root):
+    """Fills the empty directory `root`, and returns a tar of it that lies beside it."""
+    busybox = need("busybox")
     root.chmod(0o755)
     for name in ("bin", "tmp"):
         (root / name).mkdir()
