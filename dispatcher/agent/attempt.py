@@ -12,6 +12,7 @@ from .base import processes
 from .base.attempt_dir import AttemptDir
 from .base.logfile import TAIL, LogFile
 from .protocol import LOG_CHUNK, STREAMS, AttemptSpec, GpuReading, encode, shortened
+from .spare_files import SpareFiles
 from .supervisor import supervisor
 from .supervisor_pool import SupervisorPool
 
@@ -39,10 +40,15 @@ class Attempt:
 
     @classmethod
     def start(
-        cls, attempt_dir: AttemptDir, spec: AttemptSpec, supervisor_pool: SupervisorPool
+        cls,
+        attempt_dir: AttemptDir,
+        spec: AttemptSpec,
+        supervisor_pool: SupervisorPool,
+        spare_files: SpareFiles,
     ) -> Attempt:
         """Create the attempt's directory, and hand the attempt to a supervisor from the pool."""
-        attempt_dir.path.mkdir()
+        os.mkdir(attempt_dir.path)
+        spare_files.give_to(attempt_dir)
         attempt_dir.write("order.json", spec)
         attempt_dir.reserve("result.json")
         attempt = cls(attempt_dir)

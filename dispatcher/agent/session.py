@@ -26,6 +26,7 @@ from .gpu.reports import GpuReports
 from .protocol import Refused, encode
 from .rpc_relay import RpcRelay
 from .shell import visits
+from .spare_files import SpareFiles
 from .supervisor import disk
 from .supervisor_pool import SupervisorPool
 
@@ -101,6 +102,7 @@ class Session:
         self._gpu_idle_flags: dict[str, protocol.GpuIdleFlag | None] = {}
         """The flag that was last reported of each attempt that may have GPUs."""
         self._supervisor_pool = SupervisorPool()
+        self._spare_files: SpareFiles | None = None
         self._measurement_pipe: int | None = None
         self._measures: list[dict[str, Any]] = []
         """The `measure` messages whose measurements have not begun."""
@@ -128,6 +130,8 @@ class Session:
                 if attempt.status_fifo is not None
             }
             ready = self._poll(by_status_fifo)
+            if self._spare_files and not ready:
+                self._spare_files.clear()
             if self._rpc_relay:
                 self._rpc_relay.serve(ready)
             for descriptor in ready.intersection(self._supervisor_pool.busy):
@@ -283,6 +287,7 @@ class Session:
         (home / "attempts").mkdir(exist_ok=True)
         take_over(home, hello["epoch"])
         disk.prepare(home)
+        self._spare_files = SpareFiles(home)
         self._rpc_relay = RpcRelay(home, self._is_followed)
         self._cache_reporter = CacheReporter(home)
         self._gpus = GpuReports(home)
@@ -348,8 +353,11 @@ class Session:
             self._unsent += encode("ended", attempt=id, outcome="cancelled", message=message)
 
     def _try_to_start(self, path: Path, spec: protocol.AttemptSpec) -> OSError | None:
+        assert self._spare_files
         try:
-            attempt = Attempt.start(AttemptDir(path), spec, self._supervisor_pool)
+            attempt = Attempt.start(
+                AttemptDir(path), spec, self._supervisor_pool, self._spare_files
+            )
         except OSError as error:
             remove_tree(path)
             return error
@@ -370,8 +378,11 @@ class Session:
         self._with_updates.pop(attempt.attempt_dir.attempt, None)
         self._idle_warnings.pop(attempt.attempt_dir.attempt, None)
         self._gpu_idle_flags.pop(attempt.attempt_dir.attempt, None)
+        has_finished = attempt.status_fifo is None
         attempt.close()
         # A supervisor that is still running kills its job when this file disappears.
         with contextlib.suppress(OSError):
             os.unlink(attempt.attempt_dir.file("claimed"))
+        if has_finished and self._spare_files:
+            self._spare_files.take_from(attempt.attempt_dir)
         _discard(attempt.attempt_dir)

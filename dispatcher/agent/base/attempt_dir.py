@@ -41,15 +41,16 @@ class JsonDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._prefix = f"{path}/"
 
     def file(self, name: str) -> str:
         """Return a file's path as a string. Building `Path`s is a big cost in a short attempt."""
-        return f"{self.path}/{name}"
+        return self._prefix + name
 
     def has(self, name: str) -> bool:
         """Return whether the directory has an entry of that name."""
         try:
-            os.stat(self.file(name))
+            os.stat(self._prefix + name)
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
@@ -64,9 +65,7 @@ class JsonDir:
     def write(self, name: str, value: Any, durable: bool = False) -> None:
         """Replace a file atomically. A `durable` write also survives a power failure."""
         temporary = self.file(f"{name}.new")
-        _overwrite(temporary, json.dumps(value).encode())
-        if durable:
-            sync(temporary)
+        _overwrite(temporary, json.dumps(value).encode(), durable)
         os.replace(temporary, self.file(name))
         if durable:
             sync(self.path)
@@ -92,15 +91,19 @@ class AttemptDir(JsonDir):
 
     def claim(self) -> None:
         """Record durably that the attempt has begun, so that no later agent runs it again."""
-        os.close(os.open(self.file("claimed"), os.O_WRONLY | os.O_CREAT, 0o666))
+        os.link(self.file("order.json"), self.file("claimed"))  # A new file would cost more.
         # Without the sync, a power failure could leave no trace of an attempt that ran.
         sync(self.file("order.json"), self.path, self.path.parent)
 
     def open_fifo(self, name: str, mode: int) -> int:
         """Open a FIFO without blocking, creating it if needed, and return its descriptor."""
-        with contextlib.suppress(FileExistsError):
-            os.mkfifo(self.file(name), 0o600)
-        return os.open(self.file(name), mode | os.O_NONBLOCK)
+        path = self.file(name)
+        try:
+            return os.open(path, mode | os.O_NONBLOCK)
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(path, 0o600)
+            return os.open(path, mode | os.O_NONBLOCK)
 
     def ask_to_stop(self) -> None:
         """Tell the supervisor to stop the attempt. Does nothing if the attempt has ended."""
@@ -125,15 +128,18 @@ class AttemptDir(JsonDir):
             self.ask_to_stop()
 
 
-def _overwrite(path: str, data: bytes) -> None:
+def _overwrite(path: str, data: bytes, durable: bool = False) -> None:
     # Truncating the file first would give up the space that `reserve` took.
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         written = 0
         while written < len(data):
             written += os.write(descriptor, data[written:])
-        if os.fstat(descriptor).st_size > written:
+        if os.lseek(descriptor, 0, os.SEEK_END) > written:
             os.ftruncate(descriptor, written)
+        if durable:
+            with contextlib.suppress(OSError):  # Not every file system can.
+                os.fsync(descriptor)
     finally:
         os.close(descriptor)
 

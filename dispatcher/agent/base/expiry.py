@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from .attempt_dir import read_file
+
 
 class Expiry(NamedTuple):
     """The seconds until the worker expires, and how many of the last are for saving work."""
@@ -25,7 +27,7 @@ def record(home: Path, expiry: Expiry) -> None:
 def read(home: Path) -> Expiry | None:
     """Return the worker's expiry as of now, or None if it has none."""
     try:
-        at, saving_time = map(float, (home / "expiry").read_text().split())
+        at, saving_time = map(float, read_file(f"{home}/expiry").split())
     except (OSError, ValueError):
         return None
     return Expiry(at - time.time(), saving_time)

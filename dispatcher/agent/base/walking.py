@@ -125,6 +125,9 @@ def _make_accessible(directory: WalkEntry) -> None:
 
 def remove_tree(path: Path | str) -> None:
     """Remove as much of a tree as possible, including directories that a job made read-only."""
+    with contextlib.suppress(OSError):
+        os.rmdir(path)  # An empty directory needs no walk.
+        return
     for entry in walk(path, _make_accessible):
         with contextlib.suppress(OSError):
             if entry.is_directory:

@@ -158,7 +158,9 @@ class ProcessRunner:
         }
 
     def start(self, stdin: int | None) -> subprocess.Popen[bytes]:
-        os.makedirs(self._home, exist_ok=True)
+        for directory in self._attempt_dir.file("scratch"), self._home:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(directory)
         exec_context = self.exec_context()
         secrets = {name: self._context.secret_env[name] for name in exec_context["secrets"]}
         env = {**exec_context["env"], **secrets}

@@ -36,7 +36,7 @@ class OomDetector:
         self._limit = limit
         self._log = KernelLog()
         self._machine_kills = self._kills_before = processes.oom_kills()
-        self._shared_kills = 0 if container else _kills_in(_shared_cgroup())
+        self._shared_kills = 0 if container else _shared_kills_as_of(self._machine_kills)
         self._next_check = time.monotonic() + _CHECK_INTERVAL
         self._suspicious_until = 0.0
         self._has_unexplained_kill = False
@@ -147,6 +147,12 @@ class OomDetector:
 def _shared_cgroup() -> str | None:
     """Return the supervisor's memory cgroup, which jobs without their own also run in."""
     return memory_cgroup(os.getpid())
+
+
+@functools.lru_cache(1)
+def _shared_kills_as_of(machine_kills: int) -> int:
+    """Return the shared cgroup's count of kills, which rises only when the machine's does."""
+    return _kills_in(_shared_cgroup())
 
 
 def _find_apptainer_cgroup() -> str | None:

@@ -36,7 +36,7 @@ from .idle import IdleTimer, StdinTimer
 from .oom import OomDetector
 from .staging import AttemptStaging
 from .step_monitor import StepMonitor
-from .stopping import StopCheck, StopMonitor
+from .stopping import NEVER, StopCheck, StopMonitor
 from .usage import UsageMeter
 from .usage_report import UsageReporter
 
@@ -47,6 +47,8 @@ _CREATE_TIMEOUT = 3600.0
 _NOT_FOUND = 127
 """The exit code that a shell gives for a missing command."""
 _FULL_DISK_TRIES = 5
+_ANNOUNCE_AFTER = 0.05
+"""The seconds before a step's start is reported. A shorter attempt's start and end go together."""
 
 
 class StepExecutor:
@@ -202,13 +204,12 @@ class StepExecutor:
         container = self._create(command) if command else None
         if container and self._gpus:
             self._gpus.note_container(container)
-        if stopped := self._stop_monitor.check():
+        if command and (stopped := self._stop_monitor.check()):
             return stopped
         if not self.started_at:
             self.started_at = time.monotonic()
             self._attempt_dir.try_write("started", time.time())
             self._stop_monitor.start_clock()
-            self._notify_agent()
         self._log.begin_step()
         limit = runner.memory_limit
         self._meter.begin(container, own_tree=not command, limited=bool(limit))
@@ -239,7 +240,13 @@ class StepExecutor:
         stdin_timer = StdinTimer(self._attempt_dir) if self._spec.get("stdin") else None
         shared_memory = AllocationMemory(self._meter, self._spec["memory"])
 
+        announce_at = time.monotonic() + _ANNOUNCE_AFTER
+
         def on_tick() -> None:
+            nonlocal announce_at
+            if time.monotonic() >= announce_at:
+                announce_at = NEVER
+                self._announce(runner, child.pid)
             runner.poll()
             if shared_memory.is_overdrawn():
                 self._stop_monitor.stop_at_once(self._out_of_memory())
@@ -258,10 +265,6 @@ class StepExecutor:
         self._gpu_idle_timer.begin_step()
         if console:
             console.job_started()
-        self._attempt_dir.try_write(
-            "entry.json", [runner.exec_context(), child.pid, processes.identity(child.pid)]
-        )
-
         self._step_monitor.watch(
             child,
             sink,
@@ -276,6 +279,12 @@ class StepExecutor:
             self._staging.end_periodic_saves()
         self._log.end_step()
         return child.returncode
+
+    def _announce(self, runner: Runner, pid: int) -> None:
+        """Have the step's start reported, and record how `exec` can join it."""
+        entry = runner.exec_context(), pid, processes.identity(pid)
+        self._attempt_dir.try_write("entry.json", entry)
+        self._notify_agent()
 
     def _result_of_step(
         self, step: Step, runner: Runner, redirects: Redirects, returncode: int, oom: OomDetector
