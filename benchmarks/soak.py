@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from benchmarks.rig import researcher
 from benchmarks.rig.daemon import POOL, Daemon
 from benchmarks.rig.stub_fleet import stub_fleet
 from benchmarks.rows import Figure, Row, Run, check
 from dispatcher.client import ApiError
 
-_MINUTES = 20
+_MINUTES = 60
+_PERIODS = 6
 _FAULT_INTERVAL = 3.0
 _MOST_QUEUED = 200
 _WARM = 4
@@ -33,7 +35,7 @@ _ENDINGS = (
 
 
 def soak(run: Run) -> list[Figure]:
-    """20 minutes of real and stub jobs, with a fault every 3 s.
+    """An hour of real and stub jobs, and of a researcher's work, with a fault every 3 s.
 
     Growth is the median of the last quarter over that of the second. Tasks and file descriptors
     come and go with workers, so they are also counted at rest, before the load and after it.
@@ -41,9 +43,9 @@ def soak(run: Run) -> list[Figure]:
     (files := run.directory / "files").mkdir()
     real = {
         "driver": "local",
-        "allow_processes": True,
+        "allow_processes": [researcher.NAME],
         "instance_types": {"real": {"cpus": 4, "memory": "8GiB", "price": 0.1}},
-        "max_workers": 3,
+        "max_workers": 4,
         "cache_size": "4MiB",
     }
     settings: dict[str, Any] = {
@@ -51,12 +53,20 @@ def soak(run: Run) -> list[Figure]:
         "retention": {"jobs": "30s", "logs": "20s", "log_size": "1MiB"},
         "scheduling": {"max_fault_retries": 20},
     }
-    with stub_fleet(run, _WARM, 12, {"real": real}, **settings) as fleet:
+    (home := run.directory / researcher.NAME).mkdir()
+    with (
+        researcher.account(home) as account,
+        stub_fleet(
+            run, _WARM, 12, {"real": real}, users={researcher.NAME: account}, **settings
+        ) as fleet,
+    ):
         daemon, readings = fleet.daemon, []
+        user = researcher.Researcher(daemon.url, home, "real")
         before = _at_rest(daemon)
         load, end = _Load(daemon, files), time.monotonic() + run.count(_MINUTES * 60, least=30)
         while time.monotonic() < end:
             load.submit()
+            user.act()
             load.fault()
             time.sleep(_FAULT_INTERVAL)
             readings.append(_read(daemon))
@@ -66,7 +76,14 @@ def soak(run: Run) -> list[Figure]:
         after = _at_rest(daemon)
         ended = _metric(_scrape(daemon), "dispatcher_attempts_total")
     check(ended > load.submitted / 2, f"{load.submitted:,} jobs had only {ended:,.0f} attempts")
+    check(not user.unproven, f"some of the researcher's features never worked: {user.unproven}")
     figures = [Figure("jobs", load.submitted, ""), Figure("faults", len(readings), "")]
+    figures.append(Figure("the researcher's actions", user.done.total(), ""))
+    memory = [each["memory", "MiB"] for each in readings]
+    for period in range(_PERIODS):
+        part = memory[period * len(memory) // _PERIODS : (period + 1) * len(memory) // _PERIODS]
+        label = f"memory, period {period + 1} of {_PERIODS}"
+        figures.append(Figure(label, statistics.median(part), "MiB"))
     quarter = len(readings) // 4
     for name, unit in readings[0]:
         values = [each[name, unit] for each in readings]
