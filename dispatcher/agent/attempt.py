@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -58,6 +59,8 @@ class Attempt:
         # Open the FIFO before the supervisor starts, so that an immediate stop is not missed.
         control = attempt_dir.open_fifo("control", os.O_RDWR)
         try:
+            with contextlib.suppress(BlockingIOError):
+                os.read(control, 2**16)  # A spare FIFO must not bring its last attempt's stop.
             attempt._start_supervisor(
                 lambda status_fifo: supervisor_pool.assign(attempt_dir, status_fifo, control)
             )

@@ -1,9 +1,10 @@
-"""Drives Docker through its command line."""
+"""Drives Docker through its command line, and asks its frequent questions on its socket."""
 
 from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 import signal
 import time
@@ -13,11 +14,17 @@ from typing import Any
 
 from ..gpu.allocation import GpuAllocation
 from ..protocol import Step
+from . import docker_socket
 from .engines import Engine, EngineError, Mount, OciEngine, limit_warnings
 
 NETWORK = "dispatcher"
 _ICC = "com.docker.network.bridge.enable_icc"
 _MTU = "com.docker.network.driver.mtu"
+_INSPECT_PATHS = {
+    "container": "/containers/{}/json",
+    "image": "/images/{}/json",
+    "network": "/networks/{}",
+}
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 
 
@@ -49,10 +56,15 @@ class Docker(OciEngine):
         )
 
     @classmethod
+    def details_of(cls, kind: str, name: str) -> dict[str, Any]:
+        reply = docker_socket.get(_host(), _INSPECT_PATHS[kind].format(name))
+        return json.loads(reply) if reply else super().details_of(kind, name)
+
+    @classmethod
     def _network_options(cls, name: str) -> dict[str, str] | None:
         """Return a network's driver options, or None if there is no such network."""
         try:
-            return json.loads(cls.run("network", "inspect", name))[0]["Options"] or {}
+            return cls.details_of("network", name)["Options"] or {}
         except EngineError:
             return None
 
@@ -129,6 +141,23 @@ class Docker(OciEngine):
 @functools.lru_cache(1)
 def _events_of_exited(container: str) -> list[dict[str, Any]]:
     """Return what Docker remembers of a container that has exited."""
-    period = "--since=1", f"--until={time.time():.9f}"
-    lines = Docker.run("events", *period, f"--filter=container={container}", "--format={{json .}}")
+    now = f"{time.time():.9f}"
+    filters = json.dumps({"container": [container]})
+    lines = docker_socket.get(_host(), "/events", since="1", until=now, filters=filters)
+    if lines is None:
+        options = "--since=1", f"--until={now}", f"--filter=container={container}"
+        lines = Docker.run("events", *options, "--format={{json .}}")
     return [json.loads(line) for line in lines.splitlines()]
+
+
+def _host() -> str:
+    """Return the address of the daemon that the `docker` command uses, or "" if it cannot say."""
+    return os.environ.get("DOCKER_HOST") or _host_of_context()
+
+
+@functools.cache
+def _host_of_context() -> str:
+    try:
+        return Docker.run("context", "inspect", "--format={{.Endpoints.docker.Host}}").strip()
+    except EngineError:
+        return ""

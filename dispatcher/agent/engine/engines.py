@@ -250,7 +250,12 @@ class OciEngine(Engine):
     @classmethod
     def inspect(cls, container: str) -> dict[str, Any]:
         """Return the parsed output of `container inspect`."""
-        details: dict[str, Any] = json.loads(cls.run("container", "inspect", container))[0]
+        return cls.details_of("container", container)
+
+    @classmethod
+    def details_of(cls, kind: str, name: str) -> dict[str, Any]:
+        """Return what `inspect` says of a container, an image or a network, or raise."""
+        details: dict[str, Any] = json.loads(cls.run(kind, "inspect", "--", name))[0]
         return details
 
     @classmethod

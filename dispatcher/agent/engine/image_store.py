@@ -121,7 +121,7 @@ class OciImageStore:
     def find_setup(self, reference: str) -> LocalImage | None:
         """Do as `find` does, but also find the result of a setup, which no job may name."""
         try:
-            details = json.loads(self._engine.run("image", "inspect", "--", reference))[0]
+            details = self._engine.details_of("image", reference)
         except EngineError:
             return None
         id = f"sha256:{details['Id'].removeprefix('sha256:')}"
