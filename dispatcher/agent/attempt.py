@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from .base import processes
 from .base.attempt_dir import AttemptDir
 from .base.logfile import TAIL, LogFile
 from .protocol import LOG_CHUNK, STREAMS, AttemptSpec, GpuReading, encode, shortened
+from .spare_files import SpareFiles
 from .supervisor import supervisor
 from .supervisor_pool import SupervisorPool
 
@@ -39,10 +41,15 @@ class Attempt:
 
     @classmethod
     def start(
-        cls, attempt_dir: AttemptDir, spec: AttemptSpec, supervisor_pool: SupervisorPool
+        cls,
+        attempt_dir: AttemptDir,
+        spec: AttemptSpec,
+        supervisor_pool: SupervisorPool,
+        spare_files: SpareFiles,
     ) -> Attempt:
         """Create the attempt's directory, and hand the attempt to a supervisor from the pool."""
-        attempt_dir.path.mkdir()
+        os.mkdir(attempt_dir.path)
+        spare_files.give_to(attempt_dir)
         attempt_dir.write("order.json", spec)
         attempt_dir.reserve("result.json")
         attempt = cls(attempt_dir)
@@ -52,6 +59,8 @@ class Attempt:
         # Open the FIFO before the supervisor starts, so that an immediate stop is not missed.
         control = attempt_dir.open_fifo("control", os.O_RDWR)
         try:
+            with contextlib.suppress(BlockingIOError):
+                os.read(control, 2**16)  # A spare FIFO must not bring its last attempt's stop.
             attempt._start_supervisor(
                 lambda status_fifo: supervisor_pool.assign(attempt_dir, status_fifo, control)
             )
