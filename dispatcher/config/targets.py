@@ -29,7 +29,8 @@ def target_of(url: str) -> Target:
     try:
         import apprise  # It is an extra, and slow to import.
     except ImportError:
-        raise ValueError("needs Apprise; run: pip install 'dispatcher[notify]'") from None
+        fix = "in the dispatcher's source folder run: pip install '.[notify]'"
+        raise ValueError(f"needs Apprise, which is the extra `notify`; {fix}") from None
     logging.getLogger("apprise").disabled = True  # Its messages quote parts of the URL.
     try:
         service = apprise.Apprise.instantiate(url.strip())

@@ -1,8 +1,7 @@
 """The audit log's entries for storage: who has read or written which URL, or was refused."""
 
-import posixpath
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import structlog
 
@@ -29,8 +28,14 @@ def used_outputs(work: Work, action: Action, files: Sequence[OutputFile]) -> Non
     """Log one entry for each output, with its one file or the directory that holds them all."""
     for _, group in groupby(sorted(files, key=lambda f: f.output), key=lambda f: f.output):
         urls = [file.url for file in group]
-        directory = f"{posixpath.commonprefix(urls).rpartition('/')[0]}/"
-        used(work, action, directory if len(urls) > 1 else urls[0], len(urls))
+        used(work, action, _common_directory(urls) if len(urls) > 1 else urls[0], len(urls))
+
+
+def _common_directory(urls: Sequence[str]) -> str:
+    """Return the deepest directory that holds all the URLs, with its trailing slash."""
+    levels = zip(*(url.split("/")[:-1] for url in urls), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return "".join(f"{names[0]}/" for names in shared)
 
 
 def downloaded(user: str, job: str, url: str) -> None:

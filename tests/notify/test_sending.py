@@ -119,4 +119,4 @@ def test_a_target_that_has_become_a_key_is_not_quoted(tmp_path):
 
 def test_targets_without_apprise_name_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
-    assert "pip install 'dispatcher[notify]'" in refusal(tmp_path, [f"json://new/{PASSWORD}"])
+    assert "pip install '.[notify]'" in refusal(tmp_path, [f"json://new/{PASSWORD}"])
