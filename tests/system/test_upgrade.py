@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,8 @@ from dispatcher.model.hardware import Host
 from dispatcher.model.states import JobState
 from dispatcher.store import encodings, formats, postgresql, sqlite
 from dispatcher.store.history import Selection
-from tests.support.daemon import THIS_MACHINE
+from tests.support.daemon import THIS_MACHINE, local_pool, token_of, users
+from tests.support.engines import IMAGE
 from tests.support.postgresql import both_stores
 from tests.support.system import ROOT, barrier, sh, until
 from tests.support.world import cloud_pool
@@ -222,3 +225,74 @@ def test_a_process_that_the_released_daemon_started_finishes_under_todays(
     assert daemon.client.logs(id) == (root / "result").read_bytes() == b"before\nbetween\nafter\n"
     assert daemon.client.logs(id, "stderr") == b"warning\n"
     assert daemon.run("echo new")["stdout"] == "new\n"
+
+
+@both_stores
+def test_a_users_batch_goes_through_the_upgrade_whole(
+    release, podman, serve, tmp_path, monkeypatch
+):
+    for name, value in podman.env.items():
+        monkeypatch.setenv(name, value)
+    (root := tmp_path / "data").mkdir()
+    (gates := tmp_path / "gates").mkdir()
+    (root / "seed").write_text("seed\n")
+    pool = local_pool({"two": {"cpus": 2, "memory": "8GiB", "price": 36}}, max_workers=1)
+    volume = {"path": str(gates), "read_only": False}
+    pool |= {"allow_processes": ["ann"], "engine": "podman", "volumes": {"gates": volume}}
+    account = {"budget": {"amount": 500}, "default_max_runtime": "1h"}
+    config = {
+        "pools": {"paid": pool},
+        "storage": {"file_roots": [str(root)]},
+        "users": users(tmp_path, ann=account),
+    }
+    daemon = serve(config, **release())
+
+    def submit(name, script, **job):
+        job |= {"command": ["sh", "-c", f"({script}) | tee result"], "name": name}
+        job |= {"outputs": [{"path": "result", "url": f"{root}/{name}"}]}
+        return daemon.client_for(token_of("ann")).submit(job).ids[0]
+
+    def step(name, gate, place=gates, **job):
+        script = f"echo {name} >>{place}/starts; echo before; {barrier(place / gate)}; echo after"
+        return submit(name, script, **job)
+
+    reusable = {"reuse": True, "inputs": [{"url": f"{root}/seed", "path": "seed"}]}
+    copying = f"echo first >>{gates}/starts; cat seed"
+    ids = {"first": submit("first", copying, **reusable)}
+    daemon.ended(ids["first"])
+    in_container = {"place": Path("/gates"), "image": IMAGE, "volumes": {"gates": "/gates"}}
+    ids["process"] = step("process", "stopped")
+    ids["container"] = step("container", "upgraded", **in_container)
+    for name in ("process", "container"):
+        daemon.printed(ids[name], "before")
+    ids["queued"] = step("queued", "upgraded", **in_container)
+    reads = [{"url": f"{root}/container", "path": "in"}]
+    ids["dependent"] = submit("dependent", "cat in", after=[ids["container"]], inputs=reads)
+    cost_of_first = daemon.client.job(ids["first"])["cost"]
+    assert daemon.stop() == 0
+    (gates / "stopped").touch()
+
+    # These are the grants that the changelog asks for.
+    config["storage"]["users"] = {"write": [f"{root}/"]}
+    config["users"]["ann"] |= {"uid": 1204, "gid": 1200}
+    volume["users"] = ["*"]
+    (gates / "starts").chmod(0o666)
+    daemon.configure(config)
+    daemon.start()
+    daemon.ended(ids["process"])
+    assert daemon.client.job(ids["container"])["state"] == "running"
+    (gates / "upgraded").touch()
+
+    ids["again"] = submit("again", copying, **reusable)
+    jobs = {name: daemon.ended(id) for name, id in ids.items()}
+    for name, job in jobs.items():
+        expected = b"seed\n" if name in ("first", "again") else b"before\nafter\n"
+        assert (job["state"], len(job["attempts"])) == ("succeeded", 1), job
+        assert daemon.client.logs(job["id"]) == (root / name).read_bytes() == expected
+    started = sorted((gates / "starts").read_text().split())
+    assert started == ["container", "first", "process", "queued"]
+    assert (jobs["again"]["reused"], jobs["again"]["cost"]) == (True, 0)
+    assert jobs["first"]["cost"] == cost_of_first > 0
+    yesterday = datetime.now(UTC).date() - timedelta(days=1)
+    spending = daemon.client.cost(user="ann", since=yesterday.isoformat())["total"]
+    assert spending["work"] == pytest.approx(sum(job["cost"] for job in jobs.values()), abs=1e-5)
