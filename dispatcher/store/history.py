@@ -57,11 +57,19 @@ class Selection:
     """A worker on which the job has had an attempt."""
     is_still_on_worker: bool = False
     """Whether the attempt on `worker` must be there now."""
+    from_id: str | None = None
+    """The lowest id."""
+    to_id: str | None = None
+    """The highest id."""
 
     def conditions(self) -> Iterator[ColumnElement[bool]]:
         """Yield the filter's SQL conditions on the `jobs` table."""
         if self.ids:
             yield jobs.c.id.in_(self.ids)
+        if self.from_id is not None:
+            yield jobs.c.id >= self.from_id
+        if self.to_id is not None:
+            yield jobs.c.id <= self.to_id
         if self.states:
             yield jobs.c.state.in_(self.states)
         if self.app is not None:
@@ -265,7 +273,7 @@ class History:
     def count(self, selection: Selection) -> dict[JobState, int]:
         """Return how many of the selected jobs are in each state, including states with none."""
         group: ColumnElement[str] = jobs.c.state
-        if selection.name or selection.since or selection.worker:
+        if selection.name or selection.since or selection.worker or selection.from_id:
             # By the plain column, SQLite would walk the index of states and look up every job.
             group = func.lower(group)
         query = select(group, func.count()).where(*selection.conditions()).group_by(group)

@@ -15,7 +15,9 @@ from dispatcher.store import labels, rows, schema, tasks
 from dispatcher.store.bulk import in_batches, inserting, updating, upserting
 
 _SUBMISSIONS = inserting(schema.submissions, "id user idempotency_key digest")
-_SPECS = inserting(schema.specs, "submission entry spec retries reuse gate shape wants")
+_SPECS = inserting(
+    schema.specs, "submission entry spec retries reuse gate shape wants first_job last_job"
+)
 _DEPENDENCIES = inserting(schema.dependencies, "submission gate parent after_any")
 _JOBS = inserting(
     schema.jobs, "id submission entry element user name app priority state container submitted_at"
@@ -93,14 +95,19 @@ def _rerun_rows(submission: Submission) -> Iterator[tuple[str, str, str | None]]
 
 
 def _spec_rows(submission: Submission) -> Iterator[tuple[Any, ...]]:
+    end = 0
     for entry, job in enumerate(submission.request.jobs):
-        shape = cache_keys = None
+        start, end = end, end + job.count
+        shape = cache_keys = first_job = last_job = None
+        if job.elements:
+            first_job, last_job = submission.jobs[start], submission.jobs[end - 1]
         # Such a job may get its container later, or has a limit that its reruns share.
         may_wait = job.reuse or job.gate is not None or job.shape.input_schemes
         if may_wait or job.shape.array_limit:
             shape = rows.SHAPE.dump(job.shape)
             cache_keys = " ".join(job.cache_keys)
-        yield submission.id, entry, job.spec, job.retries, job.reuse, job.gate, shape, cache_keys
+        needs = job.retries, job.reuse, job.gate, shape, cache_keys
+        yield submission.id, entry, job.spec, *needs, first_job, last_job
 
 
 def _job_rows(submission: Submission) -> Iterator[tuple[Any, ...]]:

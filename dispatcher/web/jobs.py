@@ -17,7 +17,6 @@ from dispatcher.documents.workload import write_workload
 from dispatcher.model import fields
 from dispatcher.model.fields import Section
 from dispatcher.model.spec import JobChange
-from dispatcher.model.states import JobState
 from dispatcher.store import usage_series
 from dispatcher.store.replays import workload
 from dispatcher.web import replies
@@ -26,6 +25,8 @@ from dispatcher.web.fairness import current_scope, in_thread
 from dispatcher.web.requests import (
     AUDIT_FIELDS,
     LEADERSHIP,
+    BulkQuery,
+    RangeQuery,
     SelectionQuery,
     caller,
     loop_of,
@@ -36,19 +37,19 @@ from dispatcher.web.requests import (
 )
 from dispatcher.web.results import details, origins_by_attempt
 from dispatcher.web.routes import ALL_ROLES, SUBMITTERS, Routes, ServedBy
-from dispatcher.web.views import job_views, series_view
+from dispatcher.web.views import counts_view, job_views, series_view
 
 routes = Routes()
 
 
-class CancelQuery(SelectionQuery):
+class CancelQuery(BulkQuery):
     """The query of a cancel: which jobs, and what becomes of their outputs."""
 
     discard: bool = False
     """Whether jobs that would first store their outputs end at once, without them."""
 
 
-class ListQuery(SelectionQuery):
+class ListQuery(RangeQuery):
     """The query of a job listing: a selection, and which page of it."""
 
     limit: Annotated[fields.Whole, Field(ge=1, le=1000)] = 100
@@ -90,17 +91,9 @@ async def list_jobs(request: web.Request) -> JsonResponse[replies.Jobs]:
 @routes.get("/api/v1/jobs/counts", ALL_ROLES, ServedBy.ANY)
 async def count_jobs(request: web.Request) -> JsonResponse[replies.Counts]:
     """Count the selected jobs in each state."""
-    selection = read_query(request, SelectionQuery).selection(request)
+    selection = read_query(request, RangeQuery).selection(request)
     counts = await in_thread(request.app[LEADERSHIP].history.count, selection)
-    return JsonResponse(
-        {
-            "queued": counts[JobState.QUEUED],
-            "running": counts[JobState.RUNNING],
-            "succeeded": counts[JobState.SUCCEEDED],
-            "failed": counts[JobState.FAILED],
-            "cancelled": counts[JobState.CANCELLED],
-        }
-    )
+    return JsonResponse(counts_view(counts))
 
 
 @routes.get("/api/v1/jobs/workload", ALL_ROLES, ServedBy.ANY)
@@ -116,12 +109,13 @@ async def get_workload(request: web.Request) -> web.Response:
 @routes.post("/api/v1/jobs/cancel", SUBMITTERS)
 async def cancel_jobs(request: web.Request) -> JsonResponse[replies.Cancelled]:
     """Cancel the unfinished jobs of a selection, and reply with how many were cancelled."""
-    leadership, discard = request.app[LEADERSHIP], read_query(request, CancelQuery).discard
+    leadership, query = request.app[LEADERSHIP], read_query(request, CancelQuery)
     selection = read_strict_selection(request, model=CancelQuery)
     # A job that has moved on to another worker is not one that the caller means to stop.
     selection = replace(selection, is_still_on_worker=True)
     ids = await in_thread(leadership.history.unfinished, selection)
-    cancelled = await loop_of(leadership).ask(Cancelled(ids, caller(request).name, discard))
+    query.check_count(len(ids))
+    cancelled = await loop_of(leadership).ask(Cancelled(ids, caller(request).name, query.discard))
     return JsonResponse({"cancelled": cast(int, cancelled)})
 
 
@@ -129,8 +123,9 @@ async def cancel_jobs(request: web.Request) -> JsonResponse[replies.Cancelled]:
 async def requeue_jobs(request: web.Request) -> JsonResponse[replies.Requeued]:
     """Stop a selection's running jobs, which then carry on, and reply with how many there were."""
     leadership = request.app[LEADERSHIP]
-    selection = replace(read_strict_selection(request), is_still_on_worker=True)
+    selection = replace(read_strict_selection(request, model=BulkQuery), is_still_on_worker=True)
     ids = await in_thread(leadership.history.unfinished, selection)
+    read_query(request, BulkQuery).check_count(len(ids))
     requeued = await loop_of(leadership).ask(Requeued(ids, caller(request).name))
     return JsonResponse({"requeued": cast(int, requeued)})
 
@@ -205,9 +200,11 @@ async def change_job(request: web.Request) -> JsonResponse[replies.Job]:
 @routes.patch("/api/v1/jobs", SUBMITTERS)
 async def change_jobs(request: web.Request) -> JsonResponse[replies.Changed]:
     """Change the priority of a selection's queued jobs, and reply with how many changed."""
-    leadership, selection = request.app[LEADERSHIP], read_strict_selection(request)
+    leadership = request.app[LEADERSHIP]
+    selection = read_strict_selection(request, model=BulkQuery)
     change = await _read_change(request)
     ids = await in_thread(leadership.history.unfinished, selection)
+    read_query(request, BulkQuery).check_count(len(ids))
     changed = await loop_of(leadership).ask(QueuedReprioritised(ids, change.priority))
     return JsonResponse({"changed": cast(int, changed)})
 

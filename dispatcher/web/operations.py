@@ -23,13 +23,14 @@ from dispatcher.web import (
     shells,
     submissions,
     summary,
+    sweeps,
     tunnels,
     uploads,
     usage_report,
     users,
     workers,
 )
-from dispatcher.web.requests import SelectionQuery
+from dispatcher.web.requests import BulkQuery, RangeQuery, SelectionQuery
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,9 @@ OPERATIONS: dict[Handler, Operation] = {
         "Submit finished jobs again", submissions.RerunQuery, status=201
     ),
     jobs.list_jobs: Operation("List jobs", jobs.ListQuery),
-    jobs.count_jobs: Operation("Count jobs by state", SelectionQuery),
+    jobs.count_jobs: Operation("Count jobs by state", RangeQuery),
+    sweeps.list_groups: Operation("List jobs, with each sweep as one row", sweeps.GroupsQuery),
+    sweeps.get_sweep: Operation("Get a job's sweep, with its jobs sorted", sweeps.SweepQuery),
     jobs.get_workload: Operation(
         "Export finished jobs as a workload to simulate", SelectionQuery, media=_CSV
     ),
@@ -72,10 +75,10 @@ OPERATIONS: dict[Handler, Operation] = {
     jobs.change_job: Operation("Change a job's priority", body=JobChange),
     jobs.change_jobs: Operation(
         "Change the priority of a selection's queued jobs",
-        SelectionQuery,
+        BulkQuery,
         JobChange,
     ),
-    jobs.requeue_jobs: Operation("Stop running jobs, and queue them again", SelectionQuery),
+    jobs.requeue_jobs: Operation("Stop running jobs, and queue them again", BulkQuery),
     jobs.cancel_job: Operation("Cancel a job"),
     restores.list_restored: Operation("List the jobs that are held after a restore"),
     restores.release_jobs: Operation(

@@ -120,6 +120,31 @@ class SelectionQuery(Section):
         )
 
 
+class RangeQuery(SelectionQuery):
+    """A selection that may also be limited to a range of ids, such as a sweep's."""
+
+    from_id: fields.Text | None = None
+    to_id: fields.Text | None = None
+    """The highest id. Ids sort by time, so this leaves out all that is submitted later."""
+
+    def selection(self, request: web.Request) -> Selection:
+        """Return the selection, limited to the range and to the jobs that the caller may see."""
+        return replace(super().selection(request), from_id=self.from_id, to_id=self.to_id)
+
+
+class BulkQuery(RangeQuery):
+    """The query of a route that changes the selected jobs."""
+
+    at_most: Annotated[fields.Whole, Field(ge=0)] | None = None
+    """The most jobs that the caller means to change. If there are more, none is changed."""
+
+    def check_count(self, count: int) -> None:
+        """Raise a 409 if `count` jobs are more than the caller has agreed to."""
+        if self.at_most is not None and count > self.at_most:
+            detail = f"{count:,} jobs match, and at_most is {self.at_most:,}; none was changed"
+            raise Problem(409, "more_than_expected", detail)
+
+
 def read_query(request: web.Request, model: type[Q]) -> Q:
     """Validate the query string. An empty parameter is ignored, and an unknown one is refused."""
     given: dict[str, Any] = {}

@@ -35,8 +35,8 @@ from dispatcher.web.problems import Problem
 from dispatcher.web.requests import (
     IDEMPOTENCY_KEY,
     LEADERSHIP,
+    BulkQuery,
     Caller,
-    SelectionQuery,
     caller,
     loop_of,
     read_body,
@@ -55,7 +55,7 @@ Check = Callable[[], Awaitable[None]]
 routes = Routes()
 
 
-class RerunQuery(SelectionQuery):
+class RerunQuery(BulkQuery):
     """The query of a rerun: which finished jobs, and how to run them again."""
 
     resume: bool = False
@@ -153,8 +153,10 @@ class Submissions:
         )
         if not jobs:
             raise Invalid("no finished job matches that selection")
-        if sum(job.count for job in jobs) > MAX_JOBS:
+        count = sum(job.count for job in jobs)
+        if count > MAX_JOBS:
             raise TooLarge(f"the selection is over the limit of {MAX_JOBS:,} jobs a submission")
+        query.check_count(count)
         return Submitted(submitter.name, jobs, gates=gates, after_any=after_any)
 
     async def submit(self, submitter: Caller, request: Submitted) -> replies.Accepted:

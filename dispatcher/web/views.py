@@ -102,6 +102,17 @@ def reason_view(reason: Reason | None) -> replies.Reason | None:
     return {"code": reason.code, "message": reason.message} if reason else None
 
 
+def counts_view(counts: Mapping[JobState, int]) -> replies.Counts:
+    """Return the number of jobs in each state as the API shows it."""
+    return {
+        "queued": counts[JobState.QUEUED],
+        "running": counts[JobState.RUNNING],
+        "succeeded": counts[JobState.SUCCEEDED],
+        "failed": counts[JobState.FAILED],
+        "cancelled": counts[JobState.CANCELLED],
+    }
+
+
 def limits_view(limits: Limits | None) -> replies.Amounts | None:
     """Return a user's or an app's limits as the API shows them."""
     if limits is None:

@@ -33,6 +33,7 @@ TABLE = {
     "POST /api/v1/reload": COMMAND,
     "GET /api/v1/jobs": READ,
     "GET /api/v1/jobs/counts": READ,
+    "GET /api/v1/jobs/grouped": READ,
     "GET /api/v1/jobs/workload": READ,
     "POST /api/v1/jobs/requeue?id={ended}": (401, 403, 200, 200, 200),
     "POST /api/v1/jobs/cancel?id={job}": (401, 403, 200, 200, 200),
@@ -44,6 +45,7 @@ TABLE = {
     "GET /api/v1/jobs/{job}/logs": READ_JOB,
     "GET /api/v1/jobs/{job}/projections": READ_JOB,
     "GET /api/v1/jobs/{job}/usage": READ_JOB,
+    "GET /api/v1/jobs/{job}/sweep": READ_JOB,
     "GET /api/v1/jobs/{job}/files": CHANGE_JOB,
     "GET /api/v1/jobs/{job}/files/0": (401, 403, 404, 404, 404),
     "POST /api/v1/snapshots": (401, 403, 400, 400, 400),
@@ -121,7 +123,7 @@ def test_each_route_answers_only_those_who_may_call_it(lab, line):
             as_ann = f"Bearer {token_of('ann')}"
             job = lab.http("POST", "/v1/tasks", HELD_TASK, Authorization=as_ann).json["id"]
         else:
-            (job,) = lab.ann.submit(HELD).ids
+            (job,) = lab.ann.submit({**HELD, "array": 1} if "/sweep" in line else HELD).ids
         method, path = line.format(job=job, ended=lab.ended_job, worker=worker).split()
         bodies = {"POST /api/v1/jobs": HELD, "POST /api/v1/jobs/dry-run": HELD} | (
             {line: {"priority": 1}} if method == "PATCH" else {}

@@ -76,12 +76,7 @@ def test_an_admin_sees_why_work_waits_follows_a_log_and_cancels_by_keyboard(page
 
     page.get_by_role("link", name="Jobs", exact=True).click()
     page.get_by_role("link", name="queued 121").click()
-    for shown in "50 of 121", "50 of 121", "21 of 121":
-        expect(page.get_by_text(shown)).to_be_visible()
-        first = page.locator("tbody tr").first.get_attribute("data-key")
-        if shown.startswith("50"):
-            page.get_by_role("link", name="Older").click()
-            expect(page.locator("tbody tr").first).not_to_have_attribute("data-key", first)
+    expect(page.get_by_text("1 to 121 of 121 jobs")).to_be_visible()
 
     page.get_by_label("App").fill("none such")
     page.keyboard.press("Enter")

@@ -70,6 +70,9 @@ specs = Table(
     # have a limit that their reruns share.
     Column("shape", Text),
     Column("wants", Text),
+    # The range of an array's ids. No other job has an id within it.
+    Column("first_job", Text),
+    Column("last_job", Text),
 )
 
 SPEC_OF_JOB = (specs.c.submission == jobs.c.submission) & (specs.c.entry == jobs.c.entry)

@@ -13,18 +13,18 @@ export const token = {
   forget: () => sessionStorage.removeItem("token"),
 };
 
-export async function call(method, path, query = {}, signal = AbortSignal.timeout(30000)) {
+export async function call(method, path, query = {}, signal = AbortSignal.timeout(30000), body) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   const headers = { Authorization: `Bearer ${token.get()}` };
   let reply;
   try {
-    reply = await fetch(`api/v1/${path}?${new URLSearchParams(given)}`, { method, headers, signal });
+    reply = await fetch(`api/v1/${path}?${new URLSearchParams(given)}`, { method, headers, signal, body: JSON.stringify(body) });
   } catch {
     throw new Refusal(0, "the daemon does not answer");
   }
   if (reply.ok) return reply;
   const problem = await reply.json().catch(() => ({ detail: `HTTP ${reply.status}` }));
-  throw new Refusal(reply.status, problem.detail);
+  throw Object.assign(new Refusal(reply.status, problem.detail), { code: problem.code });
 }
 
 export const get = async (path, query) => (await call("GET", path, query)).json();

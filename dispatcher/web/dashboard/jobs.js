@@ -1,67 +1,126 @@
-// The list of jobs. The daemon filters and pages it, so its length does not matter here.
+// The list of jobs, with each sweep as one row. The daemon filters, groups and pages it.
 
-import { get } from "./api.js";
+import { bulkActions, jobActions, mayAct } from "./actions.js";
 import { h } from "./dom.js";
+import {
+  ALL_FIELDS, asSelection, filterForm, readFilter, stateChoices, statesPresent, totalOf,
+} from "./filters.js";
 import { count, dollars, elapsed, number } from "./format.js";
-import { action, address, badge, choices, jobLink, link, table } from "./parts.js";
+import { getPaced } from "./paced.js";
+import { action, badge, jobLink, link, table } from "./parts.js";
+import { progressBar, progressText } from "./progress.js";
+import { actionBar, inSweep, tickColumn } from "./ticks.js";
 
-const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
-const FILTERS = { id: "Job id", user: "User", app: "App", label: "Label, as KEY=VALUE", submission: "Submission" };
-const PAGE = 50;
+export const PAGE_SIZE = 50;
+/** The fields of the filter that can tell one sweep's jobs apart. */
+export const SWEEP_FIELDS = ["name", "label", "worker", "id"];
 
 export async function jobs({ me, query }) {
-  const names = Object.keys(FILTERS).filter((name) => name !== "user" || me.role !== "user");
-  const filter = Object.fromEntries(names.map((name) => [name, query[name]]));
-  const state = query.state ?? "";
-  const heading = [h("h1", "Jobs"), filters(names, filter, state)];
-  let counts, page;
+  const fields = ALL_FIELDS.filter((name) => name !== "user" || me.role !== "user");
+  const filter = readFilter(query, fields);
+  const selection = asSelection(filter);
+  const heading = [h("h1", "Jobs"), filterForm("jobs", fields, filter)];
+  const place = { before: query.before, after: query.after, limit: PAGE_SIZE };
+  let page;
   try {
-    [counts, page] = await Promise.all([
-      get("jobs/counts", filter),
-      get("jobs", { ...filter, state, cursor: query.cursor, order: "newest", limit: PAGE }),
-    ]);
+    page = await getPaced("jobs/grouped", { ...selection, ...place });
   } catch (refusal) {
     if (refusal.status !== 422) throw refusal;
     return [heading, h("p.error", { role: "alert" }, refusal.message)];
   }
-  const all = Object.values(counts).reduce((sum, each) => sum + each);
-  const states = [["", `all ${number(all)}`], ...STATES.map((each) => [each, `${each} ${number(counts[each])}`])];
-  const filtered = state || Object.values(filter).some(Boolean);
+  let empty = "No job has been submitted yet.";
+  if (page.total) empty = "No older job matches.";
+  else if (Object.keys(filter).length) empty = "No job matches.";
   return [
     heading,
-    choices("State", states, state, (each) => address("jobs", { ...filter, state: each })),
-    h("section", jobTable(page.items, filtered ? "No job matches." : "No job has been submitted yet.", me)),
-    h("nav.pages", { "aria-label": "Pages" },
-      h("span", `${number(page.items.length)} of ${count(page.total, "job")}, newest first`),
-      h("span", query.cursor && link("Newest", "jobs", { ...filter, state })),
-      h("span", page.next && link("Older", "jobs", { ...filter, state, cursor: page.next }))),
+    stateChoices("jobs", filter, page.counts),
+    h("section.job-list",
+      mayAct(me) && actionBar(page.items, selection, page),
+      groupTable(page.items, empty, filter, me)),
+    pager(page, filter),
   ];
 }
 
-function filters(names, filter, state) {
-  function onsubmit(event) {
-    event.preventDefault();
-    const typed = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]);
-    location.hash = address("jobs", { ...Object.fromEntries(typed), state });
-  }
-  return h("form.filters", { role: "search", onsubmit },
-    names.map((name) => h("input", { name, value: filter[name], placeholder: FILTERS[name], "aria-label": FILTERS[name] })),
-    h("button", "Filter"));
+function pager({ items, offset, total, newer, older }, filter) {
+  const shown = items.reduce((sum, row) => sum + row.selected, 0);
+  const isPastFirstPage = newer || (total && !shown);
+  return h("nav.pages", { "aria-label": "Pages" },
+    h("span", shown > 0 && `${position(offset, shown, total)}, newest first`),
+    pageLink("Newest", "jobs", isPastFirstPage && filter),
+    pageLink("Newer", "jobs", newer && { ...filter, after: newer }),
+    pageLink("Older", "jobs", older && { ...filter, before: older }));
 }
+
+export function position(offset, shown, total) {
+  return `${number(offset + 1)} to ${number(offset + shown)} of ${count(total, "job")}`;
+}
+
+/** Return a link to another page of a listing, or without a `query` only its text. */
+export function pageLink(text, page, query) {
+  return query ? link(text, page, query) : h("a", { "aria-disabled": "true" }, text);
+}
+
+/** Return the table whose rows are jobs and sweeps. */
+function groupTable(rows, empty, filter, me) {
+  const selection = asSelection(filter);
+  const sweepCells = {
+    Job: (row) => sweepLink(row, filter),
+    State: ({ sweep }) => progressBar(sweep.counts),
+    "Ran for": () => null,
+    Cost: ({ sweep }) => dollars(sweep.cost),
+    "Where, or why": ({ sweep }) => progressText(sweep.counts),
+    Actions: ({ sweep }) => {
+      const states = statesPresent(sweep.counts, filter);
+      return bulkActions([inSweep(sweep, selection)], states, `sweep ${sweep.first_id}`);
+    },
+  };
+  const columns = jobColumns(me).map(([title, ofJob, kind]) => {
+    const ofSweep = sweepCells[title];
+    return [title, (row) => (row.sweep && ofSweep ? ofSweep(row) : ofJob(row.job)), kind];
+  });
+  if (mayAct(me)) columns.unshift(tickColumn(rows));
+  return table("Jobs", columns, rows, empty, ({ job, sweep }) => sweep?.first_id ?? job.id);
+}
+
+function sweepLink({ job, sweep, selected }, filter) {
+  const total = totalOf(sweep.counts);
+  const size = selected < total ? `${number(selected)} of ${number(total)}` : number(total);
+  const name = h("bdi", sweep.name || sweep.first_id);
+  return [
+    link(name, `sweeps/${job.id}`, readFilter(filter, SWEEP_FIELDS)),
+    h("small", `${size} jobs`),
+  ];
+}
+
+/** Return for how long the job's last attempt has run. */
+export function ranFor(job) {
+  const attempt = job.attempts.at(-1);
+  return elapsed(attempt?.started_at, attempt?.ended_at);
+}
+
+export function whereOrWhy(job) {
+  if (job.reason) return job.reason.message;
+  return job.reused ? "Reused." : job.attempts.at(-1)?.instance_type;
+}
+
+function jobColumns(me) {
+  const columns = [
+    ["Job", jobLink, "name"],
+    ["State", (job) => badge(job.state), "state"],
+    ["User", (job) => job.user, "minor"],
+    ["App", (job) => h("bdi", job.app), "name.minor"],
+    ["Age", (job) => elapsed(job.submitted_at), "number.minor"],
+    ["Ran for", ranFor, "number.minor"],
+    ["Cost", (job) => dollars(job.cost), "number"],
+    ["Where, or why", whereOrWhy, "wide"],
+  ];
+  if (me && mayAct(me)) columns.push(["Actions", (job) => jobActions(job, me), "actions"]);
+  return columns;
+}
+
+/** Return a table of jobs. If `me`, the signed-in user, is given, the table has their actions. */
+export const jobTable = (items, empty, me) => table("Jobs", jobColumns(me), items, empty);
 
 export const cancelButton = (job, me) =>
   me.role !== "viewer" && !job.ended_at &&
   action("Cancel", job.id, `jobs/${job.id}/cancel`, `Cancel job ${job.id}?`);
-
-/** Return a table of jobs. If `me`, the signed-in user, is given, the table has Cancel buttons. */
-export const jobTable = (items, empty, me) => table("Jobs", [
-  ["Job", jobLink, "name"],
-  ["State", (job) => badge(job.state)],
-  ["User", (job) => job.user],
-  ["App", (job) => h("bdi", job.app), "name"],
-  ["Age", (job) => elapsed(job.submitted_at), "number"],
-  ["Ran for", (job) => elapsed(job.attempts.at(-1)?.started_at, job.attempts.at(-1)?.ended_at), "number"],
-  ["Cost", (job) => dollars(job.cost), "number"],
-  ["Where, or why", (job) => job.reason?.message ?? (job.reused ? "Reused." : job.attempts.at(-1)?.instance_type), "wide"],
-  ...(me ? [["", (job) => cancelButton(job, me), "actions"]] : []),
-], items, empty);

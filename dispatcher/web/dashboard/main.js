@@ -5,6 +5,7 @@ import { h, show } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
 import { overview } from "./overview.js";
+import { sweep } from "./sweep.js";
 import { workers } from "./workers.js";
 
 const REFRESH = 2000;
@@ -22,7 +23,7 @@ async function draw() {
   try {
     me ??= await get("me");
     show(header, bar(name));
-    const page = name === "jobs" ? (id ? job : jobs) : name === "workers" ? workers : overview;
+    const page = name === "jobs" ? (id ? job : jobs) : name === "sweeps" ? sweep : name === "workers" ? workers : overview;
     const content = await page({ me, id, query: Object.fromEntries(new URLSearchParams(search)) });
     if (mine !== turn) return;
     present(path, content);

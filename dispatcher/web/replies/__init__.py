@@ -52,6 +52,7 @@ from dispatcher.web.replies.jobs import (
     Usage,
     UsageSeries,
 )
+from dispatcher.web.replies.sweeps import JobGroup, JobGroups, Sweep, SweepJobs
 
 __all__ = [
     "Accepted",
@@ -81,6 +82,8 @@ __all__ = [
     "Image",
     "Job",
     "JobDetails",
+    "JobGroup",
+    "JobGroups",
     "Jobs",
     "ListedJob",
     "ListedWorker",
@@ -103,6 +106,8 @@ __all__ = [
     "Seconds",
     "Step",
     "Summary",
+    "Sweep",
+    "SweepJobs",
     "TestMessage",
     "TestMessages",
     "Time",

@@ -1,0 +1,69 @@
+// The filter that the list of jobs and a sweep's table share. It is kept in the page's address.
+
+import { h } from "./dom.js";
+import { number } from "./format.js";
+import { address, choices } from "./parts.js";
+
+export const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
+
+const FIELDS = {
+  name: { label: "Name", hint: "Name, or pattern*" },
+  user: { label: "User" },
+  app: { label: "App" },
+  label: { label: "Label, as KEY=VALUE" },
+  worker: { label: "Worker" },
+  since: { label: "Since", hint: "Since, such as 2h" },
+  submission: { label: "Submission" },
+  id: { label: "Job id" },
+};
+
+export const ALL_FIELDS = Object.keys(FIELDS);
+
+/** Return the state, and those of the named fields, that the address gives a value. */
+export function readFilter(query, names) {
+  const given = [...names, "state"].filter((name) => query[name]);
+  return Object.fromEntries(given.map((name) => [name, query[name]]));
+}
+
+/** Return the filter as the API takes it, where a name that is no pattern must match in full. */
+export function asSelection(filter) {
+  const isPlainWord = filter.name && !/[*?]|\[.+\]/.test(filter.name);
+  return isPlainWord ? { ...filter, name: `*${filter.name}*` } : filter;
+}
+
+/** Return the form for the named fields. It leads to `page`, with `kept` still in the address. */
+export function filterForm(page, names, filter, kept = {}) {
+  function onsubmit(event) {
+    event.preventDefault();
+    const typed = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]);
+    location.hash = address(page, { ...Object.fromEntries(typed), state: filter.state, ...kept });
+  }
+  const inputs = names.map((name) => {
+    const { label, hint = label } = FIELDS[name];
+    const asTyped = { autocapitalize: "off", spellcheck: "false" };
+    const labels = { placeholder: hint, "aria-label": label };
+    return h("input", { name, value: filter[name], ...labels, ...asTyped });
+  });
+  const isSet = names.some((name) => filter[name]);
+  return h("form.job-filters", { role: "search", onsubmit },
+    inputs,
+    h("span", h("button", "Filter"), isSet && h("a", { href: address(page, kept) }, "Clear")));
+}
+
+export const totalOf = (counts) => STATES.reduce((sum, state) => sum + counts[state], 0);
+
+/** Return the states that have jobs in `counts`, and that the filter lets through. */
+export function statesPresent(counts, filter) {
+  const wanted = filter.state ? filter.state.split(",") : STATES;
+  return wanted.filter((state) => counts[state]);
+}
+
+/** Return a link for each state, with its count. `query` is what the links keep. */
+export function stateChoices(page, query, counts) {
+  const options = [
+    ["", `all ${number(totalOf(counts))}`],
+    ...STATES.map((state) => [state, `${state} ${number(counts[state])}`]),
+  ];
+  const addressOf = (state) => address(page, { ...query, state });
+  return choices("State", options, query.state ?? "", addressOf);
+}
