@@ -58,7 +58,9 @@ def lab(tmp_path_factory, nvidia_library):
         env=os.environ | {"LD_LIBRARY_PATH": str(driver.directory)}
     )
     output = {"path": "out", "url": f"file://{directory}/data/out"}
-    job = daemon.run("echo >out", app="a", reuse=True, outputs=[output], resources={"gpu": 1})
+    job = daemon.run(
+        "echo >out", app="a", array=1, reuse=True, outputs=[output], resources={"gpu": 1}
+    )
     assert job["state"] == "succeeded"
     daemon.client.command_pools("pause")
     daemon.submit("true")

@@ -1,5 +1,6 @@
 """Listing sweeps as rows, sorting their jobs, and bounding bulk changes, on both databases."""
 
+from itertools import pairwise
 from urllib.parse import urlencode
 
 import pytest
@@ -47,7 +48,7 @@ def test_pages_in_both_directions_have_each_sweep_once_and_count_its_jobs(lab, b
     assert [rows_of(page) for page in pages] == [["g", "f"], ["e", "d"], ["c", "b"], ["a"]]
     assert [(page["offset"], page["total"]) for page in pages] == [(n, 18) for n in (0, 5, 7, 17)]
     assert pages[0]["newer"] is None
-    for newer, page in zip(pages, pages[1:], strict=False):
+    for newer, page in pairwise(pages):
         back = ask(lab, "jobs/grouped", **selection, limit=2, after=page["newer"]).json
         assert (rows_of(back), back["offset"]) == (rows_of(newer), newer["offset"])
 
@@ -77,7 +78,7 @@ def test_a_user_sees_only_their_own_sweeps(lab):
     assert ask(lab, "jobs/cancel", "POST", by="bob", **everything).json == {"cancelled": 0}
 
 
-@pytest.mark.parametrize("name", ["lr", "cost", "é \"a\".b'[0]"])
+@pytest.mark.parametrize("name", ["lr", "cost", 'é "a".b\'[0]'])
 def test_parameters_sort_as_numbers_then_as_text_with_missing_ones_last(lab, name):
     numbers, texts = ["-3", "1e-3", ".5", "2", "10", "1E2"], ["", "1x", "B", "a", "nan"]
     values = sorted([*numbers, *texts], key=lambda text: text[::-1])

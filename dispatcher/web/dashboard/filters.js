@@ -7,12 +7,12 @@ import { address, choices } from "./parts.js";
 export const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 
 const FIELDS = {
-  name: { label: "Name", hint: "Name, or pattern*" },
+  name: { label: "Name", hint: "Name or pattern" },
   user: { label: "User" },
   app: { label: "App" },
-  label: { label: "Label, as KEY=VALUE" },
+  label: { label: "Label, as KEY=VALUE", hint: "Label: key=value" },
   worker: { label: "Worker" },
-  since: { label: "Since", hint: "Since, such as 2h" },
+  since: { label: "Since", hint: "Since, as in 2h" },
   submission: { label: "Submission" },
   id: { label: "Job id" },
 };

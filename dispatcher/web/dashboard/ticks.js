@@ -4,6 +4,7 @@ import { bulkActions } from "./actions.js";
 import { h } from "./dom.js";
 import { statesPresent } from "./filters.js";
 import { count, number } from "./format.js";
+import { redraw } from "./paced.js";
 
 // Ticks belong to one page of one listing, so nothing that is out of sight is ever acted on.
 const ticked = new Set();
@@ -27,7 +28,7 @@ function box(label, rows) {
       else ticked.delete(keyOf(row));
     }
     event.currentTarget.setAttribute("aria-checked", String(tick));
-    dispatchEvent(new Event("changed"));
+    redraw();
   }
   let state = "false";
   if (rows.every(isTicked)) state = "true";

@@ -107,6 +107,7 @@ def test_a_bulk_action_changes_no_more_jobs_than_were_counted(page, lab):
     press(page, "Cancel the ticked jobs")
     expect(page.get_by_role("dialog")).to_be_visible()
     page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_have_count(0)
     expect(page.get_by_role("button", name="Cancel the ticked jobs")).to_be_focused()
     assert +lab.client.counts(app="bulk") == {"queued": 63}
     page.keyboard.press("Enter")
