@@ -73,7 +73,7 @@ def _sweep(daemon: Daemon, name: str, size: int, is_finished: bool) -> Sequence[
 def _record_attempts(run: Run, daemon: Daemon, sweeps: Sequence[Sequence[str]]) -> None:
     """Running so many jobs would take too long, so each gets a made-up attempt and its charge."""
     chance, began = random.Random(0), time.time()
-    attempts = inserting(schema.attempts, f"{rows.ATTEMPTS.columns} logs_expired")
+    attempts = inserting(schema.attempts, rows.ATTEMPTS.columns)
     charges = inserting(schema.costs, "subject day pool use user dollars")
     jobs, shape = schema.jobs, Shape(1000, GiB)
     with open_database(daemon.state_dir, run.database) as engine:
@@ -96,7 +96,7 @@ def _record_attempts(run: Run, daemon: Daemon, sweeps: Sequence[Sequence[str]]) 
                 ended_at=began + 600 * chance.random(),
                 outcome=Outcome.SUCCEEDED,
             )
-            return *rows.ATTEMPTS.values(made_up), False
+            return rows.ATTEMPTS.values(made_up)
 
         day = int(began // 86400)
         for ids in sweeps:
