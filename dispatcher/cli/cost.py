@@ -76,3 +76,5 @@ def _print(report: dict[str, Any]) -> None:
         print(f"Spot saved {dollars(saving)} against on demand.")
     elif saving:
         print(f"Spot cost {dollars(-saving)} more than on demand, with the work that was lost.")
+    if saving := report["reuse_saving"]:
+        print(f"Reuse saved {dollars(saving)}.")

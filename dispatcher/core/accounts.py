@@ -7,7 +7,7 @@ from dataclasses import replace
 from dispatcher.core import stopping
 from dispatcher.core.state import State
 from dispatcher.model.money import SECONDS_PER_DAY, Charge, by_day, cost_of, day_of
-from dispatcher.model.records import Attempt
+from dispatcher.model.records import Attempt, Delivery
 from dispatcher.model.states import StopReason, WorkerMode, WorkerState
 from dispatcher.model.users import Account
 from dispatcher.model.worker import Worker
@@ -58,18 +58,29 @@ def record_spot_saving(state: State, attempt: Attempt, worker: Worker, is_lost: 
             state.changes.charges.append(charge)
 
 
+def record_reuse_saving(state: State, job: str, delivery: Delivery) -> None:
+    """Record what a job has saved by taking another job's result."""
+    if delivery.saved:
+        shape, day = delivery.need.shape, day_of(state.now)
+        charge = Charge(job, day, "", "reuse_saving", shape.user, shape.app, delivery.saved)
+        state.changes.charges.append(charge)
+
+
 def charge_traffic(state: State, attempt: Attempt, worker: Worker, dollars: float) -> None:
     """Charge the attempt's job for data that it has moved."""
     user, app = attempt.shape.user, attempt.shape.app
     day = day_of(state.now)
     _charge(state, [Charge(attempt.job, day, worker.pool, "traffic", user, app, dollars)])
+    state.accounting.billed[day] += dollars
 
 
 def worker_gone(state: State, worker: Worker) -> None:
     """Record the final bill of a worker that is gone, and release its budget holds."""
     charge_overhead(state, worker)
     update_budget_holds(state, worker)
-    state.changes.charges += worker.charges(state.now)
+    for charge in worker.charges(state.now):
+        state.changes.charges.append(charge)
+        state.accounting.billed[charge.day] += charge.dollars
     for use, cost in worker.costs(state.now).items():
         state.accounting.spent[worker.pool, use] += cost
 

@@ -101,6 +101,8 @@ class Stored:
     measurements: Sequence[Measurement] = ()
     spent: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """The dollars spent on workers that are gone, by pool and use."""
+    billed: Mapping[int, float] = field(default_factory=dict)
+    """The ledger's last day, with the dollars for its traffic and its workers that are gone."""
     paused: frozenset[str] = frozenset()
     apps: Mapping[str, AppHistory] = field(default_factory=dict)
     needs: Mapping[str, Needs] = field(default_factory=dict)

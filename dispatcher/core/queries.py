@@ -5,7 +5,7 @@ queries return are the core's own, and callers must not change them.
 """
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from dispatcher.core import (
     pools,
     publishing,
     restore_holds,
+    spending,
     stats,
     stopping,
     submissions,
@@ -26,10 +27,12 @@ from dispatcher.core.events import NewJob, Submitted
 from dispatcher.core.inputs import inputs_at, why_closed
 from dispatcher.core.state import State
 from dispatcher.model.hardware import Host
+from dispatcher.model.money import day_of, days_of
 from dispatcher.model.records import Attempt, Container
 from dispatcher.model.rules import PoolRules, Rules
 from dispatcher.model.shape import Shape
 from dispatcher.model.states import JobState, Outcome, Reason, StopReason, WorkerState
+from dispatcher.model.users import Account
 from dispatcher.model.worker import PendingLaunch, Worker
 from dispatcher.planner import (
     HELD,
@@ -52,8 +55,6 @@ from dispatcher.planner import (
 from dispatcher.planner import Forecast as Forecast
 from dispatcher.planner import Use as Use
 from drivers.contract import Offer
-
-_BLOCKED = "It waits for other jobs, for its inputs' sizes, or to learn if it can reuse a result."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,6 +87,15 @@ class UserStatus:
     recent_use: float
     spent: float
     on_hold: float
+
+
+class Spending(NamedTuple):
+    """What one user's work has cost up to this moment."""
+
+    accruing: float
+    """What work under way has cost in the period of `UserStatus.spent`, which leaves it out."""
+    today: float
+    """All that the user has cost since midnight UTC."""
 
 
 class Waiting(NamedTuple):
@@ -302,6 +312,24 @@ class Queries:
             )
         return statuses
 
+    def spending(self, names: Collection[str], now: float) -> dict[str, Spending]:
+        """Return what each of these users has cost up to now. This looks at every attempt."""
+        accruing, today = spending.accruing(self._state, now), day_of(now)
+        found = {}
+        for name in names:
+            budget = self.rules.user(name).budget
+            period = budget.days(now) if budget else days_of("month", today)
+            charged, live = self._state.accounting.accounts.get(name, Account()), accruing[name]
+            found[name] = Spending(
+                accruing=live.spent_in(period),
+                today=charged.spent.get(today, 0) + live.spent.get(today, 0),
+            )
+        return found
+
+    def bill_today(self, now: float) -> float:
+        """Return the dollars that all workers and all traffic have cost since midnight UTC."""
+        return spending.bill_today(self._state, now)
+
     def uncharged(self, now: float) -> Mapping[str, float]:
         """Return, by user with a budget, what work under way has cost beyond their `spent`."""
         return accounts.uncharged_by_user(self._state, now)
@@ -378,13 +406,36 @@ class Reasons:
         examples: dict[str, tuple[str | None, str]] = {
             HELD.code: (None, HELD.message),
             NO_GRANT.code: (next(iter(jobs.denials), None), NO_GRANT.message),
-            "blocked": (next(iter(jobs.unbound), None), _BLOCKED),
         }
         for code, container in self._explainer.examples().items():
             examples[code] = container.primary_job, self.of_container(container).message
         counts = self._explainer.counts()
-        counts["blocked"] = len(jobs.unbound)
+        for alike in self._unbound_by_reason():
+            reason = self.of_queued_job(alike[0])
+            counts[reason.code] += len(alike)
+            examples[reason.code] = alike[0], reason.message
         return [Waiting(code, n, *examples[code]) for code, n in counts.most_common() if n]
+
+    def _unbound_by_reason(self) -> Iterator[list[str]]:
+        """Yield the jobs that have no container, in lists whose jobs share a reason code."""
+        jobs = self._state.jobs
+        restored: list[str] = []
+        denied: list[str] = []
+        gated: list[str] = []
+        resolving: list[str] = []
+        held: list[str] = []
+        for job, need in jobs.unbound.items():
+            if job in jobs.restore_holds:
+                restored.append(job)
+            elif job in jobs.denials:
+                denied.append(job)
+            elif need.gate is not None:
+                gated.append(job)
+            elif need.priority:
+                resolving.append(job)
+            else:
+                held.append(job)
+        return filter(None, (restored, denied, gated, resolving, held))
 
 
 def _awaited(submission: Submitted) -> set[int]:

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from dispatcher.core import jobs, sizing, traffic
+from dispatcher.core import accounts, jobs, sizing, traffic
 from dispatcher.core.changes import JobStatus
 from dispatcher.core.effects import Deliver, Resolve
 from dispatcher.core.events import Delivered, Published, Resolved
@@ -206,6 +206,7 @@ def delivered(state: State, event: Delivered) -> None:
             return
         else:
             state.log("job reused", job=job, container=delivery.container, saved=delivery.saved)
+            accounts.record_reuse_saving(state, job, delivery)
     elif reason and reason.code == REPORTED_FAILURE and not event.files:
         reason = Reason(Outcome.FAILED, f"{reason.message} Its outputs could not be copied.")
     if event.files:

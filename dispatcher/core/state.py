@@ -158,6 +158,8 @@ class Accounting:
     """What the running attempts hold."""
     spent: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     """The dollars spent on workers that are gone, by pool and use."""
+    billed: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """The ledger's part of the bill by day, which is whole only for today."""
     budget_periods: dict[str, range] = field(default_factory=dict)
     """The days of each user's budget period, as of the last review."""
 
@@ -222,6 +224,7 @@ class State:
         self.provisioning = Provisioning(set(stored.paused))
         self.health = Health(dict(stored.quarantine), checked_at=now)
         self.accounting = Accounting(dict(stored.accounts), review_at=now)
+        self.accounting.billed.update(stored.billed)
         is_just_restored = stored.missed and stored.last_id <= stored.missed.stop
         self.backup = Backup(stored.missed, now + RECONNECT_GRACE if is_just_restored else now)
 

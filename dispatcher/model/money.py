@@ -12,27 +12,34 @@ Period = Literal["day", "week", "month"]
 LONGEST_PERIOD = 31
 """The most days that a budget period has."""
 
-Use = Literal["work", "boot", "ready", "user_boot", "user_idle", "traffic", "spot_saving"]
+Use = Literal[
+    "work", "boot", "ready", "user_boot", "user_idle", "traffic", "spot_saving", "reuse_saving"
+]
 """What a charge paid for.
 
 `boot` and `ready` add up to a worker's bill, and what `work` leaves of `ready` is idle time.
 `user_boot` and `user_idle` are the parts of the boot and the idle time that a user has caused.
 `traffic` is what a cloud charges for the data that a job moves out of a region.
 `spot_saving` is no part of the bill: it is what a job's `work` would have cost more on demand.
+`reuse_saving` is none either: it is the cost of the run whose result a job has reused.
 """
 
 
 JOB_USES: tuple[Use, Use] = "work", "traffic"
 """The uses that add up to a job's own cost."""
 
+BILL_USES: tuple[Use, ...] = "boot", "ready", "traffic"
+"""The uses that add up to the whole bill."""
+
 
 class Charge(NamedTuple):
     """One entry of the ledger: a part of one day's bill."""
 
     subject: str
-    """The job for `work`, `traffic` and `spot_saving`, or else the worker and any user."""
+    """The job for `work`, `traffic` and the savings, or else the worker and any user."""
     day: int
     pool: str
+    """This is empty for `reuse_saving`, since that job has run in no pool."""
     use: Use
     user: str | None
     app: str | None

@@ -58,7 +58,8 @@ class Explainer:
             reason = why_gang_waits(self._view, group, container)
             is_blocked = reason.code != "booting"
             ahead = self._who_is_ahead(container, group) if is_blocked else ""
-            return Reason(reason.code, reason.message + ahead)
+            causes = [reason.message, *self._out_of_service(group.shape, reason)]
+            return Reason(reason.code, _sentences(causes) + ahead)
         position = group.position(container.rank())
         if position < len(group.bookings):
             reason = self._awaiting(group.bookings[position].worker)
@@ -250,6 +251,7 @@ class Explainer:
         # It is normal for the lab's machines to be full, so what stops a launch comes first.
         obstacles.sort(key=lambda obstacle: obstacle.code == "no_room")
         causes = [obstacle.message for obstacle in obstacles[:_MOST_CAUSES]]
+        causes += self._out_of_service(shape, obstacles[0])
         causes += islice(self._unfit_workers(shape), _MOST_CAUSES)
         if too_short := expiry.why_no_launch(view, shape):
             causes.append(too_short.message)
@@ -317,6 +319,21 @@ class Explainer:
             capacity or WorkerCapacity(entry.pool, worker.offer, worker.hardware, worker), shape
         )
 
+    def _out_of_service(self, shape: Shape, obstacle: Reason) -> Iterator[str]:
+        """Yield a cause for the drained and the held workers that count against a launch limit."""
+        if obstacle.code not in ("max_workers", "max_hourly_cost", "quota"):
+            return
+        cluster, catalog = self._view.cluster, self._view.catalog
+        pools = {e.pool.name for each in shape.runnable_variants for e in catalog.eligible(each)}
+        rented = [
+            worker
+            for worker in (*cluster.going, *cluster.permanent)
+            if worker.pool in pools and not (worker.owned or worker.state.leaving)
+        ]
+        for mode in (WorkerMode.DRAIN, WorkerMode.HOLD):
+            if found := [worker for worker in rented if worker.mode is mode]:
+                yield _in_mode(found, mode)
+
     def _unfit_workers(self, shape: Shape) -> Iterator[str]:
         """Yield a cause for each worker of an eligible type that is barred or measured short."""
         view = self._view
@@ -337,6 +354,17 @@ class Explainer:
                 found = mismatches(variant, worker.hardware, capacity.pool, worker.offer)
                 if mismatch := next(found, None):
                     yield mismatch.sentence(f"{_label(worker)}, as measured,")
+
+
+def _in_mode(workers: list[Worker], mode: WorkerMode) -> str:
+    """Return a cause that names workers which take no jobs, and what an admin can do about it."""
+    first = workers[0]
+    subject = f"worker {first.id} is in {mode} mode and takes"
+    if others := len(workers) - 1:
+        subject = f"worker {first.id} and {count(others, 'other')} are in {mode} mode and take"
+    if first.mode_reason and first.mode_reason.code != "operator":
+        return f"{subject} no new jobs ({first.mode_reason.message})"
+    return f"{subject} no new jobs; `dispatcher workers resume {first.id}` ends that"
 
 
 def _making_room(capacity: WorkerCapacity, container: Container) -> Reason:

@@ -80,6 +80,8 @@ class Report:
     """Whether the cheapest rows were left out, to keep within the limit."""
     spot_saving: float
     """What the ended attempts on spot would have cost more on demand."""
+    reuse_saving: float
+    """What the jobs that reused a result would have cost to run."""
 
 
 def report(db: Connection, cost_query: CostQuery, now: float) -> Report:
@@ -88,17 +90,23 @@ def report(db: Connection, cost_query: CostQuery, now: float) -> Report:
     Within one transaction each charge is either in the ledger or live, and never both.
     """
     charges = _charges(db, cost_query, now)
-    sums = *_sums(charges, cost_query), _sum_of(charges, "traffic"), _sum_of(charges, "spot_saving")
-    work, boot, idle, traffic, saving = db.execute(select(*sums)).one()
-    saving = round(float(saving or 0), 9)
+    sums = select(
+        *_sums(charges, cost_query),
+        _sum_of(charges, "traffic"),
+        _sum_of(charges, "spot_saving"),
+        _sum_of(charges, "reuse_saving"),
+    )
+    work, boot, idle, traffic, *savings = db.execute(sums).one()
+    spot, reuse = (round(float(each or 0), 9) for each in savings)
     total = _amounts(work or 0, boot or 0, idle or 0, traffic or 0)
     if not cost_query.by:
-        return Report([total], total, truncated=False, spot_saving=saving)
+        return Report([total], total, truncated=False, spot_saving=spot, reuse_saving=reuse)
     found = db.execute(_grouped(charges, cost_query)).all()
     items = [_item(cost_query, row) for row in found[: cost_query.limit]]
     if "day" in cost_query.by:
         items.sort(key=lambda item: item["day"])
-    return Report(items, total, truncated=len(found) > cost_query.limit, spot_saving=saving)
+    truncated = len(found) > cost_query.limit
+    return Report(items, total, truncated, spot_saving=spot, reuse_saving=reuse)
 
 
 def _live_charges(db: Connection, now: float) -> Iterator[Charge]:

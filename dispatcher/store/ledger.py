@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from dispatcher.core.changes import Changes
-from dispatcher.model.money import JOB_USES
+from dispatcher.model.money import BILL_USES, JOB_USES
 from dispatcher.model.users import Account
 from dispatcher.store import rows
 from dispatcher.store.bulk import inserting, upserting
@@ -41,6 +41,15 @@ def write(db: Connection, changes: Changes) -> None:
 def load_accounts(db: Connection) -> dict[str, Account]:
     """Return each user's fair-share usage and recent spending, by user."""
     return {user: rows.ACCOUNT.validate_json(each) for user, each in db.execute(select(accounts))}
+
+
+def load_last_bill(db: Connection) -> dict[int, float]:
+    """Return the last day on record, if it has a bill, with the dollars of that bill so far."""
+    last_day = db.scalar(select(func.max(costs.c.day)))
+    query = select(costs.c.day, func.sum(costs.c.dollars)).where(
+        costs.c.day == last_day, costs.c.use.in_(BILL_USES)
+    )
+    return dict(db.execute(query.group_by(costs.c.day)).all())
 
 
 def costs_of_jobs(db: Connection, jobs: Collection[str]) -> dict[str, float]:

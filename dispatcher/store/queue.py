@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from sqlalchemy import Connection, delete, select
@@ -11,7 +11,7 @@ from dispatcher.core.changes import Changes, Submission
 from dispatcher.model import arrays
 from dispatcher.model.records import Container, Delivery, Gate, Need, Sharing
 from dispatcher.model.states import JobState
-from dispatcher.store import labels, rows, schema, tasks
+from dispatcher.store import labels, pins, rows, schema, tasks
 from dispatcher.store.bulk import in_batches, inserting, updating, upserting
 
 _SUBMISSIONS = inserting(schema.submissions, "id user idempotency_key digest")
@@ -218,18 +218,21 @@ def _load_shared_jobs(db: Connection, containers: dict[str, Container]) -> dict[
     jobs, table = schema.jobs, schema.containers
     query = (
         select(*jobs.c["id", "container", "priority", "exit_code", "reason"], *_NEED)
+        .add_columns(table.c.origin)
         .join(schema.specs, schema.SPEC_OF_JOB)
         .join(table, table.c.id == jobs.c.container)
         .where(jobs.c.state.in_(_UNFINISHED), table.c.key.is_not(None))
         .order_by(jobs.c.id != table.c.origin, jobs.c.id)
     )
+    cost_of = cache(partial(pins.cost_of, db))
     deliveries = {}
     for row in db.execute(query):
         container = containers[row.container]
         if container.state.final:
             reason = rows.REASON.load(row.reason) if row.reason else None
+            saved = 0 if row.id == row.origin else cost_of(container.id)
             deliveries[row.id] = Delivery(
-                _need(row), container.id, container.state, row.exit_code, reason
+                _need(row), container.id, container.state, row.exit_code, reason, saved
             )
         elif container.sharing:
             container.sharing.add(row.id, _need(row))

@@ -198,6 +198,7 @@ class Store:
                 launches=load(rows.LAUNCHES, select(schema.launches)),
                 measurements=load(rows.MEASUREMENTS, select(schema.measurements)),
                 spent=spent_on(db, workers.c.state == WorkerState.GONE),
+                billed=ledger.load_last_bill(db),
                 paused=frozenset(db.execute(select(schema.paused_pools)).scalars()),
                 apps={
                     app: encodings.load_app(learned)

@@ -111,6 +111,7 @@ def _json_report(
             "traffic": total["traffic"],
         },
         "spot_saving": report.spot_saving,
+        "reuse_saving": report.reuse_saving,
         "truncated": report.truncated,
         "items": report.items,
     }

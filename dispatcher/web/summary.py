@@ -57,6 +57,7 @@ async def get_summary(request: web.Request) -> JsonResponse[replies.Summary]:
             "gpus": stats.gpus,
             "busy_gpus": stats.busy_gpus,
             "hourly_cost": stats.hourly_cost,
+            "cost_today": queries.bill_today(clock.now()),
             "max_hourly_cost": queries.rules.cost_cap,
             "waiting": waiting,
         }

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from dispatcher import clock
-from dispatcher.core.queries import UserStatus
+from dispatcher.core.queries import Spending, UserStatus
 from dispatcher.model.money import SECONDS_PER_DAY
 from dispatcher.model.shape import WHOLE_GPU
 from dispatcher.model.units import MILLICPUS
@@ -23,12 +23,14 @@ async def list_users(request: web.Request) -> JsonResponse[replies.Users]:
     queries, now = loop_of(request.app[LEADERSHIP]).queries, clock.now()
     own = caller(request).restricted_to
     names = [own] if own else sorted(queries.rules.users)
-    statuses = queries.users(names, now)
-    items = [_view(name, queries.rules.user(name), statuses[name], now) for name in names]
+    statuses, spending = queries.users(names, now), queries.spending(names, now)
+    items = [
+        _view(name, queries.rules.user(name), statuses[name], spending[name], now) for name in names
+    ]
     return JsonResponse({"items": items})
 
 
-def _view(name: str, user: User, status: UserStatus, now: float) -> replies.User:
+def _view(name: str, user: User, status: UserStatus, spending: Spending, now: float) -> replies.User:
     return {
         "name": name,
         "role": user.role,
@@ -43,7 +45,9 @@ def _view(name: str, user: User, status: UserStatus, now: float) -> replies.User
         "recent_use": status.recent_use / MILLICPUS,
         "budget": _budget_view(user.budget, now) if user.budget else None,
         "spent": status.spent,
+        "accruing": spending.accruing,
         "at_stake": status.on_hold if user.budget else None,
+        "cost_today": spending.today,
     }
 
 

@@ -10,6 +10,7 @@ from dispatcher.documents.validate import Invalid
 from dispatcher.model.fields import Section
 from dispatcher.model.hardware import Gpu
 from dispatcher.model.shape import WHOLE_GPU
+from dispatcher.model.states import WorkerState
 from dispatcher.model.units import format_time, quote, whole_cpus
 from dispatcher.model.worker import Worker
 from dispatcher.model.worker_health import RELIABLE, BarScope, scope_fields
@@ -38,6 +39,8 @@ class WorkersQuery(Section):
     """The query of a worker listing. `all` includes workers that are gone."""
 
     all: bool = False
+    troubled: bool = False
+    """Whether to list only the workers that need an operator's attention."""
 
 
 @routes.get("/api/v1/workers", ADMINS_AND_VIEWERS)
@@ -45,11 +48,14 @@ async def list_workers(request: web.Request) -> JsonResponse[replies.Workers]:
     """List the present workers, and with `all` up to `PAST_WORKERS_SHOWN` from the store too."""
     leadership = request.app[LEADERSHIP]
     workers: dict[str, Worker] = {}
-    if read_query(request, WorkersQuery).all:
+    query = read_query(request, WorkersQuery)
+    if query.all:
         stored = await in_thread(leadership.history.workers, limit=PAST_WORKERS_SHOWN)
         workers = {worker.id: worker for worker in stored}
     workers |= loop_of(leadership).queries.workers
     now = clock.now()
+    if query.troubled:
+        workers = {id: worker for id, worker in workers.items() if _is_troubled(worker, now)}
     return JsonResponse({"items": [_view(workers[id], now) for id in sorted(workers)]})
 
 
@@ -107,6 +113,10 @@ def _view(worker: Worker, now: float) -> replies.ListedWorker:
         "cost": sum(worker.costs(now).values()),
         "launched_at": format_known_time(worker.launched_at),
         "ready_at": format_time(worker.ready_at),
+        "expires_at": format_time(worker.offer.expires_at),
+        "gone_at": format_time(worker.since) if worker.state is WorkerState.GONE else None,
+        "queued": worker.is_queued,
+        "resting_until": format_time(worker.backoff_until) if worker.backoff_until > now else None,
         "running": len(worker.attempts),
         "cpus": whole_cpus(hardware.millicpus),
         "memory": hardware.usable_memory,
@@ -125,7 +135,28 @@ def _view(worker: Worker, now: float) -> replies.ListedWorker:
         "barred": [
             _bar_view(worker, scope, until) for scope, until in worker.health.barred.items()
         ],
+        "idle_gpu_jobs": [
+            {"job": attempt.job, "user": attempt.shape.user, "message": attempt.gpu_idle}
+            for attempt in worker.attempts.values()
+            if attempt.gpu_idle
+        ],
     }
+
+
+def _is_troubled(worker: Worker, now: float) -> bool:
+    """Return whether the worker has a fault or a warning, or a job whose GPUs are idle."""
+    hardware = worker.hardware
+    if worker.state is WorkerState.GONE:
+        return False
+    return bool(
+        worker.state is WorkerState.UNREACHABLE
+        or worker.backoff_until > now
+        or worker.health.barred
+        or hardware.warnings
+        or hardware.gpu_fault
+        or any(gpu.fault for gpu in hardware.gpus)
+        or any(attempt.gpu_idle for attempt in worker.attempts.values())
+    )
 
 
 def _bar_view(worker: Worker, scope: BarScope, until: float) -> replies.Bar:

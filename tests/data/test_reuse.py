@@ -40,6 +40,9 @@ def test_a_hundred_identical_jobs_run_once_and_each_gets_its_copy(site, job):
     assert copies == [f"first{daemon.client.logs(sweep.ids[-1]).decode()}"] * 100
     cost = sum(each["cost"] for each in jobs)
     assert daemon.metric("reuse_saved_dollars_total") - saved == pytest.approx(99 * cost, rel=1e-3)
+    report = daemon.client.cost(["pool"], app=job["app"], since="yesterday")
+    assert report["reuse_saving"] == pytest.approx(99 * cost, rel=1e-3)
+    assert (len(report["items"]), report["total"]["total"]) == (1, pytest.approx(cost, rel=1e-3))
 
 
 def test_outputs_are_copied_between_any_two_stores(site, job):

@@ -20,7 +20,7 @@ class Ledger:
 
     def record(self, changes, now):
         """Take in the charges and the price changes of one commit."""
-        self._charges += tuple(each for each in changes.charges if each.use != "spot_saving")
+        self._charges += tuple(each for each in changes.charges if "saving" not in each.use)
         for id, worker in changes.workers.items():
             known = self._prices.get(id, ())
             if not known or known[-1][1] != worker.offer.price:

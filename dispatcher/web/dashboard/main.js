@@ -1,10 +1,12 @@
 // Signs in, chooses the page from the URL, and redraws it every few seconds.
 
 import { get, token } from "./api.js";
+import { available } from "./available.js";
 import { h, show } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
 import { overview } from "./overview.js";
+import { spending } from "./spending.js";
 import { workers } from "./workers.js";
 
 const REFRESH = 2000;
@@ -22,7 +24,7 @@ async function draw() {
   try {
     me ??= await get("me");
     show(header, bar(name));
-    const page = name === "jobs" ? (id ? job : jobs) : name === "workers" ? workers : overview;
+    const page = name === "jobs" ? (id ? job : jobs) : new Map(Object.entries({ workers, spending, available })).get(name) ?? overview;
     const content = await page({ me, id, query: Object.fromEntries(new URLSearchParams(search)) });
     if (mine !== turn) return;
     present(path, content);
@@ -47,7 +49,7 @@ function present(path, content) {
 }
 
 function bar(current) {
-  const pages = [["", "Overview"], ["jobs", "Jobs"], ...(me.role === "user" ? [] : [["workers", "Workers"]])];
+  const pages = [["", "Overview"], ["jobs", "Jobs"], ["spending", "Spending"], ["available", "Free GPUs"], ...(me.role === "user" ? [] : [["workers", "Workers"]])];
   return [
     h("strong", "dispatcher"), h("span.quiet", me.cluster),
     h("nav", { "aria-label": "Main" }, pages.map(([name, text]) =>

@@ -69,7 +69,11 @@ class Budget(TypedDict):
 
 
 class User(TypedDict):
-    """A user's limits, use and spending. `at_stake` is the part of the budget that is on hold."""
+    """A user's limits, use and spending.
+
+    `accruing` is what work under way has cost beyond `spent`. `at_stake` is the part of the budget
+    that is on hold, which includes that.
+    """
 
     name: str
     role: Role
@@ -80,7 +84,9 @@ class User(TypedDict):
     recent_use: float
     budget: Budget | None
     spent: Dollars
+    accruing: Dollars
     at_stake: Dollars | None
+    cost_today: Dollars
 
 
 class Users(TypedDict):
@@ -122,6 +128,7 @@ class CostReport(TypedDict):
     items: list[dict[str, str | float | None]]
     total: Costs
     spot_saving: float
+    reuse_saving: Dollars
     truncated: bool
 
 

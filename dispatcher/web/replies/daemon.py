@@ -6,7 +6,7 @@ from pydantic import Field
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12.
 
 from dispatcher.model.users import Role
-from dispatcher.web.replies.common import Price, Reason, Seconds, Time
+from dispatcher.web.replies.common import Dollars, Price, Reason, Seconds, Time
 
 
 class Caller(TypedDict):
@@ -41,6 +41,7 @@ class Waiting(Reason):
 class Summary(_Stats):
     """The queue and the fleet at present, and why work waits."""
 
+    cost_today: Dollars
     max_hourly_cost: Price | None
     waiting: list[Waiting]
 

@@ -36,8 +36,19 @@ class Bar(TypedDict):
     reason: str
 
 
+class IdleGpuJob(TypedDict):
+    """A running job whose GPUs do nothing."""
+
+    job: str
+    user: str
+    message: str
+
+
 class ListedWorker(TypedDict):
-    """A worker as a listing shows it. `cpus_given` and `memory_given` are held by attempts."""
+    """A worker as a listing shows it. `cpus_given` and `memory_given` are held by attempts.
+
+    `queued` is true while its allocation waits in a batch scheduler's queue.
+    """
 
     id: str
     pool: str
@@ -55,6 +66,10 @@ class ListedWorker(TypedDict):
     cost: Dollars
     launched_at: Time
     ready_at: Time | None
+    expires_at: Time | None
+    gone_at: Time | None
+    queued: bool
+    resting_until: Time | None
     running: int
     cpus: float
     memory: Bytes
@@ -71,6 +86,7 @@ class ListedWorker(TypedDict):
     reliable: bool
     trusted: bool
     barred: list[Bar]
+    idle_gpu_jobs: list[IdleGpuJob]
 
 
 class Worker(ListedWorker):

@@ -1,0 +1,147 @@
+// What the pages say of a worker: its state, its troubles, and the commands that it can take.
+
+import { call } from "./api.js";
+import { h } from "./dom.js";
+import { count, moment, number, size } from "./format.js";
+import { badge, link, meter, table } from "./parts.js";
+
+export const workerLink = (worker) => link(worker.id, `workers/${worker.id}`);
+
+export const isLeaving = (worker) => ["terminating", "gone"].includes(worker.state);
+
+export const typeName = (each) => each.instance_type + (each.spot ? ", spot" : "");
+
+export function cpuMeter({ cpus, cpus_given }) {
+  return meter(cpus_given, cpus, `${number(cpus_given)} of ${number(cpus)}`);
+}
+
+export function memoryMeter({ memory, memory_given }) {
+  return meter(memory_given, memory, `${size(memory_given)} of ${size(memory)}`);
+}
+
+/** Return the worker's badges. It is shown as "ready" only if nothing keeps work from it. */
+export function stateBadges(worker) {
+  if (isLeaving(worker)) return badge(worker.state);
+  const badges = [];
+  if (worker.mode !== "run") badges.push(badge(worker.mode));
+  if (worker.barred.length) badges.push(badge("barred"));
+  if (worker.resting_until) badges.push(h("span.badge.odd", "resting"));
+  if (worker.queued) badges.unshift(badge("queued"));
+  else if (worker.state !== "ready" || !badges.length) badges.unshift(badge(worker.state));
+  if (worker.gpu_fault || worker.gpus.some((gpu) => gpu.fault)) badges.push(badge("gpu_fault"));
+  return h("span.badges", badges);
+}
+
+function barSentence({ user, app, variant, until, reason }) {
+  const work = variant ? `${app ?? "jobs with no app"} (${variant})` : "all work";
+  const whose = user ? ` of ${user}` : "";
+  return `It is barred from ${work}${whose} until ${moment(until)}, since ${reason}.`;
+}
+
+/** Return the worker's faults and warnings, as sentences for an operator. */
+export function troubles(worker) {
+  if (worker.state === "gone") return [];
+  const found = [];
+  if (worker.state === "unreachable") {
+    found.push(`It is unreachable: ${worker.reason?.message ?? "it does not answer."}`);
+  }
+  if (worker.gpu_fault) found.push(`Its GPUs cannot be read: ${worker.gpu_fault}`);
+  found.push(...worker.barred.map(barSentence));
+  if (worker.resting_until) {
+    found.push(`It lost its last attempts, and rests until ${moment(worker.resting_until)}.`);
+  }
+  for (const gpu of worker.gpus.filter((each) => each.fault)) {
+    found.push(`A GPU is ${gpu.quarantined ? "quarantined" : "faulty"}: ${gpu.fault}`);
+  }
+  for (const { job, user, message } of worker.idle_gpu_jobs) {
+    found.push(["Job ", link(job, `jobs/${job}`), " of ", h("bdi", user), ": ", message]);
+  }
+  return [...found, ...worker.warnings];
+}
+
+/** Return sentences on why the worker is in its state and its mode, and on when it ends. */
+export function notes(worker) {
+  const found = [];
+  const why = worker.reason?.message.replace(/\.$/, "");
+  if (worker.queued) found.push(`It ${why ?? "waits in its scheduler's queue"}.`);
+  else if (why && worker.state !== "unreachable") found.push(`It is ${worker.state}: ${why}.`);
+  if (isLeaving(worker)) return found;
+  if (worker.mode_reason) {
+    const cause = worker.mode_reason.message.replace(/\.$/, "");
+    found.push(`It is in ${worker.mode} mode, and takes no new jobs: ${cause}.`);
+  }
+  if (worker.expires_at) found.push(`It expires on ${moment(worker.expires_at)}.`);
+  return found;
+}
+
+function commandButton(worker, text, command, question, query) {
+  async function onclick() {
+    if (question && !confirm(question)) return;
+    try {
+      await call("POST", `workers/${worker.id}/${command}`, query);
+    } catch (refusal) {
+      alert(`Not done: ${refusal.message}`);
+    }
+    dispatchEvent(new Event("changed"));
+  }
+  return h("button", { type: "button", "aria-label": `${text} ${worker.id}`, onclick }, text);
+}
+
+/** Return the buttons Drain and Hold. Resume stands in place of the one that is in force. */
+export function modeButtons(worker) {
+  if (isLeaving(worker)) return [];
+  const stop = `Give ${worker.id} no more work`;
+  const drain = `${stop}? A cloud worker is then terminated once it is empty.`;
+  const hold = `${stop}, and keep it, at its price, until it is resumed?`;
+  const resume = () => commandButton(worker, "Resume", "resume");
+  return [
+    worker.mode === "drain" ? resume() : commandButton(worker, "Drain", "drain", drain),
+    worker.mode === "hold" ? resume() : commandButton(worker, "Hold", "hold", hold),
+  ];
+}
+
+/** Return a button for each command that the worker can take now. */
+export function allButtons(worker) {
+  if (isLeaving(worker)) return [];
+  const { id, running } = worker;
+  const move = `Drain ${id}, and stop its ${count(running, "job")} now, to carry on elsewhere?`;
+  const end = `Terminate ${id} now? Its jobs run again elsewhere.`;
+  const buttons = [
+    ...modeButtons(worker),
+    running > 0 && commandButton(worker, "Drain and move", "drain", move, { move: true }),
+    worker.state === "ready" && commandButton(worker, "Retest", "retest"),
+    commandButton(worker, "Terminate", "terminate", end),
+  ];
+  // Each keeps its place, so that a focused button never comes to mean another command.
+  return buttons.map((button) => h("span", button));
+}
+
+function percentMeter(part) {
+  return part != null && meter(part, 1, `${Math.round(part * 100)}%`);
+}
+
+function gpuHealth(gpu) {
+  if (gpu.quarantined) return badge("quarantined");
+  return badge(gpu.healthy ? "healthy" : "faulty");
+}
+
+function gpuMemory({ memory, memory_used }) {
+  const used = memory_used ?? 0;
+  return memory != null && meter(used, memory, `${size(used)} of ${size(memory)}`);
+}
+
+/** Return a table of the workers' GPUs. It names each GPU's worker if there are several. */
+export function gpuTable(workers) {
+  const gpus = workers.flatMap((worker) => worker.gpus.map((gpu) => ({ ...gpu, worker })));
+  const columns = [
+    ["GPU", (gpu) => gpu.uuid, "whole"],
+    ["Model", (gpu) => gpu.model, "whole"],
+    ["Health", gpuHealth],
+    ["Given to jobs", (gpu) => percentMeter(gpu.given)],
+    ["Utilisation", (gpu) => percentMeter(gpu.utilisation)],
+    ["Memory", gpuMemory],
+    ["Notes", (gpu) => gpu.fault ?? (gpu.busy && `It is used by ${gpu.busy}.`), "prose"],
+  ];
+  if (workers.length > 1) columns.unshift(["Worker", (gpu) => workerLink(gpu.worker)]);
+  return table("GPUs", columns, gpus, "", (gpu) => gpu.worker.id + gpu.uuid);
+}

@@ -1,0 +1,77 @@
+// The page of one worker, present or gone: its state, its jobs, its GPUs and its commands.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { dollars, elapsed, moment, number, size } from "./format.js";
+import { jobTable } from "./jobs.js";
+import { link, section } from "./parts.js";
+import {
+  allButtons, cpuMeter, gpuTable, memoryMeter, notes, stateBadges, troubles, typeName,
+} from "./worker-state.js";
+
+const JOBS_SHOWN = 50;
+
+export async function worker({ me, id }) {
+  const found = await get(`workers/${encodeURIComponent(id)}`);
+  const isGone = found.state === "gone";
+  const selection = { worker: found.id, state: isGone ? null : "running" };
+  const jobs = await get("jobs", { ...selection, order: "newest", limit: JOBS_SHOWN });
+  const everyJob = link("All that have run here", "jobs", { worker: found.id });
+  return [
+    h("div.heading.worker-heading",
+      h("h1", `Worker ${found.id}`),
+      stateBadges(found),
+      link("All workers", "workers"),
+      me.role === "admin" && h("div.commands", allButtons(found))),
+    h("div", remarks(found)),
+    h("dl", facts(found).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
+    section(isGone ? "Its last jobs" : "Its jobs",
+      h("nav.choices", everyJob),
+      jobTable(jobs.items, isGone ? "No job that is still kept ran here." : "No job runs here.")),
+    !isGone && found.gpus.length > 0 && section("Its GPUs", gpuTable([found])),
+    found.console && section("Console", h("pre.log", { tabindex: 0 }, found.console)),
+  ];
+}
+
+function remarks(found) {
+  const faults = troubles(found);
+  const all = [...faults, ...notes(found)];
+  if (!all.length) return null;
+  const box = faults.length ? "section.attention" : "section.remarks";
+  return h(box, { "aria-label": "State" }, h("ul", all.map((text) => h("li", text))));
+}
+
+/** Return the names and values of what is known. A worker that is gone has no load or price. */
+function facts(found) {
+  const present = [
+    ["CPUs given to jobs", cpuMeter(found)],
+    ["Memory given to jobs", memoryMeter(found)],
+    ["Per hour", dollars(found.price)],
+    ["Cost so far", dollars(found.cost)],
+    ["Age", elapsed(found.launched_at)],
+  ];
+  const past = [
+    ["CPUs", number(found.cpus)],
+    ["Memory", size(found.memory)],
+    ["Cost", dollars(found.cost)],
+    ["Lasted", elapsed(found.launched_at, found.gone_at)],
+  ];
+  const all = [
+    ["Pool", link(found.pool, "workers", { pool: found.pool })],
+    ["Type", typeName(found)],
+    ...(found.gone_at ? past : present),
+    ["Launched", moment(found.launched_at)],
+    ["Ready", moment(found.ready_at)],
+    ["Gone", moment(found.gone_at)],
+    ["Zone", found.zone],
+    ["Instance", found.instance],
+    ["Address", found.address],
+    ["Image", found.image],
+    ["Disk", found.disk && size(found.disk)],
+    ["CPU model", found.cpu_model],
+    ["Engines", found.engines?.join(", ")],
+    ["CUDA", found.cuda],
+    ["GPU driver", found.driver_version],
+  ];
+  return all.filter(([, value]) => value);
+}

@@ -1,0 +1,139 @@
+"""The overview, a worker's page and the page of what is free, while jobs run."""
+
+import os
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import browser, page  # noqa: F401
+from tests.support.daemon import THIS_MACHINE, local_pool, token_of, users
+from tests.support.system import until
+
+# ruff: noqa: F811
+
+HTML = "<img src=x onerror=alert(1)>"
+ONE = {"one": {"cpus": 1, "memory": "8GiB", "price": 3.6}}
+
+
+def sign_in(page, lab, token, place=""):
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.goto(f"{lab.url}/#/{place}")
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+
+
+def press(page, name, worker):
+    page.get_by_role("button", name=f"{name} {worker}").press("Enter")
+
+
+def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_path):
+    pool = local_pool(ONE, max_workers=1, allow_processes=["ann"])
+    lab = serve(
+        {"pools": {"here": pool}, "users": users(tmp_path, ann={"budget": {"amount": 4.2}})}
+    )
+    job = {"name": HTML, "command": ["sh", "-c", "echo up; sleep 600"], "max_runtime": "1h"}
+    job["resources"] = {"cpus": 1}
+    (first,) = lab.client_for(token_of("ann")).submit(job).ids
+    lab.printed(first, "up")
+    lab.submit("true", after=[first])
+    worker = lab.client.workers()[0]["id"]
+
+    sign_in(page, lab, lab.token)
+    expect(page.locator(".attention")).to_contain_text("ann: The budget of $4.20 is near the limit")
+    cells = page.get_by_role("table", name="Users").get_by_role("row", name="ann").locator("td")
+    spent, held = (float(re.search(r"[\d.]+", cells.nth(n).inner_text())[0]) for n in (1, 2))
+    assert 0 < spent < 1 < held
+    reasons = page.get_by_role("table", name="Waiting reasons")
+    expect(reasons.get_by_role("cell", name="after", exact=True)).to_be_visible()
+
+    lab.client.command_worker(worker, "drain")
+    waiting = lab.submit("sleep 600", resources={"cpus": 1})
+    expect(reasons).to_contain_text(f"Worker {worker} is in drain mode")
+    assert "is in drain mode" in lab.cli("why", waiting).stdout
+    lab.client.cancel(ids=[waiting])
+
+    page.get_by_role("link", name="Workers", exact=True).click()
+    page.get_by_role("link", name=worker).click()
+    badges = page.locator(".worker-heading .badge")
+    expect(badges).to_have_text(["drain"])
+    expect(page.get_by_role("link", name=HTML)).to_have_attribute("href", f"#/jobs/{first}")
+    press(page, "Resume", worker)
+    expect(badges).to_have_text(["ready"])
+    press(page, "Hold", worker)
+    expect(badges).to_have_text(["hold"])
+    lab.client.command_pools("pause")
+    press(page, "Drain and move", worker)
+    expect(badges).to_have_text(["gone"])
+    assert lab.client.job(first)["state"] == "queued"
+    gone = lab.client.worker(worker)
+    assert gone["gone_at"] > gone["ready_at"]
+    expect(page.get_by_role("term").filter(has_text="Lasted")).to_be_visible()
+    assert not {"Age", "Per hour"} & set(page.get_by_role("term").all_inner_texts())
+    assert page.locator(".commands button, main img").count() == 0
+
+
+def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
+    lab = serve({"pools": {"here": local_pool(ONE, min_workers=2, max_workers=2)}})
+    until(lambda: [each["state"] for each in lab.client.workers()] == ["ready"] * 2)
+    bad = lab.client.workers()[0]
+    script = f"case $PWD in *{bad['instance']}*) exit 1; esac"
+    lab.submit(script, array=400, app="fit", resources={"cpus": 1})
+    until(lambda: lab.client.worker(bad["id"])["barred"])
+    lab.client.cancel(app="fit")
+    # The page gets this reply until the retest, since a first bar may end before a slow test does.
+    barred = until(lambda: (found := lab.client.worker(bad["id"]))["barred"] and found)
+    path = f"**/api/v1/workers/{bad['id']}?*"
+    page.route(path, lambda route: route.fulfill(json=barred))
+
+    sign_in(page, lab, lab.token, f"workers/{bad['id']}")
+    badges = page.locator(".worker-heading .badge")
+    expect(badges).to_have_text(["barred"])
+    state = page.get_by_role("region", name="State")
+    expect(state).to_contain_text(re.compile(r"barred from .* until .*\d:\d\d.*, since it kept"))
+
+    later = barred["barred"][0]["until"]
+    barred.update(barred=[], resting_until=later, expires_at=later)
+    expect(badges).to_have_text(["resting"])
+    expect(state).to_contain_text(re.compile("rests until .*It expires on"))
+    reason = {"code": "queued", "message": "waits in Slurm's queue"}
+    barred.update(resting_until=None, state="booting", queued=True, reason=reason)
+    expect(badges).to_have_text(["queued"])
+    expect(state).to_contain_text("It waits in Slurm's queue.")
+
+    page.unroute(path)
+    press(page, "Retest", bad["id"])
+    until(lambda: lab.log("worker retested"))
+    expect(badges).to_have_text(["ready"])
+    press(page, "Terminate", bad["id"])
+    expect(badges).to_have_text(["gone"])
+
+
+@pytest.mark.usefixtures("browser")  # Chromium starts before the fake driver is on the path.
+def test_a_user_sees_free_gpus_and_a_viewer_sees_idle_ones(page, serve, nvidia, tmp_path):
+    nvidia.install(3)
+    nvidia.set(0, utilisation=0)
+    nvidia.set(1, utilisation=0)
+    nvidia.set(2, utilisation=0)
+    people = users(tmp_path, ann={}, vic={"role": "viewer"})
+    lab = serve(THIS_MACHINE | {"users": people}, env=os.environ | {"PATH": "/nonexistent"})
+    # It ignores the stop, and so keeps its flag.
+    job = lab.submit(
+        "trap '' TERM; echo up; while :; do sleep 1; done",
+        resources={"cpus": 0.1, "memory": "64MiB", "gpu": 1},
+        gpu_idle_timeout="1s",
+        stop_grace="10m",
+    )
+    lab.printed(job, "up")
+
+    sign_in(page, lab, token_of("ann"), "available")
+    expect(page.get_by_role("table", name="Free now")).to_contain_text("2 × A10G")  # noqa: RUF001
+    page.get_by_role("button", name="Sign out").click()
+    page.goto(f"{lab.url}/#/")
+    page.get_by_label("Token").fill(token_of("vic"))
+    page.keyboard.press("Enter")
+    trouble = page.locator(".attention li").filter(has=page.get_by_role("link", name=job))
+    expect(trouble).to_contain_text("GPU did nothing")
+    trouble.get_by_role("link").first.click()
+    expect(page.get_by_role("table", name="GPUs").locator("tbody tr")).to_have_count(3)
+    assert page.locator("main button").count() == 0
