@@ -30,7 +30,9 @@ async def list_users(request: web.Request) -> JsonResponse[replies.Users]:
     return JsonResponse({"items": items})
 
 
-def _view(name: str, user: User, status: UserStatus, spending: Spending, now: float) -> replies.User:
+def _view(
+    name: str, user: User, status: UserStatus, spending: Spending, now: float
+) -> replies.User:
     return {
         "name": name,
         "role": user.role,

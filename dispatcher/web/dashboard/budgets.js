@@ -56,7 +56,6 @@ export function userTable(users) {
     ["Held", (user) => user.budget && dollars(standing(user).held), "number"],
     ["Budget", budgetCell, "whole"],
     ["Running", (user) => number(user.running.containers), "number"],
-    ["Waiting", (user) => number(user.queued), "number"],
     ["Share", (user) => number(user.share), "number"],
   ];
   const submitters = users.filter((user) => user.role !== "viewer");

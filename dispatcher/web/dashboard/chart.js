@@ -28,7 +28,7 @@ export function chart(title, series, format, { items, step, span: asked }) {
   function gridLine(value) {
     return h("g.grid",
       h("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
-      h("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)));
+      h("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, axisLabel(value, format)));
   }
 
   function timeLabel(anchor, part) {
@@ -67,6 +67,7 @@ export function chart(title, series, format, { items, step, span: asked }) {
 /**
  * Return a chart with a stacked bar for each day from `since` to `until`.
  * Each of `items` has a `day` and a `total`, and each of `series` is [field, name to show].
+ * The class `part-FIELD` gives a series its colour.
  */
 export function dayChart(title, series, format, { items, since, until }) {
   const position = (day) => (new Date(day) - new Date(since)) / 1000 / DAY;
@@ -81,7 +82,7 @@ export function dayChart(title, series, format, { items, since, until }) {
   function gridLine(value) {
     return h("g.grid",
       h("line", { x1: 0, x2: "100%", y1: y(value), y2: y(value) }),
-      h("text", { x: -6, y: y(value) + 4, "text-anchor": "end" }, format(value)));
+      h("text", { x: -6, y: y(value) + 4, "text-anchor": "end" }, axisLabel(value, format)));
   }
 
   function dayLabel(place, anchor) {
@@ -94,10 +95,10 @@ export function dayChart(title, series, format, { items, since, until }) {
     const place = position(item.day);
     const column = { x: percent(place + 0.12), width: percent(0.76) };
     let sum = 0;
-    const parts = series.map(([field], n) => {
+    const parts = series.map(([field]) => {
       const height = y(0) - y(item[field]);
       sum += item[field];
-      return h(`rect.bar.series-${n}`, { ...column, y: y(sum), height });
+      return h(`rect.bar.part-${field}`, { ...column, y: y(sum), height });
     });
     const whole = { x: percent(place), width: percent(1), y: TOP, height: BOTTOM - TOP };
     const text = `${item.day}: ${format(item.total)}\n${reading(item, series, format)}`;
@@ -108,12 +109,14 @@ export function dayChart(title, series, format, { items, since, until }) {
   const peak = `${format(highest.total)} on ${highest.day}`;
   const label = `${title}, from ${since} to ${until}. Highest: ${peak}.`;
   return h("figure.days",
-    h("figcaption", series.map(([, name], n) => h(`span.key.series-${n}`, name))),
+    h("figcaption", series.map(([field, name]) => h(`span.key.part-${field}`, name))),
     h("svg", { height: HEIGHT, role: "img", "aria-label": label },
       [0, top / 2, top].map(gridLine),
       [...labelled].map((place) => dayLabel(place + 0.5, "middle")),
       items.map(bar)));
 }
+
+const axisLabel = (value, format) => format(value).replace(/\.00$/, "");
 
 function reading(item, series, format) {
   return series.map(([field, name]) => `${name} ${format(item[field])}`).join(", ");

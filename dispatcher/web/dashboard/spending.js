@@ -48,13 +48,14 @@ export function spending({ me, query }) {
   if (daily.error) return [heading, h("section", failure(daily.error))];
   return [
     heading,
-    totals(daily.value),
+    // The reports are made at different moments, and the tiles should match the table.
+    totals(grouped.value ?? daily.value),
     section("By day", whenLoaded(daily, chartByDay)),
+    section("What was saved", h("div.tiles.savings", savings(daily.value, usage))),
     h("section.breakdown",
       h("h2", "Where it went"),
       groupControls(query, by),
       whenLoaded(grouped, (value) => costTable(value, key, query))),
-    section("What was saved", h("div.tiles.savings", savings(daily.value, usage))),
     section("Waste", whenLoaded(usage, wasteReport)),
   ];
 }
@@ -225,7 +226,7 @@ function footnotes(costs, key) {
   if (key === "label") found.push("A job is in the row of each of its labels, and counts once.");
   if (costs.items.some((row) => row[key] == null)) {
     found.push(key === "user"
-      ? "Nobody pays for the boot and idle time of lab machines and of workers that are kept."
+      ? "No user is charged for the boot and idle time of lab machines or of kept workers."
       : "Boot and idle time belong to no job, so they have no app and no label.");
   }
   return found;

@@ -1,6 +1,6 @@
 // The page of one worker, present or gone: its state, its jobs, its GPUs and its commands.
 
-import { get } from "./api.js";
+import { get, getEvery } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, moment, number, size } from "./format.js";
 import { jobTable } from "./jobs.js";
@@ -14,8 +14,7 @@ const JOBS_SHOWN = 50;
 export async function worker({ me, id }) {
   const found = await get(`workers/${encodeURIComponent(id)}`);
   const isGone = found.state === "gone";
-  const selection = { worker: found.id, state: isGone ? null : "running" };
-  const jobs = await get("jobs", { ...selection, order: "newest", limit: JOBS_SHOWN });
+  const jobs = await jobsOf(found);
   const everyJob = link("All that have run here", "jobs", { worker: found.id });
   return [
     h("div.heading.worker-heading",
@@ -24,13 +23,21 @@ export async function worker({ me, id }) {
       link("All workers", "workers"),
       me.role === "admin" && h("div.commands", allButtons(found))),
     h("div", remarks(found)),
-    h("dl", facts(found).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
     section(isGone ? "Its last jobs" : "Its jobs",
       h("nav.choices", everyJob),
       jobTable(jobs.items, isGone ? "No job that is still kept ran here." : "No job runs here.")),
+    h("dl", facts(found).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
     !isGone && found.gpus.length > 0 && section("Its GPUs", gpuTable([found])),
     found.console && section("Console", h("pre.log", { tabindex: 0 }, found.console)),
   ];
+}
+
+/** Fetch the jobs that run on the worker, or if it is gone the last that did. */
+function jobsOf({ id, state }) {
+  const query = { worker: id, order: "newest", limit: JOBS_SHOWN };
+  // Searching finished jobs takes longer, and they change little.
+  if (state === "gone") return getEvery(30, "jobs", query);
+  return get("jobs", { ...query, state: "running" });
 }
 
 function remarks(found) {

@@ -3,11 +3,10 @@
 import os
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import browser, page  # noqa: F401
-from tests.support.daemon import THIS_MACHINE, local_pool, token_of, users
+from tests.support.daemon import local_pool, token_of, users
 from tests.support.system import until
 
 # ruff: noqa: F811
@@ -74,17 +73,16 @@ def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_pat
 
 
 def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
-    lab = serve({"pools": {"here": local_pool(ONE, min_workers=2, max_workers=2)}})
-    until(lambda: [each["state"] for each in lab.client.workers()] == ["ready"] * 2)
-    bad = lab.client.workers()[0]
-    script = f"case $PWD in *{bad['instance']}*) exit 1; esac"
-    lab.submit(script, array=400, app="fit", resources={"cpus": 1})
+    # The lab's machine is the bad one, since a rented worker that is barred is replaced.
+    machine = {"driver": "local", "allow_processes": True}
+    pools = {"lab": machine, "rented": local_pool(ONE, max_workers=1)}
+    lab = serve({"pools": pools}, env=os.environ | {"PATH": "/nonexistent"})
+    (bad,) = until(lambda: [each for each in lab.client.workers() if each["state"] == "ready"])
+    lab.submit("case $PWD in */pools/lab/*) exit 1; esac", array=50, app="fit")
     until(lambda: lab.client.worker(bad["id"])["barred"])
+    troubled = lab.http("GET", "/api/v1/workers?troubled=true").json["items"]
+    (barred,) = (each for each in troubled if each["barred"])
     lab.client.cancel(app="fit")
-    # The page gets this reply until the retest, since a first bar may end before a slow test does.
-    barred = until(lambda: (found := lab.client.worker(bad["id"]))["barred"] and found)
-    path = f"**/api/v1/workers/{bad['id']}?*"
-    page.route(path, lambda route: route.fulfill(json=barred))
 
     sign_in(page, lab, lab.token, f"workers/{bad['id']}")
     badges = page.locator(".worker-heading .badge")
@@ -92,6 +90,9 @@ def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
     state = page.get_by_role("region", name="State")
     expect(state).to_contain_text(re.compile(r"barred from .* until .*\d:\d\d.*, since it kept"))
 
+    # The states that take a cluster or a cloud are shown from an edited reply.
+    path = re.compile(f"/api/v1/workers/{bad['id']}([?]|$)")
+    page.route(path, lambda route: route.fulfill(json=barred))
     later = barred["barred"][0]["until"]
     barred.update(barred=[], resting_until=later, expires_at=later)
     expect(badges).to_have_text(["resting"])
@@ -102,21 +103,20 @@ def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
     expect(state).to_contain_text("It waits in Slurm's queue.")
 
     page.unroute(path)
+    expect(badges).to_have_text(["barred"])
     press(page, "Retest", bad["id"])
-    until(lambda: lab.log("worker retested"))
     expect(badges).to_have_text(["ready"])
     press(page, "Terminate", bad["id"])
     expect(badges).to_have_text(["gone"])
 
 
-@pytest.mark.usefixtures("browser")  # Chromium starts before the fake driver is on the path.
 def test_a_user_sees_free_gpus_and_a_viewer_sees_idle_ones(page, serve, nvidia, tmp_path):
     nvidia.install(3)
-    nvidia.set(0, utilisation=0)
-    nvidia.set(1, utilisation=0)
-    nvidia.set(2, utilisation=0)
+    for gpu in range(3):
+        nvidia.set(gpu, utilisation=0)
     people = users(tmp_path, ann={}, vic={"role": "viewer"})
-    lab = serve(THIS_MACHINE | {"users": people}, env=os.environ | {"PATH": "/nonexistent"})
+    pools = {"here": {"driver": "local", "allow_processes": ["ann"]}}
+    lab = serve({"pools": pools, "users": people}, env=os.environ | {"PATH": "/nonexistent"})
     # It ignores the stop, and so keeps its flag.
     job = lab.submit(
         "trap '' TERM; echo up; while :; do sleep 1; done",
@@ -127,7 +127,7 @@ def test_a_user_sees_free_gpus_and_a_viewer_sees_idle_ones(page, serve, nvidia, 
     lab.printed(job, "up")
 
     sign_in(page, lab, token_of("ann"), "available")
-    expect(page.get_by_role("table", name="Free now")).to_contain_text("2 × A10G")  # noqa: RUF001
+    expect(page.get_by_role("table", name="Free now")).to_contain_text("2 GPUs, ")
     page.get_by_role("button", name="Sign out").click()
     page.goto(f"{lab.url}/#/")
     page.get_by_label("Token").fill(token_of("vic"))

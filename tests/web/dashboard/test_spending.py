@@ -126,7 +126,9 @@ def test_a_user_sees_their_own_and_reports_are_fetched_once(page, lab):
     sign_in(page, lab, token_of("ann"), "spending?period=7d")
     expect(page.get_by_role("status")).to_have_text("Loading…")
     expect(page.get_by_role("table", name="Waste")).not_to_contain_text("fold")
-    page.unroute("**/api/v1/cost?*")
+    until(lambda: page.title() and len(held) == 2)  # Routes are handled only within a call.
+    for route in held:
+        route.continue_()
     assert_shows(page, command(lab, "cost", "--by", "app", "--user", "ann"), "App")
 
     for _ in range(3):  # This is what the timer does.
