@@ -86,7 +86,8 @@ def test_a_viewer_gets_the_figures_of_cost_and_usage(page, lab):
     costs = command(lab, "cost", "--by", "label:grant")
     assert_shows(page, costs, "grant")
 
-    expect(page.get_by_role("status")).to_contain_text(f"{costs['since']} to {costs['until']}")
+    status = page.locator("main").get_by_role("status")
+    expect(status).to_contain_text(f"{costs['since']} to {costs['until']}")
     expect(page.get_by_role("img", name="Cost by day")).to_be_visible()
     assert costs["reuse_saving"] > 0
     assert "Reuse saved $" in lab.cli("cost", "--since", "6d").stdout
@@ -121,10 +122,14 @@ def test_two_dates_choose_the_period_and_a_wrong_one_is_explained(page, lab):
 
 def test_a_user_sees_their_own_and_reports_are_fetched_once(page, lab):
     held, asked = [], []
-    page.route("**/api/v1/cost?*", lambda route: held.append(route))
+
+    def hold(route):
+        held.append(route)
+
+    page.route("**/api/v1/cost?*", hold)
     page.on("request", lambda request: asked.append(request.url.split("/")[-1].split("?")[0]))
     sign_in(page, lab, token_of("ann"), "spending?period=7d")
-    expect(page.get_by_role("status")).to_have_text("Loading…")
+    expect(page.locator("main").get_by_role("status")).to_have_text("Loading…")
     expect(page.get_by_role("table", name="Waste")).not_to_contain_text("fold")
     until(lambda: page.title() and len(held) == 2)  # Routes are handled only within a call.
     for route in held:
