@@ -1,6 +1,7 @@
 // Signs in, chooses the page from the URL, and redraws it every few seconds.
 
 import { get, token } from "./api.js";
+import { available } from "./available.js";
 import { h, show } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
@@ -48,7 +49,7 @@ function present(path, content) {
 }
 
 function bar(current) {
-  const pages = [["", "Overview"], ["jobs", "Jobs"], ...(me.role === "user" ? [] : [["workers", "Workers"]])];
+  const pages = [["", "Overview"], ["jobs", "Jobs"], ["spending", "Spending"], ["available", "Free GPUs"], ...(me.role === "user" ? [] : [["workers", "Workers"]])];
   return [
     h("strong", "dispatcher"), h("span.quiet", me.cluster),
     h("nav", { "aria-label": "Main" }, pages.map(([name, text]) =>
