@@ -12,14 +12,16 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from dispatcher import clock
 from dispatcher.config.access import digest_of
 from dispatcher.daemon.leadership import Leadership
 from dispatcher.web.connections import Connections
 from dispatcher.web.fairness import RequestLimiter, RequestScope
-from dispatcher.web.forwarding import USER_HEADER, Forwarder
+from dispatcher.web.forwarding import TOKEN_DIGEST_HEADER, USER_HEADER, Forwarder
 from dispatcher.web.problems import Problem, problem_of
 from dispatcher.web.requests import AUDIT_FIELDS, CALLER, Caller
 from dispatcher.web.routes import TES_BASES, Route, ServedBy
+from dispatcher.web.signed_links import SIGNATURE, signer_of
 from dispatcher.web.tokens import Tokens, peer_token
 
 log = structlog.get_logger()
@@ -121,12 +123,16 @@ class Authenticator:
         name: str | None
         if USER_HEADER in request.headers:
             name = self._forwarded_user(request.headers[USER_HEADER], token)
-        elif scheme.lower() == "basic":
-            name = self._tokens.user_of(_basic_password(token))
+            digest = bytes.fromhex(request.headers.get(TOKEN_DIGEST_HEADER, ""))
+        elif not token and request.method == "GET" and SIGNATURE in request.query:
+            digest = self._signer(request)
+            name = self._tokens.user_of_digest(digest)
         else:
-            name = self._tokens.user_of(token) if scheme.lower() == "bearer" else None
+            digest = digest_of(_basic_password(token) if scheme.lower() == "basic" else token)
+            is_known_scheme = scheme.lower() in ("basic", "bearer")
+            name = self._tokens.user_of_digest(digest) if is_known_scheme else None
         if name and name in users:
-            return Caller(name, users[name].role)
+            return Caller(name, users[name].role, digest)
         detail = "send your token as Authorization: Bearer TOKEN"
         if name:
             detail = f"the leader's config has no user {name}; give every daemon the same users"
@@ -134,6 +140,23 @@ class Authenticator:
             detail = "that is not a token of this daemon; get one from its admin, and log in"
         # Never challenge with Basic: a browser would cache the token, and then send it with
         # requests that any site makes.
+        raise Problem(401, "unauthorized", detail, WWW_Authenticate="Bearer")
+
+    def _signer(self, request: web.Request) -> bytes:
+        """Return the digest of the token that a signed link stands in for, or raise a `Problem`."""
+        if CALLER in request:  # A download that has begun may outlast its link, but not its token.
+            return request[CALLER].token_digest
+        loop, leader = self._leadership.loop, self._leadership.leader
+        if loop:
+            secret = loop.store.identity.secret
+        elif leader:
+            secret = leader.secret
+        else:
+            detail = "no daemon leads, so the link cannot be checked"
+            raise Problem(503, "no_leader", detail, Retry_After="5")
+        if digest := signer_of(request.rel_url, secret, self._tokens.digests(), clock.now()):
+            return digest
+        detail = "that link has expired or is not valid; ask for a new one"
         raise Problem(401, "unauthorized", detail, WWW_Authenticate="Bearer")
 
     def _forwarded_user(self, user: str, token: str) -> str:

@@ -3,11 +3,11 @@
 import posixpath
 from collections.abc import Iterator
 from typing import Annotated
-from urllib.parse import quote
 
 from aiohttp import web
 from pydantic import Field
 from typing_extensions import TypedDict
+from yarl import URL
 
 from dispatcher.data import audit
 from dispatcher.data.checkpoints import saves_at
@@ -20,11 +20,13 @@ from dispatcher.model.fields import Section
 from dispatcher.model.urls import Place, parse_url
 from dispatcher.store import pins
 from dispatcher.store.history import JobRecord
+from dispatcher.web.attachments import attachment_headers
 from dispatcher.web.encoding import JsonResponse, large_response
 from dispatcher.web.fairness import in_thread
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import LEADERSHIP, Caller, caller, loop_of, read_job, read_query
 from dispatcher.web.routes import SUBMITTERS, Routes
+from dispatcher.web.signed_links import SignedLink, link_reply
 
 _CHECKPOINT = "checkpoint-"
 """The start of a checkpoint's id. It ends with its SHA-256, since a newer one may replace it."""
@@ -62,6 +64,8 @@ class DownloadQuery(Section):
 
     offset: Annotated[fields.Whole, Field(ge=0)] = 0
     """The first byte to send."""
+    signature: str | None = None
+    """What a signed link has in place of a token."""
 
 
 class _Files:
@@ -164,14 +168,7 @@ async def download_job_file(request: web.Request) -> web.StreamResponse:
     pieces: Iterator[bytes] = await in_thread(backend.read, place, entry.version, offset, length)
     data = await in_thread(next, pieces, b"")  # A failure to begin still gets a proper reply.
     audit.downloaded(caller(request).name, request.match_info["id"], str(place))
-    name = quote(posixpath.basename(place.path), safe="")
-    response = web.StreamResponse(
-        headers={
-            "Content-Type": "application/octet-stream",
-            "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
-            "X-Content-Type-Options": "nosniff",
-        }
-    )
+    response = web.StreamResponse(headers=attachment_headers(posixpath.basename(place.path)))
     response.content_length = length
     await response.prepare(request)
     while data:
@@ -179,3 +176,11 @@ async def download_job_file(request: web.Request) -> web.StreamResponse:
         data = await in_thread(next, pieces, b"")
     await response.write_eof()
     return response
+
+
+@routes.get("/api/v1/jobs/{id}/files/{file}/link", SUBMITTERS)
+async def link_to_job_file(request: web.Request) -> JsonResponse[SignedLink]:
+    """Reply with a signed link to one of the job's files, if the file is still there."""
+    files = await _files_of(request)
+    await in_thread(files.find, request.match_info["file"])
+    return link_reply(request, URL.build(path=request.path.removesuffix("/link")))

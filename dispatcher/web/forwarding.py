@@ -22,6 +22,8 @@ from dispatcher.web.websockets import CLOSE_TIMEOUT, HEARTBEAT
 
 USER_HEADER = "Dispatcher-User"
 """The header in which a follower names the user whom it has authenticated."""
+TOKEN_DIGEST_HEADER = "Dispatcher-Token-Digest"
+"""The header with the digest of that user's token, to which the leader ties a signed link."""
 LEADER_WAIT = 15.0
 """The seconds to wait for a leader. A failover takes less, so a client sees a pause and no error.
 """
@@ -30,6 +32,8 @@ _REQUEST_HEADERS = ("Content-Type", "Accept")
 _RESPONSE_HEADERS = (
     "Content-Type",
     "Content-Disposition",
+    "Content-Security-Policy",
+    "Cache-Control",
     "Retry-After",
     "WWW-Authenticate",
     "X-Content-Type-Options",
@@ -131,6 +135,7 @@ class Forwarder:
         if IDEMPOTENCY_KEY in request:
             headers["Idempotency-Key"] = request[IDEMPOTENCY_KEY]
         headers[USER_HEADER] = request[CALLER].name
+        headers[TOKEN_DIGEST_HEADER] = request[CALLER].token_digest.hex()
         pin = aiohttp.Fingerprint(bytes.fromhex(leader.certificate)) if leader.certificate else True
         if web.WebSocketResponse().can_prepare(request).ok:
             # If the leader refuses the handshake, the plain request below fetches its reason.

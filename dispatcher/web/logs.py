@@ -1,9 +1,13 @@
-"""`GET /api/v1/jobs/{id}/logs`: an attempt's output, as bytes."""
+"""`GET /api/v1/jobs/{id}/logs`: an attempt's output, as a stream or in pages."""
 
+import base64
+import bisect
 from typing import Annotated, Literal
 
 from aiohttp import web
 from pydantic import Field
+from typing_extensions import TypedDict
+from yarl import URL
 
 from dispatcher.daemon.leadership import Leadership
 from dispatcher.model import fields
@@ -12,26 +16,55 @@ from dispatcher.model.records import Attempt
 from dispatcher.model.states import Outcome
 from dispatcher.model.units import count
 from dispatcher.store.logs import LogStorage
+from dispatcher.web.attachments import attachment_headers
+from dispatcher.web.encoding import JsonResponse
 from dispatcher.web.fairness import in_thread
 from dispatcher.web.problems import Problem
 from dispatcher.web.requests import LEADERSHIP, check_rank, read_job, read_query
 from dispatcher.web.routes import ALL_ROLES, Routes, ServedBy
+from dispatcher.web.signed_links import SignedLink, link_reply
 
 routes = Routes()
 
 _CHUNK = 256 * 1024
+_PAGE = 64 * 1024
 
 
-class LogQuery(Section):
-    """The query for a log: its attempt, rank and stream, where to start, and whether to follow."""
+class LogChoice(Section):
+    """The query that names a log: its stream, attempt and rank."""
 
     stream: Literal["stdout", "stderr"] = "stdout"
     attempt: Annotated[fields.Whole, Field(ge=1)] | None = None
     rank: Annotated[fields.Whole, Field(ge=0)] = 0
+
+
+class LogQuery(LogChoice):
+    """The query for a log as a stream: where to start, and whether to follow."""
+
     offset: Annotated[fields.Whole, Field(ge=0)] = 0
     tail: Annotated[fields.Whole, Field(ge=0)] | None = None
     follow: bool = False
     whole: bool = False
+    signature: str | None = None
+    """What a signed link has in place of a token."""
+
+
+class LogPageQuery(LogChoice):
+    """The query for a page of a log. With neither `offset` nor `before`, it is the last page."""
+
+    offset: Annotated[fields.Whole, Field(ge=0)] | None = None
+    """Where the page starts, or the first stored byte after that."""
+    before: Annotated[fields.Whole, Field(ge=0)] | None = None
+    """Where the page ends, or the last stored byte before that."""
+
+
+class LogPage(TypedDict):
+    """Up to 64 KiB of a log, with no gap in them."""
+
+    offset: Annotated[int, Field(description="Where in the log the page starts.")]
+    data: Annotated[str, Field(description="The page's bytes, in base64.")]
+    size: Annotated[int, Field(description="The length of the whole log so far.")]
+    ended: Annotated[bool, Field(description="Whether the log will grow no more.")]
 
 
 class _Gap(Exception):
@@ -42,12 +75,11 @@ class _Gap(Exception):
 async def get_logs(request: web.Request) -> web.StreamResponse:
     """Stream one attempt's stdout or stderr. With `follow`, continue until the attempt ends."""
     leadership, query = request.app[LEADERSHIP], read_query(request, LogQuery)
-    headers = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
-    attempt = await _choose_attempt(request, query)
+    attempt = await _choose_attempt(request, query, query.follow)
+    headers = attachment_headers(_file_name(request.match_info["id"], attempt, query.stream))
     if attempt is None:
         return web.Response(headers=headers)
-    if attempt.logs_expired:
-        raise Problem(410, "expired", "these logs have been deleted, as retention.logs asks")
+    _check_not_expired(attempt)
     offset = query.offset
     if query.tail is not None:
         tail = await in_thread(_tail_start, leadership.logs, attempt.id, query.stream, query.tail)
@@ -80,6 +112,76 @@ async def get_logs(request: web.Request) -> web.StreamResponse:
             notified.clear()
 
 
+@routes.get("/api/v1/jobs/{id}/logs/page", ALL_ROLES, ServedBy.ANY)
+async def get_log_page(request: web.Request) -> JsonResponse[LogPage]:
+    """Reply at once with one page of a log, for a reader that polls or goes backwards."""
+    logs, query = request.app[LEADERSHIP].logs, read_query(request, LogPageQuery)
+    if query.offset is not None and query.before is not None:
+        raise Problem(422, "invalid", "give offset or before, and not both")
+    attempt = await _choose_attempt(request, query, wait=False)
+    if attempt is None:
+        return JsonResponse({"offset": 0, "data": "", "size": 0, "ended": False})
+    _check_not_expired(attempt)
+    return JsonResponse(await in_thread(_read_page, logs, attempt, query))
+
+
+@routes.get("/api/v1/jobs/{id}/logs/link", ALL_ROLES)
+async def link_to_log(request: web.Request) -> JsonResponse[SignedLink]:
+    """Reply with a signed link to all that is stored of one log."""
+    query = read_query(request, LogChoice)
+    if attempt := await _choose_attempt(request, query, wait=False):
+        _check_not_expired(attempt)
+    path = request.path.removesuffix("/link")
+    return link_reply(request, URL.build(path=path, query=query.model_dump(exclude_none=True)))
+
+
+def _check_not_expired(attempt: Attempt) -> None:
+    if attempt.logs_expired:
+        raise Problem(410, "expired", "these logs have been deleted, as retention.logs asks")
+
+
+def _file_name(job: str, attempt: Attempt | None, stream: str) -> str:
+    parts = [job]
+    if attempt:
+        parts.append(f"attempt-{attempt.run}")
+    if attempt and attempt.shape.nodes > 1:
+        parts.append(f"rank-{attempt.rank}")
+    return ".".join([*parts, stream, "log"])
+
+
+def _read_page(logs: LogStorage, attempt: Attempt, query: LogPageQuery) -> LogPage:
+    size = logs.size(attempt.id, query.stream)
+    if query.offset is None:
+        before = size if query.before is None else min(size, query.before)
+        start, data = _page_before(logs, attempt.id, query.stream, before)
+    elif query.offset < size:
+        start, data = logs.read(attempt.id, query.stream, query.offset, _PAGE)
+    else:
+        start, data = query.offset, b""
+    return {
+        "offset": start,
+        "data": base64.b64encode(data).decode(),
+        "size": max(size, start + len(data)) if data else size,
+        "ended": attempt.ended_at is not None,  # Logs are stored before the end is committed.
+    }
+
+
+def _page_before(logs: LogStorage, attempt: str, stream: str, end: int) -> tuple[int, bytes]:
+    """Return the start and the bytes of the last page before `end`, from the start of a line."""
+
+    def has_none_from(offset: int) -> bool:
+        start, data = logs.read(attempt, stream, offset, 1)
+        return start >= end or not data
+
+    if end and has_none_from(end - 1):  # The log was cut here, so find where the gap begins.
+        end = bisect.bisect_left(range(end), True, key=has_none_from)
+    start, data = _read_back(logs, attempt, stream, end, _PAGE)
+    if start and len(data) == _PAGE:
+        partial_line = data.find(b"\n", 0, _PAGE // 2) + 1
+        return start + partial_line, data[partial_line:]
+    return start, data
+
+
 async def _send_available(
     leadership: Leadership, attempt: str, query: LogQuery, offset: int, response: web.StreamResponse
 ) -> int:
@@ -104,10 +206,10 @@ async def _send_available(
         offset = start + len(data)
 
 
-async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | None:
+async def _choose_attempt(request: web.Request, query: LogChoice, wait: bool) -> Attempt | None:
     """Return the attempt whose log is asked for, or None if the job has had no attempt.
 
-    With `follow`, wait for an attempt that has yet to start.
+    With `wait`, wait for an attempt that has yet to start.
     """
     with request.app[LEADERSHIP].watchers.watch(request.match_info["id"]) as notified:
         while True:
@@ -118,7 +220,7 @@ async def _choose_attempt(request: web.Request, query: LogQuery) -> Attempt | No
             number = query.attempt or _default_attempt_number(attempts)
             if number <= len(attempts):
                 return attempts[number - 1]
-            if not query.follow or job.state.final:
+            if not wait or job.state.final:
                 break
             await notified.wait()
             notified.clear()

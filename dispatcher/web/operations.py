@@ -84,6 +84,8 @@ OPERATIONS: dict[Handler, Operation] = {
     logs.get_logs: Operation(
         "Get an attempt's stdout or stderr", logs.LogQuery, media="application/octet-stream"
     ),
+    logs.get_log_page: Operation("Get one page of a log", logs.LogPageQuery),
+    logs.link_to_log: Operation("Get a short-lived link to a log", logs.LogChoice),
     uploads.begin_snapshot: Operation("Store a manifest, and list the chunks that it lacks"),
     uploads.store_chunks: Operation("Store a pack of chunks"),
     uploads.complete_snapshot: Operation("Add the uploaded chunks to a snapshot"),
@@ -91,6 +93,7 @@ OPERATIONS: dict[Handler, Operation] = {
     downloads.download_job_file: Operation(
         "Download one of a job's files", downloads.DownloadQuery, media="application/octet-stream"
     ),
+    downloads.link_to_job_file: Operation("Get a short-lived link to one of a job's files"),
     kept_files.get_kept_files: Operation("Get how much is kept for a user", kept_files.UserQuery),
     kept_files.remove_kept_files: Operation(
         "Delete the kept outputs and checkpoints of a selection of jobs", SelectionQuery

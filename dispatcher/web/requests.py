@@ -1,7 +1,7 @@
 """Reads the parts of a request: who sent it, its query, its body, and the job that it names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar, get_origin
 
 from aiohttp import web
@@ -44,6 +44,8 @@ class Caller:
 
     name: str
     role: Role
+    token_digest: bytes = field(repr=False)
+    """The digest of the token that they sent, or that their signed link stands in for."""
 
     @property
     def restricted_to(self) -> str | None:
@@ -126,8 +128,8 @@ def read_query(request: web.Request, model: type[Q]) -> Q:
     for key, value in request.query.items():
         if not value:
             continue
-        field = model.model_fields.get(fields.canonical_key(key))
-        if field and get_origin(field.annotation) is tuple:
+        declared = model.model_fields.get(fields.canonical_key(key))
+        if declared and get_origin(declared.annotation) is tuple:
             given.setdefault(key, []).append(value)
         else:
             given[key] = value

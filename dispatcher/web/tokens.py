@@ -23,9 +23,12 @@ class Tokens:
             digest: name for digest, name in self._users.items() if name != user or digest in kept
         }
 
-    def user_of(self, token: str) -> str | None:
-        """Return the token's user, or None. Every digest is compared, so timing reveals nothing."""
-        given = digest_of(token)
+    def digests(self) -> Collection[bytes]:
+        """Return the digests of all valid tokens."""
+        return self._users.keys()
+
+    def user_of_digest(self, given: bytes) -> str | None:
+        """Return the digest's user, or None. All are compared, so timing reveals nothing."""
         found = [user for known, user in self._users.items() if hmac.compare_digest(known, given)]
         return found[0] if found else None
 

@@ -26,3 +26,14 @@ def page(browser):
     yield page
     page.close()
     assert (faults, len(hosts)) == ([], 1)
+
+
+@pytest.fixture
+def new_tab(browser):
+    """A function that opens a tab. The tabs share their storage and connections, as a user's do."""
+    context, faults = browser.new_context(), []
+    context.on("weberror", lambda fault: faults.append(fault.error))
+    context.on("console", lambda said: "Security Policy" in said.text and faults.append(said))
+    yield context.new_page
+    context.close()
+    assert faults == []

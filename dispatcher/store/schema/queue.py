@@ -166,6 +166,7 @@ attempts = Table(
     Column("phase", Text, nullable=False),
     Column("assigned_at", Double, nullable=False),
     Column("started_at", Double),
+    Column("exited_at", Double),
     Column("ended_at", Double),
     Column("outcome", Text),
     Column("exit_code", Integer),

@@ -1,5 +1,10 @@
-// Calls the daemon's API. The token is kept for this tab only, and is never a cookie.
+// Calls the daemon's API. The token is in local storage, which all tabs share. It is never a
+// cookie, so no other site can make the browser send it, and it is never in a URL.
 
+const TOKEN_KEY = "token";
+const TIMEOUT = 30000;
+
+/** A request that failed. Its status is 0 if there was no reply. */
 export class Refusal extends Error {
   constructor(status, detail) {
     super(detail);
@@ -7,18 +12,26 @@ export class Refusal extends Error {
   }
 }
 
+/** Return whether the daemon refused the request itself, so that trying again will not help. */
+export const isFinal = (error) => error.status >= 400 && error.status < 500 && error.status !== 429;
+
 export const token = {
-  get: () => sessionStorage.getItem("token"),
-  set: (value) => sessionStorage.setItem("token", value),
-  forget: () => sessionStorage.removeItem("token"),
+  get: () => localStorage.getItem(TOKEN_KEY),
+  set: (value) => localStorage.setItem(TOKEN_KEY, value),
+  forget: () => localStorage.removeItem(TOKEN_KEY),
 };
 
-export async function call(method, path, query = {}, signal = AbortSignal.timeout(30000)) {
+async function request(path, query, options, bearer = token.get()) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const headers = { Authorization: `Bearer ${token.get()}` };
+  const headers = { Authorization: `Bearer ${bearer}`, ...options.headers };
   let reply;
   try {
-    reply = await fetch(`api/v1/${path}?${new URLSearchParams(given)}`, { method, headers, signal });
+    reply = await fetch(`api/v1/${path}?${new URLSearchParams(given)}`, {
+      ...options,
+      headers,
+      cache: "no-store",
+      signal: options.signal ?? AbortSignal.timeout(TIMEOUT),
+    });
   } catch {
     throw new Refusal(0, "the daemon does not answer");
   }
@@ -27,15 +40,49 @@ export async function call(method, path, query = {}, signal = AbortSignal.timeou
   throw new Refusal(reply.status, problem.detail);
 }
 
-export const get = async (path, query) => (await call("GET", path, query)).json();
+/** Send a request and return its response, or throw a Refusal. Empty parameters are left out. */
+export function call(method, path, query = {}, signal = undefined) {
+  return request(path, query, { method, signal });
+}
 
-const kept = new Map();
+/** Return the JSON reply to a GET. */
+export async function get(path, query) {
+  const reply = await call("GET", path, query);
+  return reply.json();
+}
 
-/** Like `get`, but caches the reply for `seconds`. Use it for what is costly to compute or changes slowly. */
+/** Throw a Refusal unless the daemon accepts this token. */
+export async function checkToken(candidate) {
+  await request("me", {}, { method: "GET" }, candidate);
+}
+
+const cache = new Map();
+
+/** Like `get`, but caches the reply for `seconds`. Use it for what is costly or changes slowly. */
 export async function getEvery(seconds, path, query) {
-  const key = JSON.stringify([token.get(), path, query]);
-  if (!(Date.now() < kept.get(key)?.until)) {
-    kept.set(key, { value: await get(path, query), until: Date.now() + seconds * 1000 });
+  for (const [key, entry] of cache) {
+    if (entry.until <= Date.now()) cache.delete(key);
   }
-  return kept.get(key).value;
+  const key = JSON.stringify([token.get(), path, query]);
+  if (cache.has(key)) return cache.get(key).value;
+  const value = await get(path, query);
+  cache.set(key, { value, until: Date.now() + seconds * 1000 });
+  return value;
+}
+
+/** Drop the replies that `getEvery` has cached. */
+export function clearCache() {
+  cache.clear();
+}
+
+/**
+ * Have the browser save a file, given the route that makes a signed link to it. The browser
+ * streams it to disk, so its size does not matter.
+ */
+export async function download(linkPath, query) {
+  const { url } = await get(linkPath, query);
+  const anchor = document.createElement("a");
+  anchor.href = `.${url}`; // A proxy may serve the daemon below a prefix.
+  anchor.download = "";
+  anchor.click();
 }

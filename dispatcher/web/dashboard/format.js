@@ -8,7 +8,8 @@ export const words = (code) => code.replaceAll("_", " ");
 
 export function dollars(amount) {
   const digits = amount && amount < 0.1 ? 4 : 2;
-  return `$${amount.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+  const options = { minimumFractionDigits: digits, maximumFractionDigits: digits };
+  return `$${amount.toLocaleString("en", options)}`;
 }
 
 export function size(bytes) {
@@ -16,12 +17,25 @@ export function size(bytes) {
   return `${number(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+/** Return a number of seconds in its two largest units, such as "3h 20m". */
+export function duration(seconds) {
+  const whole = Math.max(0, Math.round(seconds));
+  const parts = [
+    [whole / 86400, "d"],
+    [(whole / 3600) % 24, "h"],
+    [(whole / 60) % 60, "m"],
+    [whole % 60, "s"],
+  ];
+  const first = parts.findIndex(([amount, unit]) => amount >= 1 || unit === "s");
+  const largest = parts.slice(first, first + 2);
+  return largest.map(([amount, unit]) => Math.floor(amount) + unit).join(" ");
+}
+
+/** Return the time from `start` until `end`, or until now. Return null if there is no start. */
 export function elapsed(start, end) {
   if (!start) return null;
-  const seconds = Math.max(0, Math.round(((end ? new Date(end) : Date.now()) - new Date(start)) / 1000));
-  const parts = [[seconds / 86400, "d"], [(seconds / 3600) % 24, "h"], [(seconds / 60) % 60, "m"], [seconds % 60, "s"]];
-  const first = parts.findIndex(([amount, unit]) => amount >= 1 || unit === "s");
-  return parts.slice(first, first + 2).map(([amount, unit]) => Math.floor(amount) + unit).join(" ");
+  const until = end ? new Date(end) : Date.now();
+  return duration((until - new Date(start)) / 1000);
 }
 
 export const moment = (time) =>

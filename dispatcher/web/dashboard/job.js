@@ -1,70 +1,144 @@
-// The page of one job: its state, its attempts, and their live logs.
+// The page of one job: its state, attempts, logs, usage and files.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, moment, size } from "./format.js";
+import { checkpointSection, outputsSection } from "./job-files.js";
+import { timeline } from "./job-timeline.js";
+import { usageCharts } from "./job-usage.js";
 import { cancelButton } from "./jobs.js";
 import { logView } from "./log.js";
-import { address, badge, choices, link, nothing, section, table } from "./parts.js";
+import { wayBack } from "./navigation.js";
+import { address, badge, choices, link, nothing, section, sentence, table } from "./parts.js";
 
-const MOST_OUTPUTS = 200;
+const STREAMS = ["stdout", "stderr"];
 
+/** Return the page. The query's `attempt` and `rank` choose whose logs and usage it shows. */
 export async function job({ me, id, query }) {
-  const job = await get(`jobs/${encodeURIComponent(id)}`);
-  const ofRank = job.attempts.filter(({ rank }) => rank === (Number(query.rank) || 0));
-  const shown = ofRank[query.attempt - 1] ?? ofRank.at(-1);
-  const ranks = job.attempts.filter(({ number }) => number === shown?.number);
-  const facts = {
-    Id: job.id,
-    User: job.user,
-    App: job.app && link(job.app, "jobs", { app: job.app }),
-    Submission: link(job.submission, "jobs", { submission: job.submission }),
-    Submitted: moment(job.submitted_at),
-    Ended: moment(job.ended_at),
-    Priority: job.priority,
-    "Exit code": job.exit_code,
-    Cost: dollars(job.cost),
-    Image: job.spec.image,
-    Reuse: job.reuse?.message,
-    Labels: Object.keys(job.labels).length ? labels(job) : null,
-  };
+  const path = `jobs/${encodeURIComponent(id)}`;
+  const [job, usage] = await Promise.all([get(path), get(`${path}/usage`)]);
+  const checkpoint = await checkpointSection(job, me);
+  const attempt = chooseAttempt(job, query);
+  const series = usage.items.find((each) => each.attempt === attempt?.id);
+  // Each part keeps its position even when it is empty, so that a refresh does not move the logs.
   return [
-    h("div.heading", h("h1", h("bdi", job.name || job.id)), badge(job.state), cancelButton(job, me)),
-    h("div", job.reason && h("p.reason", job.reason.message)),
-    h("dl", Object.entries(facts).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value)))),
-    section("Attempts", attempts(job, me)),
-    section("Logs",
-      h("div", ofRank.length > 1 && choices("Attempt", ofRank.map(({ number }) => [number, `attempt ${number}`]),
-        shown.number, (attempt) => address(`jobs/${job.id}`, { attempt, ...(shown.rank && { rank: shown.rank }) }))),
-      h("div", ranks.length > 1 && choices("Rank", ranks.map(({ rank }) => [rank, `rank ${rank}`]),
-        shown.rank, (rank) => address(`jobs/${job.id}`, { attempt: shown.number, rank }))),
-      shown ? h("div.pair", ["stdout", "stderr"].map((stream) => h("div", h("h3", stream), logView(job.id, shown.number, stream, shown.rank))))
-        : nothing("There are none until it starts.")),
-    h("div", job.outputs.length > 0 && section(`Outputs (${job.outputs.length})`, outputs(job),
-      job.outputs.length > MOST_OUTPUTS && nothing(`These are the first ${MOST_OUTPUTS}; dispatcher show has them all.`))),
+    backLink(),
+    h("div.heading.job-heading",
+      h("h1", h("bdi", job.name || job.id)),
+      badge(job.state),
+      cancelButton(job, me)),
+    h("div", job.reason && h("p.reason", sentence(job.reason.message))),
+    descriptionList(facts(job)),
+    h("div", parameters(job)),
+    section("Attempts", timeline(job), attemptTable(job, me)),
+    h("div", attempt && attemptChoices(job, attempt)),
+    section("Logs", logs(job, attempt)),
+    h("div", attempt?.started_at && section("Usage", usageCharts(attempt, series))),
+    h("div", outputsSection(job, me)),
+    h("div", checkpoint),
     h("details", h("summary", "Spec"), h("pre", JSON.stringify(job.spec, null, 2))),
   ];
 }
 
-const labels = (job) =>
-  Object.entries(job.labels).map(([key, value]) => [link(`${key}=${value}`, "jobs", { label: `${key}=${value}` }), " "]);
+/** Return the attempt that the query names, or the last. Of a gang, prefer the rank that failed. */
+function chooseAttempt(job, query) {
+  const numbers = job.attempts.map((each) => each.number);
+  const number = numbers.includes(Number(query.attempt)) ? Number(query.attempt) : numbers.at(-1);
+  const ranks = job.attempts.filter((each) => each.number === number);
+  const named = ranks.find((each) => String(each.rank) === query.rank);
+  return named ?? ranks.find((each) => each.ended_gang) ?? ranks[0];
+}
 
-const attempts = (job, me) => table("Attempts", [
-  ["No.", (each) => each.number, "number"],
-  ...(job.spec.nodes > 1 ? [["Rank", (each) => String(each.rank), "number"]] : []),
-  ["State", (each) => badge(each.outcome ?? each.phase)],
-  ["Worker", (each) => (me.role === "user" ? each.worker : link(each.worker, "workers", { id: each.worker })), "whole"],
-  ["Type", (each) => each.instance_type],
-  ["Variant", (each) => each.variant],
-  ["Started", (each) => moment(each.started_at), "whole"],
-  ["Ran for", (each) => elapsed(each.started_at, each.ended_at), "number"],
-  ["Peak memory", (each) => each.usage?.memory != null && `${size(each.usage.memory)} of ${size(each.memory)}`, "number"],
-  ["Exit code", (each) => each.exit_code, "number"],
-  ["Message", (each) => each.message],
-], job.attempts, "It has had none.");
+function backLink() {
+  const back = wayBack();
+  const arrow = h("span", { "aria-hidden": "true" }, "← ");
+  return h("p.back", h("a", back ?? { href: address("jobs") }, arrow, back ? "Back" : "All jobs"));
+}
 
-const outputs = (job) => table("Outputs", [
-  ["Path", (each) => each.path],
-  ["URL", (each) => each.url],
-  ["Size", (each) => size(each.size), "number"],
-], job.outputs.slice(0, MOST_OUTPUTS), "", (each) => each.url);
+function facts(job) {
+  const labels = Object.entries(job.labels).map(([key, value]) => {
+    const label = `${key}=${value}`;
+    return [link(h("bdi", label), "jobs", { label }), " "];
+  });
+  return [
+    ["Id", job.id],
+    ["User", job.user],
+    ["App", job.app && link(h("bdi", job.app), "jobs", { app: job.app })],
+    ["Submission", link(job.submission, "jobs", { submission: job.submission })],
+    ["Rerun of", job.rerun_of && link(job.rerun_of, `jobs/${job.rerun_of}`)],
+    ["Submitted", moment(job.submitted_at)],
+    ["Ended", moment(job.ended_at)],
+    ["Cancelled by", job.cancelled_by],
+    ["Priority", job.priority],
+    ["Exit code", job.exit_code],
+    ["Cost", dollars(job.cost)],
+    ["Image", job.spec.image],
+    ["Nodes", job.spec.nodes > 1 ? job.spec.nodes : null],
+    ["Reuse", sentence(job.reuse?.message)],
+    ["Labels", labels.length ? labels : null],
+  ];
+}
+
+function descriptionList(pairs) {
+  const known = pairs.filter(([, value]) => value != null);
+  return h("dl", known.map(([name, value]) =>
+    h("div", { "data-key": name }, h("dt", name), h("dd", value))));
+}
+
+function parameters(job) {
+  const pairs = Object.entries(job.parameters ?? {});
+  return pairs.length > 0 && section("Parameters", descriptionList(pairs));
+}
+
+function attemptTable(job, me) {
+  function worker({ worker: id }) {
+    return me.role === "user" ? id : link(id, "workers", { id });
+  }
+  function peakMemory({ usage, memory }) {
+    return usage?.memory != null && `${size(usage.memory)} of ${size(memory)}`;
+  }
+  const isGang = job.spec.nodes > 1;
+  const hasVariants = job.attempts.some((each) => each.variant !== "default");
+  const hasMessages = job.attempts.some((each) => each.message);
+  const columns = [
+    ["No.", (each) => each.number, "number"],
+    isGang && ["Rank", (each) => each.rank, "number"],
+    ["State", (each) => badge(each.outcome ?? each.phase)],
+    ["Worker", worker, "whole"],
+    ["Type", (each) => [each.instance_type, each.market === "spot" && ", spot"], "whole"],
+    hasVariants && ["Variant", (each) => each.variant],
+    ["Started", (each) => moment(each.started_at), "whole"],
+    ["Ran for", (each) => elapsed(each.started_at, each.exited_at ?? each.ended_at), "number"],
+    ["Peak memory", peakMemory, "number"],
+    ["Exit code", (each) => each.exit_code, "number"],
+    hasMessages && ["Message", (each) => sentence(each.message), "wide"],
+  ];
+  const empty = job.ended_at ? "It had none." : "It has had none yet.";
+  return table("Attempts", columns.filter(Boolean), job.attempts, empty);
+}
+
+function attemptChoices(job, chosen) {
+  if (job.attempts.length === 1) return null;
+  const to = (attempt, rank) => address(`jobs/${job.id}`, { attempt, rank: rank?.toString() });
+  const numbers = job.attempts
+    .filter(({ rank }) => rank === chosen.rank)
+    .map(({ number }) => [number, `attempt ${number}`]);
+  const ranks = job.attempts
+    .filter(({ number }) => number === chosen.number)
+    .map(({ rank }) => [rank, `rank ${rank}`]);
+  const keptRank = ranks.length > 1 ? chosen.rank : null;
+  return h("div.attempt-choices",
+    h("span.quiet", "Logs and usage of"),
+    numbers.length > 1 && choices("Attempt", numbers, chosen.number, (n) => to(n, keptRank)),
+    ranks.length > 1 && choices("Rank", ranks, chosen.rank, (rank) => to(chosen.number, rank)));
+}
+
+function logs(job, attempt) {
+  if (attempt) {
+    const views = STREAMS.map((stream) => logView(job.id, attempt.number, stream, attempt.rank));
+    return h("div.pair.logs", views);
+  }
+  if (!job.ended_at) return nothing("There are none until it starts.");
+  if (job.state === "cancelled") return nothing("There are none: it was cancelled before it ran.");
+  return nothing("There are none: it ended without running.");
+}

@@ -1,91 +1,155 @@
-// Signs in, chooses the page from the URL, and redraws it every few seconds.
+// Chooses the page from the URL, and redraws it every few seconds.
 
-import { get, token } from "./api.js";
+import { clearCache, get, isFinal, token } from "./api.js";
 import { h, show } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
+import { noteNavigation, restorePlace } from "./navigation.js";
 import { overview } from "./overview.js";
+import { announce, sentence } from "./parts.js";
+import { UNKNOWN_TOKEN, signInForm } from "./sign-in.js";
 import { workers } from "./workers.js";
 
-const REFRESH = 2000;
-const [header, trouble, main] = ["header", "#trouble", "main"].map((each) => document.querySelector(each));
+/**
+ * The pages. Each is a function from {me, id, query} to its content. A route with a `title` is in
+ * the header, for the `roles` given or else for all. `under` names another path to mark there.
+ */
+const ROUTES = [
+  { path: "", page: overview, title: "Overview" },
+  { path: "jobs", page: jobs, title: "Jobs" },
+  { path: "jobs/:id", page: job, under: "jobs" },
+  { path: "workers", page: workers, title: "Workers", roles: ["admin", "viewer"] },
+];
 
-let me, timer, drawn;
-let turn = 0;
+const REFRESH = 2000;
+const SLOWEST_REFRESH = 15000;
+
+const header = document.querySelector("header");
+const trouble = document.querySelector("#trouble");
+const main = document.querySelector("main");
+
+let me;
+let timer;
+let shownPath;
+let shownToken;
+let latestDraw = 0;
 
 async function draw() {
   clearTimeout(timer);
-  const [mine, began] = [++turn, Date.now()];
-  const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
-  const [name, id] = path.split("/");
-  if (!token.get()) return signIn();
+  const thisDraw = ++latestDraw;
+  const began = Date.now();
+  const tokenUsed = token.get();
+  const isOutdated = () => thisDraw !== latestDraw || tokenUsed !== token.get();
+  if (noteNavigation()) announce();
+  if (!tokenUsed) return showSignIn();
+  if (tokenUsed !== shownToken) forgetUser();
+  shownToken = tokenUsed;
+
+  const { path, route, id, query } = readAddress();
   try {
-    me ??= await get("me");
-    show(header, bar(name));
-    const page = name === "jobs" ? (id ? job : jobs) : name === "workers" ? workers : overview;
-    const content = await page({ me, id, query: Object.fromEntries(new URLSearchParams(search)) });
-    if (mine !== turn) return;
+    const caller = await get("me"); // Ask each time, since a reload can change the role.
+    if (isOutdated()) return;
+    if (caller.role !== me?.role) clearCache();
+    me = caller;
+    show(header, headerContent(route));
+    const content = await route.page({ me, id, query });
+    if (isOutdated()) return;
     present(path, content);
-    show(trouble);
   } catch (error) {
-    if (mine !== turn) return;
-    if (error.status === 401) return signIn("That token is not known here.");
-    if (error.status >= 400 && error.status < 500) present(path, h("p.error", error.message));
-    else show(trouble, h("p", `What is shown may be old: ${error.message}. Trying again.`));
+    if (isOutdated()) return;
+    if (error.status === 401) return signOut(UNKNOWN_TOKEN);
+    const message = sentence(error.message);
+    if (isFinal(error)) present(path, h("p.error", message));
+    else show(trouble, h("p", "What is shown may be old: ", message, ". Trying again."));
   }
   // Poll a slow daemon less often.
-  if (!document.hidden) timer = setTimeout(draw, Math.max(REFRESH, 5 * Math.min(Date.now() - began, 3000)));
+  const pause = Math.min(SLOWEST_REFRESH, Math.max(REFRESH, 5 * (Date.now() - began)));
+  if (!document.hidden) timer = setTimeout(draw, pause);
+}
+
+function readAddress() {
+  const [path, ...search] = location.hash.replace(/^#\/?/, "").split("?");
+  const [name, id] = path.split("/");
+  const pattern = id ? `${name}/:id` : name;
+  const route = ROUTES.find((each) => each.path === pattern) ?? ROUTES[0];
+  return { path, route, id, query: Object.fromEntries(new URLSearchParams(search.join("?"))) };
 }
 
 function present(path, content) {
-  if (path !== drawn) main.replaceChildren();
+  const isNewPage = path !== shownPath;
+  shownPath = path;
+  if (isNewPage) main.replaceChildren();
   show(main, content);
-  if (path !== drawn) main.focus({ preventScroll: true });
-  if (path !== drawn) scrollTo(0, 0);
-  drawn = path;
-  document.title = `${main.querySelector("h1")?.textContent ?? "Error"} · ${me?.cluster ?? location.host} · dispatcher`;
+  show(trouble);
+  if (isNewPage) {
+    main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+  restorePlace();
+  const heading = main.querySelector("h1")?.textContent ?? "Error";
+  document.title = `${heading} · ${me?.cluster ?? location.host} · dispatcher`;
 }
 
-function bar(current) {
-  const pages = [["", "Overview"], ["jobs", "Jobs"], ...(me.role === "user" ? [] : [["workers", "Workers"]])];
+function headerContent(current) {
+  const marked = current.under ?? current.path;
+  const offered = ROUTES.filter(({ title, roles }) => title && (!roles || roles.includes(me.role)));
+  const links = offered.map(({ path, title }) =>
+    h("a", { href: `#/${path}`, "aria-current": path === marked && "page" }, title));
+  const who = me.name === me.role ? me.name : `${me.name}, ${me.role}`;
   return [
-    h("strong", "dispatcher"), h("span.quiet", me.cluster),
-    h("nav", { "aria-label": "Main" }, pages.map(([name, text]) =>
-      h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, text))),
-    h("span.quiet", { title: `Version ${me.version}` }, me.name === me.role ? me.name : `${me.name}, ${me.role}`),
+    h("strong", "dispatcher"),
+    h("span.quiet.cluster", { title: `${me.cluster}, version ${me.version}` }, me.cluster),
+    h("nav", { "aria-label": "Main" }, links),
+    h("span.quiet.who", { title: who }, who),
     h("button", { onclick: switchTheme }, "Theme"),
-    h("button", { onclick: () => signIn() }, "Sign out"),
+    h("button", { onclick: () => signOut() }, "Sign out"),
   ];
 }
 
-function switchTheme() {
-  const root = document.documentElement;
-  const dark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  root.dataset.theme = localStorage.theme = dark ? "light" : "dark";
+function applyTheme() {
+  if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
 }
 
-function signIn(complaint) {
-  function onsubmit(event) {
-    event.preventDefault();
-    token.set(event.target.token.value.trim());
-    draw();
-  }
-  token.forget();
-  me = drawn = undefined;
-  turn++;
+function switchTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  localStorage.theme = (localStorage.theme ?? system) === "dark" ? "light" : "dark";
+  applyTheme();
+}
+
+/** Take all that the last user saw off the page. */
+function forgetUser() {
+  me = shownPath = shownToken = undefined;
+  clearCache();
+  announce();
   show(header, h("strong", "dispatcher"));
   show(trouble);
-  main.replaceChildren(h("form.sign-in", { onsubmit },
-    h("h1", "Sign in"),
-    h("label", "Token", h("input", { name: "token", type: "password", required: true, pattern: " *[!-~]+ *", autocomplete: "current-password" })),
-    h("p.quiet", "The admin's is in the file named token in the daemon's state directory."),
-    h("button", "Sign in"),
-    complaint && h("p.error", { role: "alert" }, complaint)));
-  main.querySelector("input").focus();
+  main.replaceChildren();
 }
 
-if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+function signOut(complaint) {
+  token.forget();
+  showSignIn(complaint);
+}
+
+function showSignIn(complaint) {
+  if (main.querySelector("form.sign-in")) return; // Keep what has been typed.
+  forgetUser();
+  main.append(signInForm(complaint, draw));
+  main.querySelector("input").focus();
+  document.title = "Sign in · dispatcher";
+}
+
+/** Follow a sign-in, a sign-out or a change of theme in another tab. */
+function followOtherTab() {
+  applyTheme();
+  draw();
+}
+
+applyTheme();
 addEventListener("hashchange", draw);
 addEventListener("changed", draw);
-document.addEventListener("visibilitychange", () => document.hidden || draw());
+addEventListener("storage", followOtherTab);
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden) draw();
+});
 draw();

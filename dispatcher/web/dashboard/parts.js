@@ -1,22 +1,29 @@
 // The components that the pages share.
 
 import { call } from "./api.js";
-import { h } from "./dom.js";
+import { h, show } from "./dom.js";
 import { words } from "./format.js";
 
 const TONES = {
   good: ["succeeded", "ready", "healthy"],
   active: ["running", "launching", "booting", "prepare", "run", "upload", "vote", "publish"],
-  bad: ["failed", "out_of_memory", "out_of_disk", "timed_out", "lost", "gpu_fault", "setup_failed", "unreachable", "faulty", "quarantined"],
+  bad: [
+    "failed", "out_of_memory", "out_of_disk", "timed_out", "lost", "gpu_fault", "setup_failed",
+    "unreachable", "faulty", "quarantined",
+  ],
   odd: ["drain", "hold", "paused", "preempted", "barred", "terminating"],
 };
 
-export const badge = (state) =>
-  h(`span.badge.${Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "plain"}`, words(state));
+/** Return a state's name, in the colour of its kind. */
+export function badge(state) {
+  const tone = Object.keys(TONES).find((each) => TONES[each].includes(state)) ?? "plain";
+  return h(`span.badge.${tone}`, words(state));
+}
 
+/** Return the address of a page. Empty parameters are left out. */
 export function address(page, query = {}) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return `#/${page}${given.size ? `?${given}` : ""}`;
+  return given.size ? `#/${page}?${given}` : `#/${page}`;
 }
 
 export const link = (text, page, query) => h("a", { href: address(page, query) }, text);
@@ -27,29 +34,67 @@ export const section = (title, ...content) => h("section", h("h2", title), conte
 
 export const nothing = (...text) => h("p.nothing", text);
 
-/** Return a table, or `empty` if there are no rows. Each column is [title, function from a row to its cell, CSS class]. */
+/** Return a message of the daemon's as children for `h`, with what is in backticks as code. */
+export function sentence(text) {
+  if (text == null) return null;
+  // A split on a pattern with one group puts what the group matched at the odd positions.
+  const pieces = text.split(/`([^`]+)`/);
+  return pieces.map((piece, index) => (index % 2 === 1 ? h("code", piece) : piece));
+}
+
+/**
+ * Return a table, or `empty` if there are no rows.
+ * Each column is [title, function from a row to its cell, CSS class].
+ */
 export function table(label, columns, rows, empty, keyOf = (row) => row.id ?? row.name) {
   if (!rows.length) return nothing(empty);
-  const cell = (tag, kind) => (kind ? `${tag}.${kind}` : tag);
-  return h("div.scroll", h("table", { "aria-label": label },
-    h("thead", h("tr", columns.map(([title, , kind]) => h(cell("th", kind), { scope: "col" }, title)))),
-    h("tbody", rows.map((row) =>
-      h("tr", { "data-key": keyOf(row) }, columns.map(([, of, kind]) => h(cell("td", kind), of(row))))))));
+  const selector = (tag, kind) => (kind ? `${tag}.${kind}` : tag);
+  const titles = columns.map(([title, , kind]) => h(selector("th", kind), { scope: "col" }, title));
+  const cells = (row) => columns.map(([, cellOf, kind]) => h(selector("td", kind), cellOf(row)));
+  return h("div.scroll",
+    h("table", { "aria-label": label },
+      h("thead", h("tr", titles)),
+      h("tbody", rows.map((row) => h("tr", { "data-key": keyOf(row) }, cells(row))))));
 }
 
 export const meter = (used, all, text) =>
   h("span.meter", h("progress", { max: all || 1, value: used, "aria-hidden": "true" }), text);
 
 /** Return a row of links, one for each value of a parameter, with the chosen one marked. */
-export const choices = (label, options, chosen, addressOf) =>
-  h("nav.choices", { "aria-label": label }, options.map(([value, text]) =>
-    h("a", { href: addressOf(value), "aria-current": value === chosen && "true" }, text)));
+export function choices(label, options, chosen, addressOf) {
+  const links = options.map(([value, text]) =>
+    h("a", { href: addressOf(value), "aria-current": value === chosen && "true" }, text));
+  return h("nav.choices", { "aria-label": label }, links);
+}
 
-/** Return a button that POSTs to `path`, after asking `question` for confirmation if one is given. */
+/**
+ * Show a message in the status line, which screen readers read out, until it is dismissed or the
+ * page changes. With no message, clear the line.
+ */
+export function announce(message, { isError = false } = {}) {
+  const line = document.querySelector("#status");
+  line.replaceChildren(); // So that the same message is read out again.
+  if (!message) return;
+  show(line, h(isError ? "p.bad" : "p.active",
+    h("span", sentence(message)),
+    h("button", { type: "button", onclick: () => announce() }, "Dismiss")));
+}
+
+/** Run an asynchronous function, and say in the status line if it fails. */
+export async function reportFailure(work) {
+  announce();
+  try {
+    await work();
+  } catch (refusal) {
+    announce(`Not done: ${refusal.message}`, { isError: true });
+  }
+}
+
+/** Return a button that POSTs to `path`, after asking `question` if one is given. */
 export function action(text, subject, path, question) {
   async function onclick() {
     if (question && !confirm(question)) return;
-    await call("POST", path).catch((refusal) => alert(`Not done: ${refusal.message}`));
+    await reportFailure(() => call("POST", path));
     dispatchEvent(new Event("changed"));
   }
   return h("button", { type: "button", "aria-label": `${text} ${subject}`, onclick }, text);

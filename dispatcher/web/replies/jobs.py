@@ -94,7 +94,11 @@ class Attempt(TypedDict):
     memory: Bytes
     gpus: Sequence[str]
     phase: Phase
+    assigned_at: Annotated[Time, Field(description="When it was given to its worker.")]
     started_at: Time | None
+    exited_at: Annotated[
+        Time | None, Field(description="When its program exited, if an upload followed.")
+    ]
     last_output_at: Time | None
     ended_at: Time | None
     exit_code: int | None

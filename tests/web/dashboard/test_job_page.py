@@ -1,0 +1,175 @@
+"""The page of one job: its logs, timeline, usage and downloads, and the way back from it."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import browser, new_tab  # noqa: F401
+from tests.support.daemon import Daemon, local_pool, token_of, users
+from tests.support.system import barrier, until
+
+# ruff: noqa: F811
+
+SCRIPT = "<script>localStorage.ran = localStorage.token</script>"
+PAGES = {
+    "report.html": f"<!doctype html><h1>Report</h1>{SCRIPT}",
+    "plot.svg": f'<svg xmlns="http://www.w3.org/2000/svg">{SCRIPT}</svg>',
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("lab")
+    pool = local_pool({"four": {"cpus": 4, "memory": "8GiB", "price": 3.6}}, max_workers=2)
+    config = {
+        "pools": {"here": pool},
+        "users": users(directory, vic={"role": "viewer"}),
+        "retention": {"log_size": "1MiB"},
+    }
+    daemon = Daemon(directory, config).start()
+    yield daemon
+    daemon.clean_up()
+
+
+def open_page(new_tab, lab, place, token=None):
+    tab = new_tab()
+    tab.goto(f"{lab.url}/#/{place}")
+    tab.get_by_label("Token").fill(token or lab.token)
+    tab.keyboard.press("Enter")
+    return tab
+
+
+def save(tab, name):
+    with tab.expect_download() as started:
+        tab.get_by_role("button", name=f"Download {name}").press("Enter")
+    return started.value
+
+
+def test_more_tabs_than_a_browser_has_connections_follow_logs_and_cancel(new_tab, lab, tmp_path):
+    # The second line's last character arrives in two pieces.
+    script = f"printf 'one\\ncaf\\303'; {barrier(tmp_path / 'go')}; printf '\\251\\n'; sleep 600"
+    id = lab.submit(script)
+    tabs = [open_page(new_tab, lab, f"jobs/{id}"), *(new_tab() for _ in range(6))]
+    for tab in tabs:
+        tab.goto(f"{lab.url}/#/jobs/{id}")
+        expect(tab.get_by_role("log", name="stdout")).to_have_text("one caf")
+    (tmp_path / "go").touch()
+    for tab in tabs:
+        expect(tab.get_by_role("log", name="stdout")).to_have_text("one café")
+    tabs[-1].on("dialog", lambda dialog: dialog.accept())
+    tabs[-1].get_by_role("button", name=f"Cancel {id}").click()
+    expect(tabs[0].get_by_role("table", name="Attempts")).to_contain_text("cancelled")
+
+
+def test_a_long_log_says_that_it_is_cut_and_the_rest_can_be_had(new_tab, lab):
+    job = lab.run("seq -f 'this is line %g of the log' 5001")
+    tab = open_page(new_tab, lab, f"jobs/{job['id']}", token_of("vic"))
+    log, note = tab.get_by_role("log", name="stdout"), tab.get_by_text("are not shown")
+    expect(log).to_contain_text("line 5001 ")
+    expect(note).to_be_visible()
+    assert log.text_content().startswith("this is line ")
+    while (shown := log.text_content()) != job["stdout"]:
+        assert job["stdout"].endswith(shown)
+        tab.get_by_role("button", name="Show earlier stdout").press("Enter")
+        until(lambda shown=shown: log.text_content() != shown)
+    expect(note).to_have_count(0)
+    expect(log).to_be_focused()
+    expect(tab.get_by_text("Nothing was written.")).to_be_visible()
+
+    download = save(tab, "stdout")
+    assert download.suggested_filename == f"{job['id']}.attempt-1.stdout.log"
+    assert download.path().read_text() == job["stdout"]
+
+
+def test_a_view_keeps_up_with_a_flood_and_holds_only_its_end(new_tab, lab, tmp_path):
+    id = lab.submit(f"echo first; {barrier(tmp_path / 'go')}; seq 1000000; echo last")
+    log = open_page(new_tab, lab, f"jobs/{id}").get_by_role("log", name="stdout")
+    expect(log).to_have_text("first")
+    (tmp_path / "go").touch()
+    until(lambda: log.text_content().endswith("\n1000000\nlast\n"))
+    assert len(log.text_content()) < 400_000
+    expect(log.page.get_by_text("are not shown")).to_be_visible()
+
+
+def test_outputs_download_by_a_link_without_the_token_and_never_run(new_tab, lab):
+    writes = "; ".join(f"printf %s '{text}' >out/{name}" for name, text in PAGES.items())
+    job = lab.run(f"mkdir out; {writes}; cd out; seq 150 | xargs touch", outputs=[{"path": "out/"}])
+    tab = open_page(new_tab, lab, f"jobs/{job['id']}")
+    expect(tab.get_by_text("These are the first 100 of 152.")).to_be_visible()
+    for name, text in PAGES.items():
+        tab.get_by_label("Filter by path").fill(name)
+        download = save(tab, f"out/{name}")
+        assert (download.suggested_filename, download.path().read_text()) == (name, text)
+        assert download.url.startswith(f"{lab.url}/api/") and lab.token not in download.url
+
+        # A link that is opened as a page is saved too.
+        other = new_tab()
+        other.goto(lab.url)
+        with other.expect_download():
+            other.evaluate("url => { location.href = url }", download.url)
+        assert other.url == f"{lab.url}/"
+    assert tab.evaluate("localStorage.ran") is None
+
+    lab.client.remove_files(ids=[job["id"]])
+    tab.get_by_role("button", name="Download out/plot.svg").click()
+    expect(tab.locator("#status")).to_contain_text("no longer")
+
+
+def test_a_gang_has_a_lane_and_logs_for_each_rank_and_charts_its_usage(new_tab, lab, tmp_path):
+    script = (
+        "echo rank $DISPATCHER_NODE_RANK; mkdir -p saved; echo 1 | tee saved/step >model; "
+        + barrier(tmp_path / "go")
+    )
+    id = lab.submit(
+        script,
+        nodes=2,
+        array=[{"rate": "<b>0.1</b>"}],
+        resources={"cpus": 2, "memory": "1GiB"},
+        outputs=[{"path": "model"}],
+        checkpoint={"path": "saved/", "every": 1},
+    )
+    until(lambda: lab.http("GET", f"/api/v1/jobs/{id}/files?checkpoint=true").json["items"])
+    tab = open_page(new_tab, lab, f"jobs/{id}")
+    expect(tab.get_by_text("<b>0.1</b>", exact=True)).to_be_visible()
+    expect(tab.get_by_role("log", name="stdout")).to_have_text("rank 0")
+    tab.get_by_role("link", name="rank 1").press("Enter")
+    expect(tab.get_by_role("log", name="stdout")).to_have_text("rank 1")
+    for name in r"Memory: peak .+, asked 1 GiB", r"CPUs: peak .+, asked 2":
+        expect(tab.get_by_role("img", name=re.compile(name))).to_be_visible()
+    expect(tab.get_by_role("table", name="Checkpoint")).to_contain_text("checkpoint.")
+
+    (tmp_path / "go").touch()
+    phases = "queued .+, preparing .+, running .+"
+    for lane in f"rank 0: {phases}, uploading", f"rank 1: {phases}":
+        expect(tab.get_by_role("img", name=re.compile(lane))).to_be_visible()
+    first = lab.ended(id)["attempts"][0]
+    times = [first[f"{event}_at"] for event in ("assigned", "started", "exited", "ended")]
+    assert times == sorted(times)
+
+
+def test_a_failed_jobs_checkpoint_downloads(new_tab, lab, tmp_path):
+    script = f"mkdir -p saved; echo step-7 >saved/step; {barrier(tmp_path / 'go')}; exit 1"
+    id = lab.submit(script, checkpoint={"path": "saved/", "every": 1})
+    until(lambda: lab.http("GET", f"/api/v1/jobs/{id}/files?checkpoint=true").json["items"])
+    (tmp_path / "go").touch()
+    lab.ended(id)
+    tab = open_page(new_tab, lab, f"jobs/{id}")
+    assert b"step-7" in save(tab, "checkpoint.tar").path().read_bytes()
+
+
+def test_going_back_from_a_job_keeps_the_place_in_the_list(new_tab, lab):
+    ids = lab.client.submit([{"command": ["true"], "app": "many", "priority": 0}] * 50).ids
+    lab.client.cancel(app="many")
+    tab = open_page(new_tab, lab, "jobs?app=many&state=cancelled")
+    list_url, last = tab.url, tab.get_by_role("link", name=ids[0])
+    last.scroll_into_view_if_needed()
+    position = tab.evaluate("scrollY")
+    assert position > 0
+    for go_back in tab.go_back, tab.get_by_role("link", name="Back").click:
+        last.press("Enter")
+        expect(tab.get_by_text("it was cancelled before it ran")).to_be_visible()
+        tab.reload()
+        go_back()
+        expect(last).to_be_focused()
+        assert (tab.url, tab.evaluate("scrollY")) == (list_url, position)

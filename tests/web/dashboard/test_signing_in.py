@@ -1,0 +1,91 @@
+"""Signing in and out across tabs, a change of role, and the status line."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import browser, new_tab  # noqa: F401
+from tests.support.daemon import THIS_MACHINE, Daemon, token_of, users
+
+# ruff: noqa: F811
+
+LONG_NAME = "someone-with-a-very-long-name"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("lab")
+    people = users(directory, ann={"role": "admin"}, bob={}, **{LONG_NAME: {"role": "admin"}})
+    daemon = Daemon(directory, {**THIS_MACHINE, "users": people}).start()
+    daemon.people = people
+    yield daemon
+    daemon.clean_up()
+
+
+def sign_in(tab, lab, user, place=""):
+    tab.goto(f"{lab.url}/#/{place}")
+    tab.get_by_label("Token").fill(token_of(user))
+    tab.keyboard.press("Enter")
+    expect(tab.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_signing_in_and_out_reaches_every_tab_and_never_wipes_the_field(new_tab, lab):
+    first, second = new_tab(), new_tab()
+    second.goto(lab.url)
+    expect(second.get_by_label("Token")).to_be_visible()
+    sign_in(first, lab, "bob")
+    third = new_tab()
+    third.goto(f"{lab.url}/#/jobs")
+    for tab in second, third:
+        expect(tab.get_by_text("bob, user")).to_be_visible()
+
+    first.get_by_role("button", name="Sign out").click()
+    first.keyboard.type("half a tok")
+    for tab in second, third:
+        expect(tab.get_by_label("Token")).to_be_visible()
+        assert token_of("bob") not in tab.evaluate("JSON.stringify([localStorage, sessionStorage])")
+    # These are the events on which a page is drawn again, as when one returns from another window.
+    first.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    first.evaluate("dispatchEvent(new Event('hashchange'))")
+    expect(first.get_by_label("Token")).to_have_value("half a tok")
+
+    first.get_by_label("Token").fill("mistyped")
+    first.keyboard.press("Enter")
+    expect(first.get_by_text("That token is not known")).to_be_visible()
+    expect(first.get_by_label("Token")).to_have_value("mistyped")
+
+
+def test_buttons_follow_a_change_of_role_and_a_refusal_goes_to_the_status_line(new_tab, lab):
+    tab, dialogs = new_tab(), []
+    id = lab.submit("true", priority=0)
+    sign_in(tab, lab, "ann", f"jobs/{id}")
+    cancel = tab.get_by_role("button", name=f"Cancel {id}")
+    expect(cancel).to_be_visible()
+
+    lab.configure(
+        {**THIS_MACHINE, "users": lab.people | {"ann": lab.people["ann"] | {"role": "viewer"}}}
+    )
+    assert lab.reload()["event"] == "config reloaded"
+    expect(tab.get_by_text("ann, viewer")).to_be_visible()
+    expect(cancel).to_have_count(0)
+
+    tab.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
+    tab.evaluate("""async () => {
+        const { action } = await import("./dashboard/parts.js");
+        action("Pause", "all", "pools/pause").click();
+    }""")
+    expect(tab.locator("#status")).to_contain_text("Not done: ann has the role viewer")
+    tab.get_by_role("button", name="Dismiss").click()
+    expect(tab.locator("#status")).to_be_empty()
+    assert dialogs == []
+
+    tab.goto(f"{lab.url}/#/jobs/s-123")
+    expect(tab.locator("main code")).to_have_text("dispatcher jobs --submission")
+
+
+def test_the_header_and_long_names_fit_a_phone(new_tab, lab):
+    tab, long = new_tab(), "x" * 120
+    tab.set_viewport_size({"width": 375, "height": 700})
+    id = lab.submit("true", name=long, app=long[:60], labels={"k": long[:60]}, priority=0)
+    sign_in(tab, lab, LONG_NAME, f"jobs/{id}")
+    expect(tab.get_by_role("heading", level=1)).to_have_text(long)
+    assert tab.evaluate("document.documentElement.scrollWidth") == 375
