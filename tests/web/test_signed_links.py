@@ -1,5 +1,8 @@
 """Signed links: what one opens, for how long, and on which daemons."""
 
+import http.client
+import urllib.request
+
 import pytest
 from yarl import URL
 
@@ -67,3 +70,19 @@ def test_a_link_works_on_every_daemon_and_dies_with_its_token(serve, tmp_path):
     for daemon in daemons:
         daemon.reload()
         assert [fetch(daemon, url).status for url in links] == [401, 401]
+
+
+def test_a_download_by_a_link_outlasts_a_reload_but_not_its_token(serve, tmp_path):
+    daemon = serve({**THIS_MACHINE, "users": users(tmp_path, root={"role": "admin"})})
+    size = 40 * 2**20  # More than the sockets' buffers hold.
+    id = daemon.run(f"head -c {size} /dev/zero >out", outputs=[{"path": "out"}])["id"]
+    as_root = f"Bearer {token_of('root')}"
+    link = daemon.http("GET", f"/api/v1/jobs/{id}/files/0/link", Authorization=as_root).json
+    with urllib.request.urlopen(daemon.url + link["url"]) as reply:
+        daemon.reload()
+        assert len(reply.read()) == size
+    with urllib.request.urlopen(daemon.url + link["url"]) as reply:
+        (tmp_path / "root.token").write_text("a-new-token-0123456789")
+        daemon.reload()
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            reply.read()

@@ -4,11 +4,12 @@
 const TOKEN_KEY = "token";
 const TIMEOUT = 30000;
 
-/** A request that failed. Its status is 0 if there was no reply. */
+/** A request that failed. Its status is 0 if there was no reply, and `code` is the problem's. */
 export class Refusal extends Error {
-  constructor(status, detail) {
+  constructor(status, detail, code) {
     super(detail);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -23,7 +24,7 @@ export const token = {
 
 async function request(path, query, options, bearer = token.get()) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const headers = { Authorization: `Bearer ${bearer}`, ...options.headers };
+  const headers = { Authorization: `Bearer ${bearer}` };
   let reply;
   try {
     reply = await fetch(`api/v1/${path}?${new URLSearchParams(given)}`, {
@@ -37,12 +38,15 @@ async function request(path, query, options, bearer = token.get()) {
   }
   if (reply.ok) return reply;
   const problem = await reply.json().catch(() => ({ detail: `HTTP ${reply.status}` }));
-  throw new Refusal(reply.status, problem.detail);
+  throw new Refusal(reply.status, problem.detail, problem.code);
 }
 
-/** Send a request and return its response, or throw a Refusal. Empty parameters are left out. */
-export function call(method, path, query = {}, signal = undefined) {
-  return request(path, query, { method, signal });
+/**
+ * Send a request and return its response, or throw a Refusal.
+ * Empty parameters are left out, and a `body` is sent as JSON.
+ */
+export function call(method, path, query = {}, signal = undefined, body = undefined) {
+  return request(path, query, { method, signal, body: JSON.stringify(body) });
 }
 
 /** Return the JSON reply to a GET. */

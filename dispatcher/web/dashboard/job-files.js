@@ -6,8 +6,11 @@ import { count, number, size } from "./format.js";
 import { link, nothing, reportFailure, section, sentence, table } from "./parts.js";
 
 const MOST_SHOWN = 100;
-const CHECKPOINT_REFRESH = 10;
+const CHECKPOINT_REFRESH = 10; // In seconds.
+const LISTING_WAIT = 2000;
 
+/** The requests for checkpoints that have yet to be answered, by job. */
+const listings = new Map();
 let filter = { job: null, text: "" };
 
 const mayDownload = (me) => me.role !== "viewer";
@@ -39,13 +42,8 @@ export function outputsSection(job, me) {
 export async function checkpointSection(job, me) {
   if (!job.spec.checkpoint || !job.attempts.length || !mayDownload(me)) return null;
   const query = { checkpoint: true };
-  let saved;
-  try {
-    saved = await getEvery(CHECKPOINT_REFRESH, `jobs/${job.id}/files`, query);
-  } catch (refusal) {
-    // Storage that fails must not take the rest of the page with it.
-    return section("Checkpoint", nothing("It cannot be listed: ", sentence(refusal.message)));
-  }
+  const saved = await listCheckpoint(job, query);
+  if (!saved.items) return section("Checkpoint", nothing(sentence(saved.note)));
   const columns = [
     ["File", (file) => file.path, "file"],
     ["Size", (file) => size(file.size), "number"],
@@ -54,6 +52,20 @@ export async function checkpointSection(job, me) {
   const empty = job.ended_at ? "None is kept." : "None has been saved yet.";
   const files = table("Checkpoint", columns, saved.items, empty, (file) => file.path);
   return section("Checkpoint", files);
+}
+
+/** Return {items}, or else {note}. Slow or failing storage must not hold up the page. */
+function listCheckpoint(job, query) {
+  if (!listings.has(job.id)) {
+    const listing = getEvery(CHECKPOINT_REFRESH, `jobs/${job.id}/files`, query)
+      .catch((refusal) => ({ note: `It cannot be listed: ${refusal.message}` }))
+      .finally(() => listings.delete(job.id));
+    listings.set(job.id, listing);
+  }
+  const late = new Promise((resolve) => {
+    setTimeout(resolve, LISTING_WAIT, { note: "Its storage has not answered yet." });
+  });
+  return Promise.race([listings.get(job.id), late]);
 }
 
 function destination({ url, replaced_by: replacer }) {

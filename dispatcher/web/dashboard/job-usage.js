@@ -34,7 +34,8 @@ function chart(resource, points, interval) {
   const { title, format } = resource;
   const peak = Math.max(...points.filter((point) => point != null));
   const limits = limitsOf(resource);
-  const top = Math.max(peak, resource.scale ?? 0, ...limits.map(({ value }) => value)) || 1;
+  const leastTop = format === size ? 2 ** 20 : (resource.scale ?? 0.1);
+  const top = Math.max(peak, leastTop, ...limits.map(({ value }) => value));
   const x = (index) => (LEFT + (index / points.length) * (RIGHT - LEFT)).toFixed(1);
   const y = (value) => (BOTTOM - (value / top) * (BOTTOM - TOP)).toFixed(1);
   const level = (value) => ({ x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) });

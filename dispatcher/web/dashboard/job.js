@@ -27,7 +27,7 @@ export async function job({ me, id, query }) {
       h("h1", h("bdi", job.name || job.id)),
       badge(job.state),
       cancelButton(job, me)),
-    h("div", job.reason && h("p.reason", sentence(job.reason.message))),
+    h("div", job.reason && h(`p.reason.${job.state}`, sentence(job.reason.message))),
     descriptionList(facts(job)),
     h("div", parameters(job)),
     section("Attempts", timeline(job), attemptTable(job, me)),
@@ -40,7 +40,7 @@ export async function job({ me, id, query }) {
   ];
 }
 
-/** Return the attempt that the query names, or the last. Of a gang, prefer the rank that failed. */
+/** Return the attempt that the query names, or the last: of a gang, the rank that ended it. */
 function chooseAttempt(job, query) {
   const numbers = job.attempts.map((each) => each.number);
   const number = numbers.includes(Number(query.attempt)) ? Number(query.attempt) : numbers.at(-1);

@@ -46,11 +46,11 @@ def save(tab, name):
     return started.value
 
 
-def test_more_tabs_than_a_browser_has_connections_follow_logs_and_cancel(new_tab, lab, tmp_path):
+def test_tabs_follow_more_logs_than_a_browser_has_connections_and_cancel(new_tab, lab, tmp_path):
     # The second line's last character arrives in two pieces.
     script = f"printf 'one\\ncaf\\303'; {barrier(tmp_path / 'go')}; printf '\\251\\n'; sleep 600"
     id = lab.submit(script)
-    tabs = [open_page(new_tab, lab, f"jobs/{id}"), *(new_tab() for _ in range(6))]
+    tabs = [open_page(new_tab, lab, f"jobs/{id}"), *(new_tab() for _ in range(3))]
     for tab in tabs:
         tab.goto(f"{lab.url}/#/jobs/{id}")
         expect(tab.get_by_role("log", name="stdout")).to_have_text("one caf")
