@@ -12,8 +12,8 @@ Command = Any
 Parameter = Any
 
 _GUIDES = {
-    "login": "[Setting up](../getting-started/setting-up.md)",
-    "available": "[Users](../operators/users.md)",
+    "login": "[What a user does](../getting-started/setting-up.md#what-a-user-does)",
+    "available": "[Before you submit](../researchers/availability.md)",
     "run": "[Your files](../researchers/projects.md) and "
     "[Interactive work](../researchers/interactive.md)",
     "submit": "[the job's keys](job.md) and [Coming from Slurm](../researchers/from-slurm.md)",
@@ -34,10 +34,10 @@ _GUIDES = {
     "check-config": "[the config's keys](config.md)",
     "serve": "[Running as a service](../operators/service.md) and "
     "[Arvados](../operators/arvados.md)",
-    "reload": "[Running as a service](../operators/service.md)",
+    "reload": "[Reloading](../operators/service.md#reloading)",
     "agent": "[Running as a service](../operators/service.md)",
     "users": "[Users](../operators/users.md)",
-    "test-notify": "[Notifications](../researchers/notifications.md)",
+    "test-notify": "[Notification targets](../operators/notifications.md)",
     "workers": "[Workers](../operators/workers.md)",
     "workers ssh": "[`exec` and `workers ssh`](command-line.md#exec-and-workers-ssh)",
     "probe": "[GPUs](../operators/gpus.md)",
