@@ -37,3 +37,17 @@ def new_tab(browser):
     yield context.new_page
     context.close()
     assert faults == []
+
+
+def sign_in(page, daemon, place="", token=None):
+    """Opens a page of the dashboard, by default as the admin, and returns the tab."""
+    page.goto(f"{daemon.url}/#/{place}")
+    page.get_by_label("Token").fill(token or daemon.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+    return page
+
+
+def confirm(page):
+    """Agrees to the question that the dashboard asks."""
+    page.get_by_role("dialog").get_by_role("button", name="Yes, ").press("Enter")

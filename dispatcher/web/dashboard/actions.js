@@ -5,8 +5,8 @@ import { call, get } from "./api.js";
 import { confirmation } from "./confirm.js";
 import { h } from "./dom.js";
 import { count, number } from "./format.js";
-import { announce } from "./notice.js";
 import { refresh } from "./paced.js";
+import { announce, link, reportFailure } from "./parts.js";
 
 const LONGEST_ACTION = 300000;
 const HIGHEST_PRIORITY = 1000000;
@@ -56,10 +56,7 @@ const RERUN = {
   question: (jobs) => `Rerun ${jobs}?`,
   fields: resumeField,
   yes: "Yes, rerun",
-  async run(selection, { resume }) {
-    const reply = await send("POST", "jobs/rerun", { ...selection, resume: Boolean(resume) });
-    return reply.ids.length;
-  },
+  run: async (selection, answer) => (await rerun(selection, answer)).length,
   done: (jobs) => `Submitted ${jobs} again.`,
   missed: (jobs) => `Did not rerun ${jobs}: no longer selected.`,
 };
@@ -69,6 +66,12 @@ const ACTIONS = [PRIORITY, REQUEUE, CANCEL, RERUN];
 async function send(method, path, query, body) {
   const reply = await call(method, path, query, AbortSignal.timeout(LONGEST_ACTION), body);
   return reply.json();
+}
+
+/** Rerun the selection's jobs, and return the new jobs' ids. */
+async function rerun(selection, { resume }) {
+  const reply = await send("POST", "jobs/rerun", { ...selection, resume: Boolean(resume) });
+  return reply.ids;
 }
 
 function priorityField(job) {
@@ -112,15 +115,9 @@ function button(action, subject, act) {
   async function onclick() {
     if (isBusy) return announce("The last action is still under way.");
     isBusy = true;
-    announce();
-    try {
-      await act();
-    } catch (refusal) {
-      announce(`Not done: ${refusal.message}`, { isError: true });
-    } finally {
-      isBusy = false;
-      refresh();
-    }
+    await reportFailure(act);
+    isBusy = false;
+    refresh();
   }
   // The key keeps a focused button from coming to mean another action when the state changes.
   const label = `${action.label} ${subject}`;
@@ -134,8 +131,13 @@ async function actOnJob(action, job) {
   const fields = action.fields?.(job);
   const answer = await confirmation(action.question(subject), action.yes, name, fields);
   if (!answer) return;
-  if (await action.run({ id: job.id }, answer)) announce(action.done(subject, answer));
-  else announce(action.missed(subject), { isError: true });
+  if (action === RERUN) {
+    const [id] = await rerun({ id: job.id }, answer);
+    if (id) return announce([`Submitted ${subject} again, as `, link(id, `jobs/${id}`), "."]);
+  } else if (await action.run({ id: job.id }, answer)) {
+    return announce(action.done(subject, answer));
+  }
+  announce(action.missed(subject), { isError: true });
 }
 
 async function actOnSelections(action, selections, note) {

@@ -3,8 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, dollars, number, words } from "./format.js";
-import { address, choices, section, table } from "./parts.js";
-import { tile } from "./tiles.js";
+import { address, choices, section, table, tile } from "./parts.js";
 import { typeName } from "./worker-state.js";
 
 /** Of a longer list of instance types, only the cheapest of each kind are shown at first. */

@@ -3,8 +3,8 @@
 import { h } from "./dom.js";
 import { moment } from "./format.js";
 
-const [WIDTH, HEIGHT] = [420, 150];
-const [LEFT, RIGHT, TOP, BOTTOM] = [54, 412, 10, 126];
+export const [WIDTH, HEIGHT] = [420, 150];
+export const [LEFT, RIGHT, TOP, BOTTOM] = [62, 412, 10, 126];
 const LEAST_STEPS = 10;
 const GAP_STEPS = 3;
 const DAY = 86400;
@@ -23,13 +23,7 @@ export function chart(title, series, format, { items, step, span: asked }) {
   const peak = Math.max(0, ...items.flatMap((item) => series.map(([field]) => item[field])));
   const top = roundUp(peak);
   const x = (time) => Math.max(LEFT, RIGHT - (age(time) / span) * (RIGHT - LEFT));
-  const y = (value) => BOTTOM - (value / top) * (BOTTOM - TOP);
-
-  function gridLine(value) {
-    return h("g.grid",
-      h("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
-      h("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, axisLabel(value, format)));
-  }
+  const y = (value) => heightOn(top, value);
 
   function timeLabel(anchor, part) {
     const time = end - (1 - part) * span * 1000;
@@ -58,7 +52,7 @@ export function chart(title, series, format, { items, step, span: asked }) {
       h("strong", title),
       series.map(([, name], n) => h(`span.key.series-${n}`, name))),
     h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": label },
-      [0, top / 2, top].map(gridLine),
+      gridLines(top, format),
       timeLabel("start", 0), timeLabel("middle", 0.5), timeLabel("end", 1),
       series.map(([field], n) => h(`g.series-${n}`, runs.map((run) => line(run, field)))),
       items.map(tooltip)));
@@ -77,13 +71,7 @@ export function dayChart(title, series, format, { items, since, until }) {
   const percent = (place) => `${((100 * place) / Math.max(days, LEAST_DAYS)).toFixed(3)}%`;
   const highest = items.reduce((most, item) => (item.total > most.total ? item : most));
   const top = roundUp(highest.total);
-  const y = (value) => BOTTOM - (value / top) * (BOTTOM - TOP);
-
-  function gridLine(value) {
-    return h("g.grid",
-      h("line", { x1: 0, x2: "100%", y1: y(value), y2: y(value) }),
-      h("text", { x: -6, y: y(value) + 4, "text-anchor": "end" }, axisLabel(value, format)));
-  }
+  const y = (value) => heightOn(top, value);
 
   function dayLabel(place, anchor) {
     const date = new Date(new Date(since).getTime() + Math.floor(place) * DAY * 1000);
@@ -109,14 +97,26 @@ export function dayChart(title, series, format, { items, since, until }) {
   const peak = `${format(highest.total)} on ${highest.day}`;
   const label = `${title}, from ${since} to ${until}. Highest: ${peak}.`;
   return h("figure.days",
-    h("figcaption", series.map(([field, name]) => h(`span.key.part-${field}`, name))),
+    h("figcaption", series.map(([field, name]) => h(`span.swatch.part-${field}`, name))),
     h("svg", { height: HEIGHT, role: "img", "aria-label": label },
-      [0, top / 2, top].map(gridLine),
+      gridLines(top, format, 0, "100%"),
       [...labelled].map((place) => dayLabel(place + 0.5, "middle")),
       items.map(bar)));
 }
 
-const axisLabel = (value, format) => format(value).replace(/\.00$/, "");
+/** Return the y coordinate of a value, on an axis that ends at `top`. */
+export const heightOn = (top, value) => BOTTOM - (value / top) * (BOTTOM - TOP);
+
+/** Return the labelled lines at the bottom, the middle and the top of an axis. */
+export function gridLines(top, format, left = LEFT, right = RIGHT) {
+  return [0, top / 2, top].map((value) => {
+    const y = heightOn(top, value);
+    const label = format(value).replace(/\.00$/, "");
+    return h("g.grid",
+      h("line", { x1: left, x2: right, y1: y, y2: y }),
+      h("text", { x: left - 6, y: y + 4, "text-anchor": "end" }, label));
+  });
+}
 
 function reading(item, series, format) {
   return series.map(([field, name]) => `${name} ${format(item[field])}`).join(", ");

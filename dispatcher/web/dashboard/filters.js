@@ -25,10 +25,19 @@ export function readFilter(query, names) {
   return Object.fromEntries(given.map((name) => [name, query[name]]));
 }
 
-/** Return the filter as the API takes it, where a name that is no pattern must match in full. */
+/** Return the filter as the API takes it. A plain word matches any part of a name, in any case. */
 export function asSelection(filter) {
   const isPlainWord = filter.name && !/[*?]|\[.+\]/.test(filter.name);
-  return isPlainWord ? { ...filter, name: `*${filter.name}*` } : filter;
+  return isPlainWord ? { ...filter, name: `*${inAnyCase(filter.name)}*` } : filter;
+}
+
+/** Return a pattern such as "[fF][iI][tT]-4" for "fit-4". */
+function inAnyCase(word) {
+  return word.replace(/\p{L}|\[/gu, (letter) => {
+    const cases = new Set([letter, letter.toLowerCase(), letter.toUpperCase()]);
+    // The capital of a letter such as ß is two letters, which a set cannot hold.
+    return `[${[...cases].filter((each) => each.length === letter.length).join("")}]`;
+  });
 }
 
 /** Return the form for the named fields. It leads to `page`, with `kept` still in the address. */

@@ -2,6 +2,10 @@
 
 export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 1 });
 
+export const twoDecimals = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
+
+export const percentage = (part) => `${Math.round(part * 100)}%`;
+
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export const words = (code) => code.replaceAll("_", " ");

@@ -30,7 +30,7 @@ export function timeline(job) {
       h("small", { "aria-hidden": "true" }, totals));
   }
 
-  const legend = PHASES.map((phase) => h(`span.phase-${phase}`, phase));
+  const legend = PHASES.map((phase) => h(`span.swatch.phase-${phase}`, phase));
   return h("figure.timeline", { "aria-label": "Timeline" },
     lanes.map(row),
     h("div.axis", h("small", moment(start * 1000)), h("small", `+${duration(end - start)}`)),

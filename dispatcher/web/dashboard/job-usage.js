@@ -1,24 +1,19 @@
 // Charts what an attempt has used over time, against what it asked for and was given.
 
+import { BOTTOM, HEIGHT, LEFT, RIGHT, TOP, WIDTH, gridLines, heightOn } from "./chart.js";
 import { h } from "./dom.js";
-import { duration, size } from "./format.js";
+import { duration, percentage, size, twoDecimals } from "./format.js";
 import { nothing } from "./parts.js";
-
-const [WIDTH, HEIGHT] = [360, 140];
-const [LEFT, RIGHT, TOP, BOTTOM] = [62, 356, 10, 118];
-
-const amount = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
-const percentage = (share) => `${Math.round(100 * share)}%`;
 
 /** Return a chart for each resource that was measured. `series` is the attempt's usage, if any. */
 export function usageCharts(attempt, series) {
   const { asked } = attempt;
   const resources = [
-    { field: "cpus", title: "CPUs", format: amount, asked: asked.cpus, given: attempt.cpus },
+    { field: "cpus", title: "CPUs", format: twoDecimals, asked: asked.cpus, given: attempt.cpus },
     { field: "throttled", title: "Time throttled", format: percentage, scale: 1 },
     { field: "memory", title: "Memory", format: size, asked: asked.memory, given: attempt.memory },
     { field: "disk", title: "Disk", format: size, asked: asked.disk },
-    { field: "gpus", title: "GPUs busy", format: amount, asked: asked.gpus },
+    { field: "gpus", title: "GPUs busy", format: twoDecimals, asked: asked.gpus },
     { field: "gpu_memory", title: "GPU memory", format: size, asked: asked.gpu_memory },
   ];
   const measured = resources.filter(({ field }) => series?.[field].some((point) => point != null));
@@ -37,16 +32,12 @@ function chart(resource, points, interval) {
   const leastTop = format === size ? 2 ** 20 : (resource.scale ?? 0.1);
   const top = Math.max(peak, leastTop, ...limits.map(({ value }) => value));
   const x = (index) => (LEFT + (index / points.length) * (RIGHT - LEFT)).toFixed(1);
-  const y = (value) => (BOTTOM - (value / top) * (BOTTOM - TOP)).toFixed(1);
+  const y = (value) => heightOn(top, value).toFixed(1);
   const level = (value) => ({ x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) });
   const keys = [{ name: "peak", kind: "used", value: peak }, ...limits].map((key) =>
     ({ kind: key.kind, text: `${key.name} ${format(key.value)}` }));
   const label = `${title}: ${keys.map(({ text }) => text).join(", ")}`;
 
-  const grid = [0, top / 2, top].map((value) => [
-    h("line.rule", level(value)),
-    h("text", { x: LEFT - 6, y: y(value), dy: 4, "text-anchor": "end" }, format(value)),
-  ]);
   const times = [[0, "start"], [points.length / 2, "middle"], [points.length, "end"]];
   const ticks = times.map(([index, anchor]) =>
     h("text", { x: x(index), y: HEIGHT - 6, "text-anchor": anchor }, duration(index * interval)));
@@ -54,7 +45,7 @@ function chart(resource, points, interval) {
   const lines = measuredRuns(points).map((run) => {
     const steps = run.map((index) => `${x(index)},${y(points[index])}H${x(index + 1)}`);
     const line = `M${steps.join("L")}`;
-    return [h("path.fill", { d: `${line}V${BOTTOM}H${x(run[0])}Z` }), h("path.used", { d: line })];
+    return [h("path.area.used", { d: `${line}V${BOTTOM}H${x(run[0])}Z` }), h("path.line.used", { d: line })];
   });
   const width = (RIGHT - LEFT) / points.length;
   const readings = points.map((point, index) => point != null &&
@@ -62,10 +53,10 @@ function chart(resource, points, interval) {
       h("title", `${format(point)} at ${duration(index * interval)}`)));
 
   return h("figure.usage-chart",
-    h("figcaption", h("strong", title), keys.map(({ kind, text }) => h(`span.${kind}`, text))),
+    h("figcaption", h("strong", title), keys.map(({ kind, text }) => h(`span.key.${kind}`, text))),
     h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": label },
-      grid, ticks, lines,
-      limits.map(({ kind, value }) => h(`line.${kind}`, level(value))),
+      gridLines(top, format), ticks, lines,
+      limits.map(({ kind, value }) => h(`line.line.${kind}`, level(value))),
       readings));
 }
 

@@ -1,15 +1,17 @@
 // The page of one job: its state, attempts, logs, usage and files.
 
+import { jobActions } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, moment, size } from "./format.js";
 import { checkpointSection, outputsSection } from "./job-files.js";
 import { timeline } from "./job-timeline.js";
 import { usageCharts } from "./job-usage.js";
-import { cancelButton } from "./jobs.js";
 import { logView } from "./log.js";
 import { wayBack } from "./navigation.js";
-import { address, badge, choices, link, nothing, section, sentence, table } from "./parts.js";
+import {
+  address, backLink, badge, choices, descriptionList, link, nothing, section, sentence, table,
+} from "./parts.js";
 
 const STREAMS = ["stdout", "stderr"];
 
@@ -20,13 +22,14 @@ export async function job({ me, id, query }) {
   const checkpoint = await checkpointSection(job, me);
   const attempt = chooseAttempt(job, query);
   const series = usage.items.find((each) => each.attempt === attempt?.id);
+  const back = wayBack();
   // Each part keeps its position even when it is empty, so that a refresh does not move the logs.
   return [
-    backLink(),
-    h("div.heading.job-heading",
+    back ? backLink("Back", back) : backLink("All jobs", { href: address("jobs") }),
+    h("div.heading",
       h("h1", h("bdi", job.name || job.id)),
       badge(job.state),
-      cancelButton(job, me)),
+      h("div.commands", jobActions(job, me))),
     h("div", job.reason && h(`p.reason.${job.state}`, sentence(job.reason.message))),
     descriptionList(facts(job)),
     h("div", parameters(job)),
@@ -47,12 +50,6 @@ function chooseAttempt(job, query) {
   const ranks = job.attempts.filter((each) => each.number === number);
   const named = ranks.find((each) => String(each.rank) === query.rank);
   return named ?? ranks.find((each) => each.ended_gang) ?? ranks[0];
-}
-
-function backLink() {
-  const back = wayBack();
-  const arrow = h("span", { "aria-hidden": "true" }, "← ");
-  return h("p.back", h("a", back ?? { href: address("jobs") }, arrow, back ? "Back" : "All jobs"));
 }
 
 function facts(job) {
@@ -79,20 +76,15 @@ function facts(job) {
   ];
 }
 
-function descriptionList(pairs) {
-  const known = pairs.filter(([, value]) => value != null);
-  return h("dl", known.map(([name, value]) =>
-    h("div", { "data-key": name }, h("dt", name), h("dd", value))));
-}
-
 function parameters(job) {
   const pairs = Object.entries(job.parameters ?? {});
-  return pairs.length > 0 && section("Parameters", descriptionList(pairs));
+  const toSweep = h("nav.choices", link("Its sweep", `sweeps/${job.id}`));
+  return pairs.length > 0 && section("Parameters", toSweep, descriptionList(pairs));
 }
 
 function attemptTable(job, me) {
   function worker({ worker: id }) {
-    return me.role === "user" ? id : link(id, "workers", { id });
+    return me.role === "user" ? id : link(id, `workers/${id}`);
   }
   function peakMemory({ usage, memory }) {
     return usage?.memory != null && `${size(usage.memory)} of ${size(memory)}`;

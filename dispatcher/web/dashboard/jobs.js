@@ -5,9 +5,9 @@ import { h } from "./dom.js";
 import {
   ALL_FIELDS, asSelection, filterForm, readFilter, stateChoices, statesPresent, totalOf,
 } from "./filters.js";
-import { count, dollars, elapsed, number } from "./format.js";
+import { dollars, elapsed, number } from "./format.js";
 import { getPaced } from "./paced.js";
-import { action, badge, jobLink, link, table } from "./parts.js";
+import { badge, failure, jobLink, link, pageLink, position, sentence, table } from "./parts.js";
 import { progressBar, progressText } from "./progress.js";
 import { actionBar, inSweep, tickColumn } from "./ticks.js";
 
@@ -26,7 +26,7 @@ export async function jobs({ me, query }) {
     page = await getPaced("jobs/grouped", { ...selection, ...place });
   } catch (refusal) {
     if (refusal.status !== 422) throw refusal;
-    return [heading, h("p.error", { role: "alert" }, refusal.message)];
+    return [heading, failure(refusal.message)];
   }
   let empty = "No job has been submitted yet.";
   if (page.total) empty = "No older job matches.";
@@ -49,15 +49,6 @@ function pager({ items, offset, total, newer, older }, filter) {
     pageLink("Newest", "jobs", isPastFirstPage && filter),
     pageLink("Newer", "jobs", newer && { ...filter, after: newer }),
     pageLink("Older", "jobs", older && { ...filter, before: older }));
-}
-
-export function position(offset, shown, total) {
-  return `${number(offset + 1)} to ${number(offset + shown)} of ${count(total, "job")}`;
-}
-
-/** Return a link to another page of a listing, or without a `query` only its text. */
-export function pageLink(text, page, query) {
-  return query ? link(text, page, query) : h("a", { "aria-disabled": "true" }, text);
 }
 
 /** Return the table whose rows are jobs and sweeps. */
@@ -98,8 +89,8 @@ export function ranFor(job) {
   return elapsed(attempt?.started_at, attempt?.ended_at);
 }
 
-export function whereOrWhy(job) {
-  if (job.reason) return job.reason.message;
+function whereOrWhy(job) {
+  if (job.reason) return sentence(job.reason.message);
   return job.reused ? "Reused." : job.attempts.at(-1)?.instance_type;
 }
 
@@ -120,7 +111,3 @@ function jobColumns(me) {
 
 /** Return a table of jobs. If `me`, the signed-in user, is given, the table has their actions. */
 export const jobTable = (items, empty, me) => table("Jobs", jobColumns(me), items, empty);
-
-export const cancelButton = (job, me) =>
-  me.role !== "viewer" && !job.ended_at &&
-  action("Cancel", job.id, `jobs/${job.id}/cancel`, `Cancel job ${job.id}?`);

@@ -1,6 +1,7 @@
 // Chooses the page from the URL, and redraws it every few seconds.
 
 import { clearCache, get, isFinal, token } from "./api.js";
+import { available } from "./available.js";
 import { h, show } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
@@ -8,6 +9,9 @@ import { noteNavigation, restorePlace } from "./navigation.js";
 import { overview } from "./overview.js";
 import { announce, sentence } from "./parts.js";
 import { UNKNOWN_TOKEN, signInForm } from "./sign-in.js";
+import { spending } from "./spending.js";
+import { sweep } from "./sweep.js";
+import { worker } from "./worker.js";
 import { workers } from "./workers.js";
 
 /**
@@ -18,7 +22,11 @@ const ROUTES = [
   { path: "", page: overview, title: "Overview" },
   { path: "jobs", page: jobs, title: "Jobs" },
   { path: "jobs/:id", page: job, under: "jobs" },
+  { path: "sweeps/:id", page: sweep, under: "jobs" },
+  { path: "spending", page: spending, title: "Spending" },
+  { path: "available", page: available, title: "Free GPUs" },
   { path: "workers", page: workers, title: "Workers", roles: ["admin", "viewer"] },
+  { path: "workers/:id", page: worker, under: "workers" },
 ];
 
 const REFRESH = 2000;

@@ -7,8 +7,9 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, dollars, number, words } from "./format.js";
 import { jobTable } from "./jobs.js";
-import { action, address, badge, choices, link, meter, section, table } from "./parts.js";
-import { tile } from "./tiles.js";
+import {
+  address, badge, choices, commandButton, link, meter, section, sentence, table, tile,
+} from "./parts.js";
 import { troubles, workerLink } from "./worker-state.js";
 
 const SPANS = { "1h": 3600, "24h": 86400, "7d": 604800, "30d": 2592000 };
@@ -29,7 +30,7 @@ async function wholeLab(me, query) {
     get("users"),
     get("jobs", { state: "running", order: "newest", limit: JOBS_SHOWN }),
   ]);
-  const noneRuns = "Nothing runs. Send work with the command dispatcher run, or dispatcher submit.";
+  const noneRuns = sentence("Nothing runs. Send work with `dispatcher run` or `dispatcher submit`.");
   return [
     h("h1.unseen", "Overview"),
     labTiles(summary, troubled.items),
@@ -74,7 +75,7 @@ async function ownWork() {
 function idleGpus(jobs) {
   return jobs
     .filter((job) => job.reason?.code === "gpu_idle")
-    .map((job) => [link(job.id, `jobs/${job.id}`), ": ", job.reason.message]);
+    .map((job) => [link(job.id, `jobs/${job.id}`), ": ", sentence(job.reason.message)]);
 }
 
 function costTodayTile(amount) {
@@ -101,7 +102,7 @@ function labTiles(summary, troubled) {
 
 function reasonTable(waiting) {
   function example({ job, message }) {
-    return [job && [link(job, `jobs/${job}`), ": "], message];
+    return [job && [link(job, `jobs/${job}`), ": "], sentence(message)];
   }
   const columns = [
     ["Reason", (each) => words(each.code), "whole"],
@@ -136,7 +137,7 @@ function poolTroubles(pool) {
   if (pool.foreign_instances.length) {
     texts.push(`It has ${count(pool.foreign_instances.length, "instance")} of another store.`);
   }
-  return texts.filter(Boolean).map((text) => [`Pool ${pool.name}: `, text]);
+  return texts.filter(Boolean).map((text) => [`Pool ${pool.name}: `, sentence(text)]);
 }
 
 function budgetTroubles(user) {
@@ -168,8 +169,9 @@ function poolTable(pools, me) {
     return meter(workers, max_workers, `${number(workers)} of ${number(max_workers)}`);
   }
   function button({ name, paused }) {
-    if (paused) return action("Resume", name, `pools/${name}/resume`);
-    return action("Pause", name, `pools/${name}/pause`, `Start no more work in pool ${name}?`);
+    if (paused) return commandButton("Resume", name, `pools/${name}/resume`);
+    const asks = { question: `Pause pool ${name}?`, detail: "It starts no more work." };
+    return commandButton("Pause", name, `pools/${name}/pause`, asks);
   }
   const columns = [
     ["Pool", name, "whole"],

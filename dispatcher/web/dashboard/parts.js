@@ -1,8 +1,9 @@
 // The components that the pages share.
 
 import { call } from "./api.js";
+import { confirmation } from "./confirm.js";
 import { h, show } from "./dom.js";
-import { words } from "./format.js";
+import { count, number, words } from "./format.js";
 
 const TONES = {
   good: ["succeeded", "ready", "healthy"],
@@ -30,6 +31,10 @@ export const link = (text, page, query) => h("a", { href: address(page, query) }
 
 export const jobLink = (job) => link(h("bdi", job.name || job.id), `jobs/${job.id}`);
 
+/** Return the link above a page's heading that leads back, given its attributes. */
+export const backLink = (text, attributes) =>
+  h("p.back", h("a", attributes, h("span", { "aria-hidden": "true" }, "← "), text));
+
 export const section = (title, ...content) => h("section", h("h2", title), content);
 
 export const nothing = (...text) => h("p.nothing", text);
@@ -41,6 +46,9 @@ export function sentence(text) {
   const pieces = text.split(/`([^`]+)`/);
   return pieces.map((piece, index) => (index % 2 === 1 ? h("code", piece) : piece));
 }
+
+/** Return a paragraph that says why a part of the page cannot be shown. */
+export const failure = (message) => h("p.error", { role: "alert" }, sentence(message));
 
 /**
  * Return a table, or `empty` if there are no rows.
@@ -60,6 +68,29 @@ export function table(label, columns, rows, empty, keyOf = (row) => row.id ?? ro
 export const meter = (used, all, text) =>
   h("span.meter", h("progress", { max: all || 1, value: used, "aria-hidden": "true" }), text);
 
+/** Return a tile with one figure. With `href` it is a link. */
+export function tile(name, value, note, href) {
+  const content = [h("span", name), h("strong", value), h("small", note)];
+  return href ? h("a.tile", { href }, content) : h("div.tile", content);
+}
+
+/** Return a list of [name, value] pairs, without those that have no value. */
+export function descriptionList(pairs) {
+  const known = pairs.filter(([, value]) => value != null && value !== "");
+  return h("dl", known.map(([name, value]) =>
+    h("div", { "data-key": name }, h("dt", name), h("dd", value))));
+}
+
+/** Return a link to another page of a listing, or without a `query` only its text. */
+export function pageLink(text, page, query) {
+  return query ? link(text, page, query) : h("a", { "aria-disabled": "true" }, text);
+}
+
+/** Return where a page is in its listing, such as "51 to 100 of 600 jobs". */
+export function position(offset, shown, total, noun = "job") {
+  return `${number(offset + 1)} to ${number(offset + shown)} of ${count(total, noun)}`;
+}
+
 /** Return a row of links, one for each value of a parameter, with the chosen one marked. */
 export function choices(label, options, chosen, addressOf) {
   const links = options.map(([value, text]) =>
@@ -69,14 +100,14 @@ export function choices(label, options, chosen, addressOf) {
 
 /**
  * Show a message in the status line, which screen readers read out, until it is dismissed or the
- * page changes. With no message, clear the line.
+ * page changes. The message is text, or children for `h`. With no message, clear the line.
  */
 export function announce(message, { isError = false } = {}) {
   const line = document.querySelector("#status");
   line.replaceChildren(); // So that the same message is read out again.
   if (!message) return;
   show(line, h(isError ? "p.bad" : "p.active",
-    h("span", sentence(message)),
+    h("span", typeof message === "string" ? sentence(message) : message),
     h("button", { type: "button", onclick: () => announce() }, "Dismiss")));
 }
 
@@ -90,11 +121,15 @@ export async function reportFailure(work) {
   }
 }
 
-/** Return a button that POSTs to `path`, after asking `question` if one is given. */
-export function action(text, subject, path, question) {
+/**
+ * Return a button that POSTs to `path`. With a `question` it asks first, and adds the `detail`.
+ * `subject` tells screen readers what it acts on.
+ */
+export function commandButton(text, subject, path, { question, detail, query } = {}) {
   async function onclick() {
-    if (question && !confirm(question)) return;
-    await reportFailure(() => call("POST", path));
+    const yes = `Yes, ${text.toLowerCase()}`;
+    if (question && !(await confirmation(question, yes, h("p", detail)))) return;
+    await reportFailure(() => call("POST", path, query));
     dispatchEvent(new Event("changed"));
   }
   return h("button", { type: "button", "aria-label": `${text} ${subject}`, onclick }, text);

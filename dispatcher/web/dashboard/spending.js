@@ -2,10 +2,9 @@
 
 import { dayChart } from "./chart.js";
 import { h } from "./dom.js";
-import { count, dollars, moment, number } from "./format.js";
-import { address, choices, link, nothing, section, table } from "./parts.js";
+import { count, dollars, moment, number, percentage } from "./format.js";
+import { address, choices, failure, link, nothing, section, table, tile } from "./parts.js";
 import { forgetReports, report } from "./reports.js";
-import { tile } from "./tiles.js";
 import { wasteReport } from "./waste.js";
 
 const PERIODS = [
@@ -45,7 +44,7 @@ export function spending({ me, query }) {
     periodControls(query, days),
     h("div", activeFilters(query)),
   ];
-  if (daily.error) return [heading, h("section", failure(daily.error))];
+  if (daily.error) return [heading, h("section", noReport(daily.error))];
   return [
     heading,
     // The reports are made at different moments, and the tiles should match the table.
@@ -100,12 +99,10 @@ function status(reports) {
   return h("span.quiet", { role: "status" }, text);
 }
 
-function failure(error) {
-  return h("p.error", { role: "alert" }, `There is no report: ${error.message}`);
-}
+const noReport = (error) => failure(`There is no report: ${error.message}`);
 
 function whenLoaded({ value, error }, render) {
-  if (error) return failure(error);
+  if (error) return noReport(error);
   return value ? render(value) : h("p.nothing.loading", "Loading…");
 }
 
@@ -202,7 +199,7 @@ function costTable(costs, key, query) {
   function share(row) {
     const part = total.total ? row.total / total.total : 0;
     const bar = h("progress", { value: part, "aria-hidden": "true" });
-    return !row.isTotal && h("span.meter", bar, `${Math.round(part * 100)}%`);
+    return !row.isTotal && h("span.meter", bar, percentage(part));
   }
   const columns = [
     [KEYS[key] ?? h("bdi", query.key), name, "name"],

@@ -4,9 +4,11 @@ import { jobActions, mayAct } from "./actions.js";
 import { h } from "./dom.js";
 import { asSelection, filterForm, readFilter, stateChoices, totalOf } from "./filters.js";
 import { count, dollars, moment } from "./format.js";
-import { PAGE_SIZE, SWEEP_FIELDS, pageLink, position, ranFor } from "./jobs.js";
+import { PAGE_SIZE, SWEEP_FIELDS, ranFor } from "./jobs.js";
 import { getPaced } from "./paced.js";
-import { address, badge, link, table } from "./parts.js";
+import {
+  address, backLink, badge, descriptionList, failure, link, pageLink, position, table,
+} from "./parts.js";
 import { progressBar, progressText } from "./progress.js";
 import { actionBar, inSweep, tickColumn } from "./ticks.js";
 
@@ -18,17 +20,19 @@ export async function sweep({ me, id, query }) {
   const sorting = { sort: query.sort, order: query.order };
   const offset = Number(query.offset) || 0;
   const form = filterForm(here, SWEEP_FIELDS, filter, sorting);
+  const back = backLink("All jobs", { href: address("jobs") });
   const path = `jobs/${encodeURIComponent(id)}/sweep`;
   let page;
   try {
     page = await getPaced(path, { ...selection, ...sorting, offset, limit: PAGE_SIZE });
   } catch (refusal) {
     if (refusal.status !== 422) throw refusal;
-    return [h("h1", "Sweep"), h("div"), form, h("p.error", { role: "alert" }, refusal.message)];
+    return [back, h("h1", "Sweep"), h("div"), form, failure(refusal.message)];
   }
   const rows = page.items.map((job) => ({ job, selected: 1 }));
   const empty = page.total ? "This page is past the last job." : "No job matches.";
   return [
+    back,
     h("h1", h("bdi", page.sweep.name || `Sweep ${page.sweep.first_id}`)),
     summary(page.sweep),
     form,
@@ -49,11 +53,10 @@ function summary(sweep) {
     Submission: link(sweep.submission, "jobs", { submission: sweep.submission }),
     Submitted: moment(sweep.submitted_at),
   };
-  const known = Object.entries(facts).filter(([, value]) => value);
   return h("div.sweep-summary",
     progressBar(sweep.counts),
     h("p", progressText(sweep.counts)),
-    h("dl", known.map(([name, value]) => h("div", h("dt", name), h("dd", value)))));
+    descriptionList(Object.entries(facts)));
 }
 
 function sweepTable(rows, empty, me, view) {
@@ -85,7 +88,7 @@ function sweepTable(rows, empty, me, view) {
 
 function stateCell(job) {
   const exitCode = job.exit_code ? h("small", ` exit ${job.exit_code}`) : null;
-  return h("span", { title: job.reason?.message }, badge(job.state), exitCode);
+  return h("span", { title: job.reason?.message.replaceAll("`", "") }, badge(job.state), exitCode);
 }
 
 /** Return the names of the rows' parameters, and of the one that they are sorted by. */

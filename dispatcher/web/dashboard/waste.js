@@ -1,7 +1,7 @@
 // The usage report: what jobs were given against what they used, and what would have done.
 
 import { h } from "./dom.js";
-import { count, dollars, number, size } from "./format.js";
+import { count, dollars, number, percentage, size, twoDecimals } from "./format.js";
 import { nothing, table } from "./parts.js";
 
 const MOST_ADVICE = 10;
@@ -46,9 +46,7 @@ function columns(total) {
 
 const hours = (amount) => (amount && amount < 1 ? amount.toFixed(4) : number(amount));
 
-const percent = (part) => (part == null ? "–" : `${Math.round(part * 100)}%`);
-
-const twoDecimals = (amount) => amount.toLocaleString("en", { maximumFractionDigits: 2 });
+const percent = (part) => (part == null ? "–" : percentage(part));
 
 function request(cpus, memory) {
   const parts = [];

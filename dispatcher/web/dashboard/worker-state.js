@@ -1,9 +1,8 @@
 // What the pages say of a worker: its state, its troubles, and the commands that it can take.
 
-import { call } from "./api.js";
 import { h } from "./dom.js";
-import { count, moment, number, size } from "./format.js";
-import { badge, link, meter, table } from "./parts.js";
+import { count, moment, number, percentage, size } from "./format.js";
+import { badge, commandButton, link, meter, sentence, table } from "./parts.js";
 
 export const workerLink = (worker) => link(worker.id, `workers/${worker.id}`);
 
@@ -53,10 +52,9 @@ export function troubles(worker) {
   for (const gpu of worker.gpus.filter((each) => each.fault)) {
     found.push(`A GPU is ${gpu.quarantined ? "quarantined" : "faulty"}: ${gpu.fault}`);
   }
-  for (const { job, user, message } of worker.idle_gpu_jobs) {
-    found.push(["Job ", link(job, `jobs/${job}`), " of ", h("bdi", user), ": ", message]);
-  }
-  return [...found, ...worker.warnings];
+  const idle = worker.idle_gpu_jobs.map(({ job, user, message }) =>
+    ["Job ", link(job, `jobs/${job}`), " of ", h("bdi", user), ": ", sentence(message)]);
+  return [...found.map(sentence), ...idle, ...worker.warnings.map(sentence)];
 }
 
 /** Return sentences on why the worker is in its state and its mode, and on when it ends. */
@@ -65,59 +63,51 @@ export function notes(worker) {
   const why = worker.reason?.message.replace(/\.$/, "");
   if (worker.queued) found.push(`It ${why ?? "waits in its scheduler's queue"}.`);
   else if (why && worker.state !== "unreachable") found.push(`It is ${worker.state}: ${why}.`);
-  if (isLeaving(worker)) return found;
+  if (isLeaving(worker)) return found.map(sentence);
   if (worker.mode_reason) {
     const cause = worker.mode_reason.message.replace(/\.$/, "");
     found.push(`It is in ${worker.mode} mode, and takes no new jobs: ${cause}.`);
   }
   if (worker.expires_at) found.push(`It expires on ${moment(worker.expires_at)}.`);
-  return found;
+  return found.map(sentence);
 }
 
-function commandButton(worker, text, command, question, query) {
-  async function onclick() {
-    if (question && !confirm(question)) return;
-    try {
-      await call("POST", `workers/${worker.id}/${command}`, query);
-    } catch (refusal) {
-      alert(`Not done: ${refusal.message}`);
-    }
-    dispatchEvent(new Event("changed"));
-  }
-  return h("button", { type: "button", "aria-label": `${text} ${worker.id}`, onclick }, text);
+/** Return a button for a command. With a `detail` it asks first. */
+function workerButton({ id }, text, command, detail, query) {
+  const question = detail && `${text} worker ${id}?`;
+  return commandButton(text, id, `workers/${id}/${command}`, { question, detail, query });
 }
 
 /** Return the buttons Drain and Hold. Resume stands in place of the one that is in force. */
 export function modeButtons(worker) {
   if (isLeaving(worker)) return [];
-  const stop = `Give ${worker.id} no more work`;
-  const drain = `${stop}? A cloud worker is then terminated once it is empty.`;
-  const hold = `${stop}, and keep it, at its price, until it is resumed?`;
-  const resume = () => commandButton(worker, "Resume", "resume");
+  const drain = "It gets no more work. A cloud worker is then terminated once it is empty.";
+  const hold = "It gets no more work, and is kept, at its price, until it is resumed.";
+  const resume = () => workerButton(worker, "Resume", "resume");
   return [
-    worker.mode === "drain" ? resume() : commandButton(worker, "Drain", "drain", drain),
-    worker.mode === "hold" ? resume() : commandButton(worker, "Hold", "hold", hold),
+    worker.mode === "drain" ? resume() : workerButton(worker, "Drain", "drain", drain),
+    worker.mode === "hold" ? resume() : workerButton(worker, "Hold", "hold", hold),
   ];
 }
 
 /** Return a button for each command that the worker can take now. */
 export function allButtons(worker) {
   if (isLeaving(worker)) return [];
-  const { id, running } = worker;
-  const move = `Drain ${id}, and stop its ${count(running, "job")} now, to carry on elsewhere?`;
-  const end = `Terminate ${id} now? Its jobs run again elsewhere.`;
+  const { running } = worker;
+  const move = `It gets no more work, and stops ${count(running, "job")} to carry on elsewhere.`;
+  const end = "It ends now, and its jobs run again elsewhere.";
   const buttons = [
     ...modeButtons(worker),
-    running > 0 && commandButton(worker, "Drain and move", "drain", move, { move: true }),
-    worker.state === "ready" && commandButton(worker, "Retest", "retest"),
-    commandButton(worker, "Terminate", "terminate", end),
+    running > 0 && workerButton(worker, "Drain and move", "drain", move, { move: true }),
+    worker.state === "ready" && workerButton(worker, "Retest", "retest"),
+    workerButton(worker, "Terminate", "terminate", end),
   ];
   // Each keeps its place, so that a focused button never comes to mean another command.
   return buttons.map((button) => h("span", button));
 }
 
 function percentMeter(part) {
-  return part != null && meter(part, 1, `${Math.round(part * 100)}%`);
+  return part != null && meter(part, 1, percentage(part));
 }
 
 function gpuHealth(gpu) {
@@ -140,7 +130,7 @@ export function gpuTable(workers) {
     ["Given to jobs", (gpu) => percentMeter(gpu.given)],
     ["Utilisation", (gpu) => percentMeter(gpu.utilisation)],
     ["Memory", gpuMemory],
-    ["Notes", (gpu) => gpu.fault ?? (gpu.busy && `It is used by ${gpu.busy}.`), "prose"],
+    ["Notes", (gpu) => sentence(gpu.fault) ?? (gpu.busy && `It is used by ${gpu.busy}.`), "prose"],
   ];
   if (workers.length > 1) columns.unshift(["Worker", (gpu) => workerLink(gpu.worker)]);
   return table("GPUs", columns, gpus, "", (gpu) => gpu.worker.id + gpu.uuid);

@@ -4,7 +4,7 @@ import { get, getEvery } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, moment, number, size } from "./format.js";
 import { jobTable } from "./jobs.js";
-import { link, section } from "./parts.js";
+import { address, backLink, descriptionList, link, section } from "./parts.js";
 import {
   allButtons, cpuMeter, gpuTable, memoryMeter, notes, stateBadges, troubles, typeName,
 } from "./worker-state.js";
@@ -17,16 +17,16 @@ export async function worker({ me, id }) {
   const jobs = await jobsOf(found);
   const everyJob = link("All that have run here", "jobs", { worker: found.id });
   return [
-    h("div.heading.worker-heading",
+    backLink("All workers", { href: address("workers") }),
+    h("div.heading",
       h("h1", `Worker ${found.id}`),
       stateBadges(found),
-      link("All workers", "workers"),
       me.role === "admin" && h("div.commands", allButtons(found))),
     h("div", remarks(found)),
+    descriptionList(facts(found)),
     section(isGone ? "Its last jobs" : "Its jobs",
       h("nav.choices", everyJob),
       jobTable(jobs.items, isGone ? "No job that is still kept ran here." : "No job runs here.")),
-    h("dl", facts(found).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
     !isGone && found.gpus.length > 0 && section("Its GPUs", gpuTable([found])),
     found.console && section("Console", h("pre.log", { tabindex: 0 }, found.console)),
   ];
@@ -63,7 +63,7 @@ function facts(found) {
     ["Cost", dollars(found.cost)],
     ["Lasted", elapsed(found.launched_at, found.gone_at)],
   ];
-  const all = [
+  return [
     ["Pool", link(found.pool, "workers", { pool: found.pool })],
     ["Type", typeName(found)],
     ...(found.gone_at ? past : present),
@@ -74,11 +74,10 @@ function facts(found) {
     ["Instance", found.instance],
     ["Address", found.address],
     ["Image", found.image],
-    ["Disk", found.disk && size(found.disk)],
+    ["Disk", found.disk ? size(found.disk) : null],
     ["CPU model", found.cpu_model],
     ["Engines", found.engines?.join(", ")],
     ["CUDA", found.cuda],
     ["GPU driver", found.driver_version],
   ];
-  return all.filter(([, value]) => value);
 }

@@ -2,18 +2,15 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { count, dollars, elapsed, number } from "./format.js";
-import { link, section, table } from "./parts.js";
-import { worker } from "./worker.js";
+import { dollars, elapsed, number } from "./format.js";
+import { link, pageLink, position, section, table } from "./parts.js";
 import {
   cpuMeter, gpuTable, memoryMeter, modeButtons, notes, stateBadges, troubles, typeName, workerLink,
 } from "./worker-state.js";
 
 const PAGE = 100;
 
-/** Return the list, or the page of the one worker that the address names. */
-export async function workers({ me, id, query }) {
-  if (id || query.id) return worker({ me, id: id || query.id });
+export async function workers({ me, query }) {
   const { pool } = query;
   const all = (await get("workers")).items.filter((each) => !pool || each.pool === pool);
   const ordered = [
@@ -24,17 +21,16 @@ export async function workers({ me, id, query }) {
   const asked = Math.max(0, Number(query.from) || 0);
   const first = asked < all.length ? asked : 0;
   const shown = ordered.slice(first, first + PAGE);
-  const page = (text, from) => link(text, "workers", { pool, from });
-  const position = `${number(first + 1)} to ${number(first + shown.length)}`;
+  const where = position(first, shown.length, all.length, "worker");
   return [
     h("div.heading",
       h("h1", pool ? `Workers of ${pool}` : "Workers"),
       pool && link("All workers", "workers")),
     h("section", workerTable(shown, me)),
     all.length > PAGE && h("nav.pages", { "aria-label": "Pages" },
-      h("span", `${position} of ${count(all.length, "worker")}, those in trouble first`),
-      h("span", first > 0 && page("Previous", Math.max(0, first - PAGE))),
-      h("span", first + PAGE < all.length && page("Next", first + PAGE))),
+      h("span", `${where}, those in trouble first`),
+      pageLink("Previous", "workers", first > 0 && { pool, from: Math.max(0, first - PAGE) }),
+      pageLink("Next", "workers", first + PAGE < all.length && { pool, from: first + PAGE })),
     shown.some((each) => each.gpus.length) && section("Their GPUs", gpuTable(shown)),
   ];
 }

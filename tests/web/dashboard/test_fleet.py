@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, page  # noqa: F401
+from tests.support.browser import browser, confirm, page, sign_in  # noqa: F401
 from tests.support.daemon import local_pool, token_of, users
 from tests.support.system import until
 
@@ -15,15 +15,10 @@ HTML = "<img src=x onerror=alert(1)>"
 ONE = {"one": {"cpus": 1, "memory": "8GiB", "price": 3.6}}
 
 
-def sign_in(page, lab, token, place=""):
-    page.on("dialog", lambda dialog: dialog.accept())
-    page.goto(f"{lab.url}/#/{place}")
-    page.get_by_label("Token").fill(token)
-    page.keyboard.press("Enter")
-
-
 def press(page, name, worker):
     page.get_by_role("button", name=f"{name} {worker}").press("Enter")
+    if name not in ("Resume", "Retest"):
+        confirm(page)
 
 
 def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_path):
@@ -38,7 +33,7 @@ def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_pat
     lab.submit("true", after=[first])
     worker = lab.client.workers()[0]["id"]
 
-    sign_in(page, lab, lab.token)
+    sign_in(page, lab)
     expect(page.locator(".attention")).to_contain_text("ann: The budget of $4.20 is near the limit")
     cells = page.get_by_role("table", name="Users").get_by_role("row", name="ann").locator("td")
     spent, held = (float(re.search(r"[\d.]+", cells.nth(n).inner_text())[0]) for n in (1, 2))
@@ -53,8 +48,10 @@ def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_pat
     lab.client.cancel(ids=[waiting])
 
     page.get_by_role("link", name="Workers", exact=True).click()
-    page.get_by_role("link", name=worker).click()
-    badges = page.locator(".worker-heading .badge")
+    workers = page.get_by_role("table", name="Workers")
+    expect(workers).to_contain_text("1 of 1")
+    workers.get_by_role("link", name=worker).click()
+    badges = page.locator(".heading .badge")
     expect(badges).to_have_text(["drain"])
     expect(page.get_by_role("link", name=HTML)).to_have_attribute("href", f"#/jobs/{first}")
     press(page, "Resume", worker)
@@ -84,8 +81,8 @@ def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
     (barred,) = (each for each in troubled if each["barred"])
     lab.client.cancel(app="fit")
 
-    sign_in(page, lab, lab.token, f"workers/{bad['id']}")
-    badges = page.locator(".worker-heading .badge")
+    sign_in(page, lab, f"workers/{bad['id']}")
+    badges = page.locator(".heading .badge")
     expect(badges).to_have_text(["barred"])
     state = page.get_by_role("region", name="State")
     expect(state).to_contain_text(re.compile(r"barred from .* until .*\d:\d\d.*, since it kept"))
@@ -126,14 +123,15 @@ def test_a_user_sees_free_gpus_and_a_viewer_sees_idle_ones(page, serve, nvidia, 
     )
     lab.printed(job, "up")
 
-    sign_in(page, lab, token_of("ann"), "available")
+    sign_in(page, lab, "available", token_of("ann"))
     expect(page.get_by_role("table", name="Free now")).to_contain_text("2 GPUs, ")
     page.get_by_role("button", name="Sign out").click()
-    page.goto(f"{lab.url}/#/")
-    page.get_by_label("Token").fill(token_of("vic"))
-    page.keyboard.press("Enter")
+    sign_in(page, lab, token=token_of("vic"))
     trouble = page.locator(".attention li").filter(has=page.get_by_role("link", name=job))
     expect(trouble).to_contain_text("GPU did nothing")
     trouble.get_by_role("link").first.click()
     expect(page.get_by_role("table", name="GPUs").locator("tbody tr")).to_have_count(3)
+    assert page.locator("main button").count() == 0
+    page.get_by_role("link", name="All workers").click()
+    expect(page.get_by_role("table", name="Workers")).to_be_visible()
     assert page.locator("main button").count() == 0

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, page  # noqa: F401
+from tests.support.browser import browser, page, sign_in  # noqa: F401
 from tests.support.daemon import Daemon, local_pool, token_of, users
 from tests.support.system import barrier, until
 
@@ -23,12 +23,6 @@ def lab(tmp_path_factory):
     daemon.clean_up()
 
 
-def visit(page, lab, place, token=None):
-    page.goto(f"{lab.url}/#/{place}")
-    page.get_by_label("Token").fill(token or lab.token)
-    page.keyboard.press("Enter")
-
-
 def press(page, name, role="button"):
     page.get_by_role(role, name=name, exact=True).press("Space" if role == "checkbox" else "Enter")
 
@@ -40,12 +34,12 @@ def shows(page, text):
 def agree(page, question, yes, outcome):
     expect(page.get_by_role("dialog", name=question)).to_be_visible()
     press(page, yes)
-    expect(page.get_by_role("status").filter(has_text=outcome)).to_be_visible()
+    expect(page.locator("#status")).to_contain_text(outcome)
 
 
 def test_a_job_is_found_by_name_and_the_place_in_the_list_is_kept(page, lab):
     lab.client.submit([{**HELD, "name": f"fit-{n}", "app": "paged"} for n in range(160)])
-    visit(page, lab, "jobs?app=paged")
+    sign_in(page, lab, "jobs?app=paged")
     for position in "1 to 50 of 160", "51 to 100 of 160":
         shows(page, position)
         press(page, "Older", "link")
@@ -60,7 +54,7 @@ def test_a_job_is_found_by_name_and_the_place_in_the_list_is_kept(page, lab):
     shows(page, "52 to 101 of 161")
 
     for field, text, found in (
-        ("Name", "t-42", "1 to 1 of 1 job"),
+        ("Name", "T-42", "1 to 1 of 1 job"),
         ("Name", "fit-4?", "1 to 10 of 10 jobs"),
         ("Since", "soon", "is not a time"),
         ("Since", "1h", "1 to 10 of 10 jobs"),
@@ -69,11 +63,13 @@ def test_a_job_is_found_by_name_and_the_place_in_the_list_is_kept(page, lab):
         page.get_by_role("textbox", name=field).fill(text)
         page.keyboard.press("Enter")
         shows(page, found)
+    page.go_back()
+    expect(page.get_by_role("textbox", name="Worker")).to_have_value("")
 
 
 def test_one_job_is_given_a_priority_requeued_cancelled_too_late_and_rerun(page, lab, tmp_path):
     id = lab.submit(barrier(tmp_path / "go"), app="one", priority=0)
-    visit(page, lab, "jobs?app=one")
+    sign_in(page, lab, "jobs?app=one")
     press(page, f"Priority {id}")
     page.get_by_role("spinbutton", name="Priority").fill("7")
     agree(page, f"Set the priority of job {id}?", "Set priority", f"job {id} to 7.")
@@ -93,14 +89,14 @@ def test_one_job_is_given_a_priority_requeued_cancelled_too_late_and_rerun(page,
     page.get_by_label("Resume from the last checkpoint").check()
     agree(page, f"Rerun job {id}?", "Yes, rerun", "so none can resume")
     press(page, f"Rerun {id}")
-    agree(page, f"Rerun job {id}?", "Yes, rerun", f"Submitted job {id} again.")
+    agree(page, f"Rerun job {id}?", "Yes, rerun", f"Submitted job {id} again, as j-")
     assert sum(lab.client.counts(app="one").values()) == 2
 
 
 def test_a_bulk_action_changes_no_more_jobs_than_were_counted(page, lab):
     job = {**HELD, "app": "bulk"}
     ids = lab.client.submit([job, {**job, "array": 60}, job, job]).ids
-    visit(page, lab, "jobs?app=bulk")
+    sign_in(page, lab, "jobs?app=bulk")
     press(page, f"Tick {ids[0]}", "checkbox")
     press(page, f"Tick sweep {ids[1]}", "checkbox")
     shows(page, "61 jobs ticked")
@@ -133,7 +129,7 @@ def test_a_sweep_is_one_row_that_opens_to_a_table_sorted_across_its_pages(page, 
     job = {**HELD, "command": ["false"], "name": HTML + "{{index}}", "app": "swept"}
     ids = lab.client.submit({**job, "array": {"grid": grid}}).ids
     lab.client.set_priorities(100, ids=ids[4:6])
-    visit(page, lab, "jobs?app=swept")
+    sign_in(page, lab, "jobs?app=swept")
     expect(page.get_by_role("img", name="2 failed, 118 queued")).to_be_visible()
     expect(page.locator("tbody tr")).to_have_count(1)
     press(page, job["name"], "link")
@@ -163,7 +159,7 @@ def test_a_viewer_has_no_actions_and_both_pages_fit_a_phone(page, lab):
     job = {**HELD, "name": "long" * 40, "app": "seen"}
     lab.client.submit([job, {**job, "array": [{"wide": "w" * 300}] * 2}])
     page.set_viewport_size({"width": 375, "height": 700})
-    visit(page, lab, "jobs?app=seen", token_of("vic"))
+    sign_in(page, lab, "jobs?app=seen", token_of("vic"))
     for position in "1 to 3 of 3", "1 to 2 of 2":
         shows(page, position)
         assert page.locator("main section button").count() == 0

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, new_tab  # noqa: F401
+from tests.support.browser import browser, confirm, new_tab, sign_in  # noqa: F401
 from tests.support.daemon import Daemon, local_pool, token_of, users
 from tests.support.system import barrier, until
 
@@ -32,14 +32,6 @@ def lab(tmp_path_factory):
     daemon.clean_up()
 
 
-def open_page(new_tab, lab, place, token=None):
-    tab = new_tab()
-    tab.goto(f"{lab.url}/#/{place}")
-    tab.get_by_label("Token").fill(token or lab.token)
-    tab.keyboard.press("Enter")
-    return tab
-
-
 def save(tab, name):
     with tab.expect_download() as started:
         tab.get_by_role("button", name=f"Download {name}").press("Enter")
@@ -50,21 +42,21 @@ def test_tabs_follow_more_logs_than_a_browser_has_connections_and_cancel(new_tab
     # The second line's last character arrives in two pieces.
     script = f"printf 'one\\ncaf\\303'; {barrier(tmp_path / 'go')}; printf '\\251\\n'; sleep 600"
     id = lab.submit(script)
-    tabs = [open_page(new_tab, lab, f"jobs/{id}"), *(new_tab() for _ in range(3))]
+    tabs = [sign_in(new_tab(), lab, f"jobs/{id}"), *(new_tab() for _ in range(3))]
     for tab in tabs:
         tab.goto(f"{lab.url}/#/jobs/{id}")
         expect(tab.get_by_role("log", name="stdout")).to_have_text("one caf")
     (tmp_path / "go").touch()
     for tab in tabs:
         expect(tab.get_by_role("log", name="stdout")).to_have_text("one café")
-    tabs[-1].on("dialog", lambda dialog: dialog.accept())
     tabs[-1].get_by_role("button", name=f"Cancel {id}").click()
+    confirm(tabs[-1])
     expect(tabs[0].get_by_role("table", name="Attempts")).to_contain_text("cancelled")
 
 
 def test_a_long_log_says_that_it_is_cut_and_the_rest_can_be_had(new_tab, lab):
     job = lab.run("seq -f 'this is line %g of the log' 5001")
-    tab = open_page(new_tab, lab, f"jobs/{job['id']}", token_of("vic"))
+    tab = sign_in(new_tab(), lab, f"jobs/{job['id']}", token_of("vic"))
     log, note = tab.get_by_role("log", name="stdout"), tab.get_by_text("are not shown")
     expect(log).to_contain_text("line 5001 ")
     expect(note).to_be_visible()
@@ -84,7 +76,7 @@ def test_a_long_log_says_that_it_is_cut_and_the_rest_can_be_had(new_tab, lab):
 
 def test_a_view_keeps_up_with_a_flood_and_holds_only_its_end(new_tab, lab, tmp_path):
     id = lab.submit(f"echo first; {barrier(tmp_path / 'go')}; seq 1000000; echo last")
-    log = open_page(new_tab, lab, f"jobs/{id}").get_by_role("log", name="stdout")
+    log = sign_in(new_tab(), lab, f"jobs/{id}").get_by_role("log", name="stdout")
     expect(log).to_have_text("first")
     (tmp_path / "go").touch()
     until(lambda: log.text_content().endswith("\n1000000\nlast\n"))
@@ -95,7 +87,7 @@ def test_a_view_keeps_up_with_a_flood_and_holds_only_its_end(new_tab, lab, tmp_p
 def test_outputs_download_by_a_link_without_the_token_and_never_run(new_tab, lab):
     writes = "; ".join(f"printf %s '{text}' >out/{name}" for name, text in PAGES.items())
     job = lab.run(f"mkdir out; {writes}; cd out; seq 150 | xargs touch", outputs=[{"path": "out/"}])
-    tab = open_page(new_tab, lab, f"jobs/{job['id']}")
+    tab = sign_in(new_tab(), lab, f"jobs/{job['id']}")
     expect(tab.get_by_text("These are the first 100 of 152.")).to_be_visible()
     for name, text in PAGES.items():
         tab.get_by_label("Filter by path").fill(name)
@@ -130,7 +122,7 @@ def test_a_gang_has_a_lane_and_logs_for_each_rank_and_charts_its_usage(new_tab, 
         checkpoint={"path": "saved/", "every": 1},
     )
     until(lambda: lab.http("GET", f"/api/v1/jobs/{id}/files?checkpoint=true").json["items"])
-    tab = open_page(new_tab, lab, f"jobs/{id}")
+    tab = sign_in(new_tab(), lab, f"jobs/{id}")
     expect(tab.get_by_text("<b>0.1</b>", exact=True)).to_be_visible()
     expect(tab.get_by_role("log", name="stdout")).to_have_text("rank 0")
     tab.get_by_role("link", name="rank 1").press("Enter")
@@ -146,22 +138,33 @@ def test_a_gang_has_a_lane_and_logs_for_each_rank_and_charts_its_usage(new_tab, 
     first = lab.ended(id)["attempts"][0]
     times = [first[f"{event}_at"] for event in ("assigned", "started", "exited", "ended")]
     assert times == sorted(times)
+    tab.get_by_role("link", name="Its sweep").press("Enter")
+    expect(tab.get_by_role("columnheader", name="rate")).to_be_visible()
 
 
-def test_a_failed_jobs_checkpoint_downloads(new_tab, lab, tmp_path):
-    script = f"mkdir -p saved; echo step-7 >saved/step; {barrier(tmp_path / 'go')}; exit 1"
+def test_a_failed_jobs_checkpoint_downloads_and_a_rerun_resumes_from_it(new_tab, lab, tmp_path):
+    script = (
+        "cat saved/step && exit; mkdir -p saved; echo step-7 >saved/step; "
+        f"{barrier(tmp_path / 'go')}; exit 1"
+    )
     id = lab.submit(script, checkpoint={"path": "saved/", "every": 1})
     until(lambda: lab.http("GET", f"/api/v1/jobs/{id}/files?checkpoint=true").json["items"])
     (tmp_path / "go").touch()
     lab.ended(id)
-    tab = open_page(new_tab, lab, f"jobs/{id}")
+    tab = sign_in(new_tab(), lab, f"jobs/{id}")
     assert b"step-7" in save(tab, "checkpoint.tar").path().read_bytes()
+
+    tab.get_by_role("button", name=f"Rerun {id}").press("Enter")
+    tab.get_by_label("Resume from the last checkpoint").check()
+    confirm(tab)
+    tab.locator("#status").get_by_role("link").press("Enter")
+    expect(tab.get_by_role("log", name="stdout")).to_have_text("step-7")
 
 
 def test_going_back_from_a_job_keeps_the_place_in_the_list(new_tab, lab):
     ids = lab.client.submit([{"command": ["true"], "app": "many", "priority": 0}] * 50).ids
     lab.client.cancel(app="many")
-    tab = open_page(new_tab, lab, "jobs?app=many&state=cancelled")
+    tab = sign_in(new_tab(), lab, "jobs?app=many&state=cancelled")
     list_url, last = tab.url, tab.get_by_role("link", name=ids[0])
     last.scroll_into_view_if_needed()
     position = tab.evaluate("scrollY")

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, new_tab  # noqa: F401
+from tests.support.browser import browser, confirm, new_tab, sign_in  # noqa: F401
 from tests.support.daemon import THIS_MACHINE, Daemon, token_of, users
 
 # ruff: noqa: F811
@@ -21,18 +21,11 @@ def lab(tmp_path_factory):
     daemon.clean_up()
 
 
-def sign_in(tab, lab, user, place=""):
-    tab.goto(f"{lab.url}/#/{place}")
-    tab.get_by_label("Token").fill(token_of(user))
-    tab.keyboard.press("Enter")
-    expect(tab.get_by_role("button", name="Sign out")).to_be_visible()
-
-
 def test_signing_in_and_out_reaches_every_tab_and_never_wipes_the_field(new_tab, lab):
     first, second = new_tab(), new_tab()
     second.goto(lab.url)
     expect(second.get_by_label("Token")).to_be_visible()
-    sign_in(first, lab, "bob")
+    sign_in(first, lab, token=token_of("bob"))
     third = new_tab()
     third.goto(f"{lab.url}/#/jobs")
     for tab in second, third:
@@ -55,11 +48,11 @@ def test_signing_in_and_out_reaches_every_tab_and_never_wipes_the_field(new_tab,
 
 
 def test_buttons_follow_a_change_of_role_and_a_refusal_goes_to_the_status_line(new_tab, lab):
-    tab, dialogs = new_tab(), []
+    tab = new_tab()
     id = lab.submit("true", priority=0)
-    sign_in(tab, lab, "ann", f"jobs/{id}")
-    cancel = tab.get_by_role("button", name=f"Cancel {id}")
-    expect(cancel).to_be_visible()
+    sign_in(tab, lab, f"jobs/{id}", token_of("ann"))
+    cancel = tab.get_by_label(f"Cancel {id}")
+    cancel.click()
 
     lab.configure(
         {**THIS_MACHINE, "users": lab.people | {"ann": lab.people["ann"] | {"role": "viewer"}}}
@@ -68,15 +61,10 @@ def test_buttons_follow_a_change_of_role_and_a_refusal_goes_to_the_status_line(n
     expect(tab.get_by_text("ann, viewer")).to_be_visible()
     expect(cancel).to_have_count(0)
 
-    tab.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
-    tab.evaluate("""async () => {
-        const { action } = await import("./dashboard/parts.js");
-        action("Pause", "all", "pools/pause").click();
-    }""")
+    confirm(tab)  # The question was asked before the change.
     expect(tab.locator("#status")).to_contain_text("Not done: ann has the role viewer")
     tab.get_by_role("button", name="Dismiss").click()
     expect(tab.locator("#status")).to_be_empty()
-    assert dialogs == []
 
     tab.goto(f"{lab.url}/#/jobs/s-123")
     expect(tab.locator("main code")).to_have_text("dispatcher jobs --submission")
@@ -86,6 +74,6 @@ def test_the_header_and_long_names_fit_a_phone(new_tab, lab):
     tab, long = new_tab(), "x" * 120
     tab.set_viewport_size({"width": 375, "height": 700})
     id = lab.submit("true", name=long, app=long[:60], labels={"k": long[:60]}, priority=0)
-    sign_in(tab, lab, LONG_NAME, f"jobs/{id}")
+    sign_in(tab, lab, f"jobs/{id}", token_of(LONG_NAME))
     expect(tab.get_by_role("heading", level=1)).to_have_text(long)
     assert tab.evaluate("document.documentElement.scrollWidth") == 375

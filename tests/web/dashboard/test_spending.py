@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, page  # noqa: F401
+from tests.support.browser import browser, page, sign_in  # noqa: F401
 from tests.support.daemon import Daemon, local_pool, token_of, users
 from tests.support.postgresql import database_for
 from tests.support.system import until
@@ -42,12 +42,6 @@ def lab(request, tmp_path_factory):
     lab.clean_up()
 
 
-def sign_in(page, lab, token, place):
-    page.goto(f"{lab.url}/#/{place}")
-    page.get_by_label("Token").fill(token)
-    page.keyboard.press("Enter")
-
-
 def command(lab, *arguments):
     return json.loads(lab.cli(*arguments, "--since", "6d", "--json").stdout)
 
@@ -77,7 +71,7 @@ def assert_shows(page, report, title):
 
 def test_a_viewer_gets_the_figures_of_cost_and_usage(page, lab):
     page.set_viewport_size({"width": 375, "height": 700})
-    sign_in(page, lab, token_of("vic"), "spending?period=7d")
+    sign_in(page, lab, "spending?period=7d", token_of("vic"))
     for title in "User", "App", "Pool", "Day", "Label":
         page.get_by_role("navigation", name="Group by").get_by_role("link", name=title).click()
         assert_shows(page, command(lab, "cost", "--by", title.lower()), title)
@@ -113,7 +107,7 @@ def test_two_dates_choose_the_period_and_a_wrong_one_is_explained(page, lab):
             page.get_by_label(label, exact=True).fill(day.isoformat())
         page.get_by_role("button", name="Show").click()
 
-    sign_in(page, lab, lab.token, "spending")
+    sign_in(page, lab, "spending")
     show(9, 5)
     expect(page.get_by_text("Nothing was spent in this period.")).to_have_count(2)
     show(5, 9)
@@ -128,7 +122,7 @@ def test_a_user_sees_their_own_and_reports_are_fetched_once(page, lab):
 
     page.route("**/api/v1/cost?*", hold)
     page.on("request", lambda request: asked.append(request.url.split("/")[-1].split("?")[0]))
-    sign_in(page, lab, token_of("ann"), "spending?period=7d")
+    sign_in(page, lab, "spending?period=7d", token_of("ann"))
     expect(page.locator("main").get_by_role("status")).to_have_text("Loading…")
     expect(page.get_by_role("table", name="Waste")).not_to_contain_text("fold")
     until(lambda: page.title() and len(held) == 2)  # Routes are handled only within a call.
@@ -144,7 +138,7 @@ def test_a_user_sees_their_own_and_reports_are_fetched_once(page, lab):
 
 
 def test_the_overview_shows_the_spending_of_a_user_with_no_budget(page, lab):
-    sign_in(page, lab, token_of("vic"), "")
+    sign_in(page, lab, "", token_of("vic"))
     row = page.get_by_role("table", name="Users").get_by_role("row", name="ann")
     expect(row).to_contain_text("no budget")
     spent = lab.client.cost(user="ann")["total"]["total"]

@@ -1,11 +1,11 @@
-"""The dashboard in a real browser, against a real daemon."""
+"""The overview for an admin and for a user, the keyboard, the theme and a lost daemon."""
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, page  # noqa: F401
+from tests.support.browser import browser, confirm, page, sign_in  # noqa: F401
 from tests.support.daemon import local_pool, token_of, users
-from tests.support.system import barrier, until
+from tests.support.system import barrier
 
 # ruff: noqa: F811
 
@@ -16,15 +16,8 @@ HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 def lab(serve, tmp_path):
     types = {"two": {"cpus": 2, "memory": "8GiB", "price": 3.6}}
     pool = local_pool(types, max_workers=1, allow_processes=["ann"])
-    people = users(tmp_path, ann={}, vic={"role": "viewer"})
+    people = users(tmp_path, ann={})
     return serve({"pools": {"here": pool}, "users": people})
-
-
-def sign_in(page, lab, token, place=""):
-    page.goto(f"{lab.url}/#/{place}")
-    expect(page.get_by_label("Token")).to_be_focused()
-    page.keyboard.type(token)
-    page.keyboard.press("Enter")
 
 
 def tab_to(page, target):
@@ -37,18 +30,14 @@ def tab_to(page, target):
 
 
 def test_an_admin_sees_why_work_waits_follows_a_log_and_cancels_by_keyboard(page, lab, tmp_path):
-    asked = []
-    page.on("dialog", lambda dialog: (asked.append(dialog.message), dialog.accept()))
-    sign_in(page, lab, "not-the-token")
-    expect(page.get_by_text("That token is not known")).to_be_visible()
-    sign_in(page, lab, lab.token)
+    sign_in(page, lab)
     expect(page.get_by_text("Nothing waits.", exact=True)).to_be_visible()
 
     script = (
         f"echo '{HTML}'; {barrier(tmp_path / 'go')}; printf '1%%\\r\\033[1m2%%\\n' >&2; sleep 600"
     )
     id = lab.submit(script, name=HTML, app=HTML, labels={"k": HTML}, resources={"cpus": 2})
-    lab.submit("true", array=120)
+    lab.submit("true", array=2)
     lab.submit("true", priority=0)
     reasons = page.get_by_role("table", name="Waiting reasons")
     expect(reasons).to_contain_text("max_workers is 1")
@@ -69,41 +58,22 @@ def test_an_admin_sees_why_work_waits_follows_a_log_and_cancels_by_keyboard(page
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
 
-    lab.client.command_pools("pause")
+    page.keyboard.press("Enter")
+    tab_to(page, page.get_by_role("button", name="Yes, cancel"))
     page.keyboard.press("Enter")
     expect(page.get_by_role("table", name="Attempts")).to_contain_text("cancelled")
-    assert asked == [f"Cancel job {id}?"]
 
-    page.get_by_role("link", name="Jobs", exact=True).click()
-    page.get_by_role("link", name="queued 121").click()
-    expect(page.get_by_text("1 to 121 of 121 jobs")).to_be_visible()
-
-    page.get_by_label("App").fill("none such")
-    page.keyboard.press("Enter")
-    expect(page.get_by_text("No job matches.")).to_be_visible()
-    page.go_back()
-    expect(page.get_by_label("App")).to_have_value("")
+    page.get_by_role("link", name="Overview").press("Enter")
+    page.get_by_role("button", name="Pause here").press("Enter")
+    confirm(page)
+    expect(page.get_by_role("table", name="Pools")).to_contain_text("paused")
 
 
-def test_only_an_admin_holds_and_drains_and_a_user_sees_only_their_own(page, lab):
-    page.on("dialog", lambda dialog: dialog.accept())
+def test_a_user_sees_only_their_own_in_either_theme_until_the_daemon_stops(page, lab):
     lab.printed(theirs := lab.submit("echo up; sleep 600", name="the admin's"), "up")
     lab.client_for(token_of("ann")).submit({"name": "ann's", "command": ["sleep", "600"]})
 
-    sign_in(page, lab, lab.token, "workers")
-    expect(page.get_by_role("table", name="Workers")).to_contain_text("2 of 2")
-    for button, mode in ("Hold", "hold"), ("Resume", "run"), ("Drain", "drain"):
-        page.get_by_role("button", name=button).click()
-        until(lambda mode=mode: lab.client.workers()[0]["mode"] == mode)
-    page.get_by_role("button", name="Sign out").click()
-
-    for place in "workers", "jobs":
-        sign_in(page, lab, token_of("vic"), place)
-        expect(page.get_by_role("table")).to_be_visible()
-        assert page.get_by_role("table").get_by_role("button").count() == 0
-        page.get_by_role("button", name="Sign out").click()
-
-    sign_in(page, lab, token_of("ann"))
+    sign_in(page, lab, token=token_of("ann"))
     expect(page.get_by_role("link", name="ann's")).to_be_visible()
     assert page.get_by_text("the admin's").count() == 0
     page.goto(f"{lab.url}/#/jobs/{theirs}")
