@@ -6,6 +6,8 @@ import { address, choices } from "./parts.js";
 
 export const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 
+const LONGEST_PATTERN = 256;
+
 const FIELDS = {
   name: { label: "Name", hint: "Name or pattern" },
   user: { label: "User" },
@@ -28,7 +30,11 @@ export function readFilter(query, names) {
 /** Return the filter as the API takes it. A plain word matches any part of a name, in any case. */
 export function asSelection(filter) {
   const isPlainWord = filter.name && !/[*?]|\[.+\]/.test(filter.name);
-  return isPlainWord ? { ...filter, name: `*${inAnyCase(filter.name)}*` } : filter;
+  if (!isPlainWord) return filter;
+  // A word that is too long to spell out in both cases must match as it was typed.
+  const patterns = [`*${inAnyCase(filter.name)}*`, `*${filter.name}*`];
+  const name = patterns.find((each) => each.length <= LONGEST_PATTERN) ?? filter.name;
+  return { ...filter, name };
 }
 
 /** Return a pattern such as "[fF][iI][tT]-4" for "fit-4". */

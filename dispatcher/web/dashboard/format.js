@@ -2,7 +2,10 @@
 
 export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 1 });
 
-export const twoDecimals = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
+export function twoDecimals(value) {
+  if (value > 0 && value < 0.005) return "<0.01";
+  return value.toLocaleString("en", { maximumFractionDigits: 2 });
+}
 
 export const percentage = (part) => `${Math.round(part * 100)}%`;
 

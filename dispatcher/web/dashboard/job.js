@@ -14,6 +14,14 @@ import {
 } from "./parts.js";
 
 const STREAMS = ["stdout", "stderr"];
+/** The table of attempts names their phases as the timeline does. */
+const PHASE_NAMES = {
+  prepare: "preparing",
+  run: "running",
+  upload: "uploading",
+  vote: "voting",
+  publish: "publishing",
+};
 
 /** Return the page. The query's `attempt` and `rank` choose whose logs and usage it shows. */
 export async function job({ me, id, query }) {
@@ -31,6 +39,7 @@ export async function job({ me, id, query }) {
       badge(job.state),
       h("div.commands", jobActions(job, me))),
     h("div", job.reason && h(`p.reason.${job.state}`, sentence(job.reason.message))),
+    h("div", job.reuse && h("p.reason", sentence(job.reuse.message))),
     descriptionList(facts(job)),
     h("div", parameters(job)),
     section("Attempts", timeline(job), attemptTable(job, me)),
@@ -71,7 +80,6 @@ function facts(job) {
     ["Cost", dollars(job.cost)],
     ["Image", job.spec.image],
     ["Nodes", job.spec.nodes > 1 ? job.spec.nodes : null],
-    ["Reuse", sentence(job.reuse?.message)],
     ["Labels", labels.length ? labels : null],
   ];
 }
@@ -95,7 +103,7 @@ function attemptTable(job, me) {
   const columns = [
     ["No.", (each) => each.number, "number"],
     isGang && ["Rank", (each) => each.rank, "number"],
-    ["State", (each) => badge(each.outcome ?? each.phase)],
+    ["State", (each) => badge(each.outcome ?? PHASE_NAMES[each.phase] ?? each.phase)],
     ["Worker", worker, "whole"],
     ["Type", (each) => [each.instance_type, each.market === "spot" && ", spot"], "whole"],
     hasVariants && ["Variant", (each) => each.variant],

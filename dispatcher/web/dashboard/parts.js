@@ -7,7 +7,7 @@ import { count, number, words } from "./format.js";
 
 const TONES = {
   good: ["succeeded", "ready", "healthy"],
-  active: ["running", "launching", "booting", "prepare", "run", "upload", "vote", "publish"],
+  active: ["launching", "booting", "preparing", "running", "uploading", "voting", "publishing"],
   bad: [
     "failed", "out_of_memory", "out_of_disk", "timed_out", "lost", "gpu_fault", "setup_failed",
     "unreachable", "faulty", "quarantined",

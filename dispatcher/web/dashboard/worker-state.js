@@ -31,8 +31,12 @@ export function stateBadges(worker) {
   return h("span.badges", badges);
 }
 
+/** Return a message without its full stop, to go inside a sentence. */
+const clause = (message) => message?.replace(/\.$/, "");
+
 function barSentence({ user, app, variant, until, reason }) {
-  const work = variant ? `${app ?? "jobs with no app"} (${variant})` : "all work";
+  let work = variant ? (app ?? "jobs with no app") : "all work";
+  if (variant && variant !== "default") work += ` (${variant})`;
   const whose = user ? ` of ${user}` : "";
   return `It is barred from ${work}${whose} until ${moment(until)}, since ${reason}.`;
 }
@@ -44,13 +48,13 @@ export function troubles(worker) {
   if (worker.state === "unreachable") {
     found.push(`It is unreachable: ${worker.reason?.message ?? "it does not answer."}`);
   }
-  if (worker.gpu_fault) found.push(`Its GPUs cannot be read: ${worker.gpu_fault}`);
+  if (worker.gpu_fault) found.push(`Its GPUs cannot be read: ${clause(worker.gpu_fault)}.`);
   found.push(...worker.barred.map(barSentence));
   if (worker.resting_until) {
     found.push(`It lost its last attempts, and rests until ${moment(worker.resting_until)}.`);
   }
   for (const gpu of worker.gpus.filter((each) => each.fault)) {
-    found.push(`A GPU is ${gpu.quarantined ? "quarantined" : "faulty"}: ${gpu.fault}`);
+    found.push(`A GPU is ${gpu.quarantined ? "quarantined" : "faulty"}: ${clause(gpu.fault)}.`);
   }
   const idle = worker.idle_gpu_jobs.map(({ job, user, message }) =>
     ["Job ", link(job, `jobs/${job}`), " of ", h("bdi", user), ": ", sentence(message)]);
@@ -60,12 +64,12 @@ export function troubles(worker) {
 /** Return sentences on why the worker is in its state and its mode, and on when it ends. */
 export function notes(worker) {
   const found = [];
-  const why = worker.reason?.message.replace(/\.$/, "");
+  const why = clause(worker.reason?.message);
   if (worker.queued) found.push(`It ${why ?? "waits in its scheduler's queue"}.`);
   else if (why && worker.state !== "unreachable") found.push(`It is ${worker.state}: ${why}.`);
   if (isLeaving(worker)) return found.map(sentence);
   if (worker.mode_reason) {
-    const cause = worker.mode_reason.message.replace(/\.$/, "");
+    const cause = clause(worker.mode_reason.message);
     found.push(`It is in ${worker.mode} mode, and takes no new jobs: ${cause}.`);
   }
   if (worker.expires_at) found.push(`It expires on ${moment(worker.expires_at)}.`);
@@ -124,12 +128,12 @@ function gpuMemory({ memory, memory_used }) {
 export function gpuTable(workers) {
   const gpus = workers.flatMap((worker) => worker.gpus.map((gpu) => ({ ...gpu, worker })));
   const columns = [
-    ["GPU", (gpu) => gpu.uuid, "whole"],
+    ["GPU", (gpu) => h("span", { title: gpu.uuid }, gpu.uuid), "uuid"],
     ["Model", (gpu) => gpu.model, "whole"],
     ["Health", gpuHealth],
-    ["Given to jobs", (gpu) => percentMeter(gpu.given)],
-    ["Utilisation", (gpu) => percentMeter(gpu.utilisation)],
-    ["Memory", gpuMemory],
+    ["Given to jobs", (gpu) => percentMeter(gpu.given), "load"],
+    ["Utilisation", (gpu) => percentMeter(gpu.utilisation), "load"],
+    ["Memory", gpuMemory, "load"],
     ["Notes", (gpu) => sentence(gpu.fault) ?? (gpu.busy && `It is used by ${gpu.busy}.`), "prose"],
   ];
   if (workers.length > 1) columns.unshift(["Worker", (gpu) => workerLink(gpu.worker)]);

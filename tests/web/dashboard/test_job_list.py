@@ -55,6 +55,7 @@ def test_a_job_is_found_by_name_and_the_place_in_the_list_is_kept(page, lab):
 
     for field, text, found in (
         ("Name", "T-42", "1 to 1 of 1 job"),
+        ("Name", "long" * 30, "No job matches."),
         ("Name", "fit-4?", "1 to 10 of 10 jobs"),
         ("Since", "soon", "is not a time"),
         ("Since", "1h", "1 to 10 of 10 jobs"),
