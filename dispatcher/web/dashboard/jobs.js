@@ -7,7 +7,9 @@ import {
 } from "./filters.js";
 import { dollars, elapsed, number } from "./format.js";
 import { getPaced } from "./paced.js";
-import { badge, failure, jobLink, link, pageLink, position, sentence, table } from "./parts.js";
+import {
+  badge, failure, jobLink, link, pageLink, position, sentence, stackedTable,
+} from "./parts.js";
 import { progressBar, progressText } from "./progress.js";
 import { actionBar, inSweep, tickColumn } from "./ticks.js";
 
@@ -70,7 +72,7 @@ function groupTable(rows, empty, filter, me) {
     return [title, (row) => (row.sweep && ofSweep ? ofSweep(row) : ofJob(row.job)), kind];
   });
   if (mayAct(me)) columns.unshift(tickColumn(rows));
-  return table("Jobs", columns, rows, empty, ({ job, sweep }) => sweep?.first_id ?? job.id);
+  return stackedTable("Jobs", columns, rows, empty, ({ job, sweep }) => sweep?.first_id ?? job.id);
 }
 
 function sweepLink({ job, sweep, selected }, filter) {
@@ -109,5 +111,5 @@ function jobColumns(me) {
   return columns;
 }
 
-/** Return a table of jobs. If `me`, the signed-in user, is given, the table has their actions. */
-export const jobTable = (items, empty, me) => table("Jobs", jobColumns(me), items, empty);
+/** Return a table of jobs, without actions. */
+export const jobTable = (items, empty) => stackedTable("Jobs", jobColumns(), items, empty);

@@ -8,7 +8,7 @@ import { h } from "./dom.js";
 import { count, dollars, number, words } from "./format.js";
 import { jobTable } from "./jobs.js";
 import {
-  address, badge, choices, commandButton, link, meter, section, sentence, table, tile,
+  address, badge, choices, commandButton, link, meter, section, sentence, stackedTable, table, tile,
 } from "./parts.js";
 import { troubles, workerLink } from "./worker-state.js";
 
@@ -105,11 +105,11 @@ function reasonTable(waiting) {
     return [job && [link(job, `jobs/${job}`), ": "], sentence(message)];
   }
   const columns = [
-    ["Reason", (each) => words(each.code), "whole"],
+    ["Reason", (each) => words(each.code), "name"],
     ["Waiting", (each) => number(each.count), "number"],
     ["For example", example, "prose"],
   ];
-  return table("Waiting reasons", columns, waiting, "Nothing waits.", (each) => each.code);
+  return stackedTable("Waiting reasons", columns, waiting, "Nothing waits.", (each) => each.code);
 }
 
 function overTime(summary, samples, last) {

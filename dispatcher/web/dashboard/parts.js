@@ -65,6 +65,9 @@ export function table(label, columns, rows, empty, keyOf = (row) => row.id ?? ro
       h("tbody", rows.map((row) => h("tr", { "data-key": keyOf(row) }, cells(row))))));
 }
 
+/** Like `table`, but on a phone each row is a few lines, without its columns of class `minor`. */
+export const stackedTable = (...parts) => h("div.stacked", table(...parts));
+
 export const meter = (used, all, text) =>
   h("span.meter", h("progress", { max: all || 1, value: used, "aria-hidden": "true" }), text);
 

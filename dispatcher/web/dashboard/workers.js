@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, number } from "./format.js";
-import { link, pageLink, position, section, table } from "./parts.js";
+import { link, pageLink, position, section, stackedTable } from "./parts.js";
 import {
   cpuMeter, gpuTable, memoryMeter, modeButtons, notes, stateBadges, troubles, typeName, workerLink,
 } from "./worker-state.js";
@@ -42,18 +42,18 @@ function jobsLink({ id, running }) {
 function workerTable(shown, me) {
   const remarks = (each) => [...troubles(each), ...notes(each)].map((text) => [text, " "]);
   const columns = [
-    ["Worker", workerLink, "whole"],
+    ["Worker", workerLink, "name"],
     ["State", stateBadges, "whole"],
-    ["Pool", (each) => each.pool, "whole"],
-    ["Type", typeName, "whole"],
-    ["Jobs", jobsLink, "number"],
-    ["CPUs", cpuMeter, "load"],
-    ["Memory", memoryMeter, "load"],
-    ["Per hour", (each) => dollars(each.price), "number"],
-    ["Age", (each) => elapsed(each.launched_at), "number"],
+    ["Pool", (each) => each.pool, "whole.minor"],
+    ["Type", typeName, "whole.minor"],
+    ["Jobs", jobsLink, "number.minor"],
+    ["CPUs", cpuMeter, "load.minor"],
+    ["Memory", memoryMeter, "load.minor"],
+    ["Per hour", (each) => dollars(each.price), "number.minor"],
+    ["Age", (each) => elapsed(each.launched_at), "number.minor"],
     ["Notes", remarks, "prose"],
   ];
   if (me.role === "admin") columns.push(["", modeButtons, "actions"]);
   const empty = "There are no workers. They are launched when a job needs one.";
-  return table("Workers", columns, shown, empty);
+  return stackedTable("Workers", columns, shown, empty);
 }

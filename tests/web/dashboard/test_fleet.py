@@ -132,6 +132,8 @@ def test_a_user_sees_free_gpus_and_a_viewer_sees_idle_ones(page, serve, nvidia, 
     trouble.get_by_role("link").first.click()
     expect(page.get_by_role("table", name="GPUs").locator("tbody tr")).to_have_count(3)
     assert page.locator("main button").count() == 0
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
     page.get_by_role("link", name="All workers").click()
     expect(page.get_by_role("table", name="Workers")).to_be_visible()
     assert page.locator("main button").count() == 0
