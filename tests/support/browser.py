@@ -51,3 +51,8 @@ def sign_in(page, daemon, place="", token=None):
 def confirm(page):
     """Agrees to the question that the dashboard asks."""
     page.get_by_role("dialog").get_by_role("button", name="Yes, ").press("Enter")
+
+
+def refresh(page):
+    """Has the dashboard do now what its timer would do in a few seconds."""
+    page.evaluate("dispatchEvent(new Event('changed'))")

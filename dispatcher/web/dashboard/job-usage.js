@@ -45,7 +45,8 @@ function chart(resource, points, interval) {
   const lines = measuredRuns(points).map((run) => {
     const steps = run.map((index) => `${x(index)},${y(points[index])}H${x(index + 1)}`);
     const line = `M${steps.join("L")}`;
-    return [h("path.area.used", { d: `${line}V${BOTTOM}H${x(run[0])}Z` }), h("path.line.used", { d: line })];
+    const area = `${line}V${BOTTOM}H${x(run[0])}Z`;
+    return [h("path.area.used", { d: area }), h("path.line.used", { d: line })];
   });
   const width = (RIGHT - LEFT) / points.length;
   const readings = points.map((point, index) => point != null &&

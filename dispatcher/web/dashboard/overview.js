@@ -30,7 +30,7 @@ async function wholeLab(me, query) {
     get("users"),
     get("jobs", { state: "running", order: "newest", limit: JOBS_SHOWN }),
   ]);
-  const noneRuns = sentence("Nothing runs. Send work with `dispatcher run` or `dispatcher submit`.");
+  const noneRuns = "Nothing runs. Send work with `dispatcher run` or `dispatcher submit`.";
   return [
     h("h1.unseen", "Overview"),
     labTiles(summary, troubled.items),
@@ -41,7 +41,7 @@ async function wholeLab(me, query) {
     ]),
     section("Why work waits", reasonTable(summary.waiting)),
     overTime(summary, samples, last),
-    latest("Running", running, "running", noneRuns),
+    latest("Running", running, "running", sentence(noneRuns)),
     section("Pools", poolTable(pools.items, me)),
     section("Users", userTable(users.items)),
   ];

@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, confirm, page, sign_in  # noqa: F401
+from tests.support.browser import browser, confirm, page, refresh, sign_in  # noqa: F401
 from tests.support.daemon import local_pool, token_of, users
 from tests.support.system import until
 
@@ -43,6 +43,7 @@ def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_pat
 
     lab.client.command_worker(worker, "drain")
     waiting = lab.submit("sleep 600", resources={"cpus": 1})
+    refresh(page)
     expect(reasons).to_contain_text(f"Worker {worker} is in drain mode")
     assert "is in drain mode" in lab.cli("why", waiting).stdout
     lab.client.cancel(ids=[waiting])
@@ -92,14 +93,17 @@ def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
     page.route(path, lambda route: route.fulfill(json=barred))
     later = barred["barred"][0]["until"]
     barred.update(barred=[], resting_until=later, expires_at=later)
+    refresh(page)
     expect(badges).to_have_text(["resting"])
     expect(state).to_contain_text(re.compile("rests until .*It expires on"))
     reason = {"code": "queued", "message": "waits in Slurm's queue"}
     barred.update(resting_until=None, state="booting", queued=True, reason=reason)
+    refresh(page)
     expect(badges).to_have_text(["queued"])
     expect(state).to_contain_text("It waits in Slurm's queue.")
 
     page.unroute(path)
+    refresh(page)
     expect(badges).to_have_text(["barred"])
     press(page, "Retest", bad["id"])
     expect(badges).to_have_text(["ready"])

@@ -43,8 +43,9 @@ def test_tabs_follow_more_logs_than_a_browser_has_connections_and_cancel(new_tab
     script = f"printf 'one\\ncaf\\303'; {barrier(tmp_path / 'go')}; printf '\\251\\n'; sleep 600"
     id = lab.submit(script)
     tabs = [sign_in(new_tab(), lab, f"jobs/{id}"), *(new_tab() for _ in range(3))]
-    for tab in tabs:
+    for tab in tabs[1:]:
         tab.goto(f"{lab.url}/#/jobs/{id}")
+    for tab in tabs:
         expect(tab.get_by_role("log", name="stdout")).to_have_text("one caf")
     (tmp_path / "go").touch()
     for tab in tabs:
@@ -144,7 +145,7 @@ def test_a_gang_has_a_lane_and_logs_for_each_rank_and_charts_its_usage(new_tab, 
 
 def test_a_failed_jobs_checkpoint_downloads_and_a_rerun_resumes_from_it(new_tab, lab, tmp_path):
     script = (
-        "cat saved/step && exit; mkdir -p saved; echo step-7 >saved/step; "
+        "cat saved/step && exit; mkdir -p saved; echo step-7 >step; mv step saved; "
         f"{barrier(tmp_path / 'go')}; exit 1"
     )
     id = lab.submit(script, checkpoint={"path": "saved/", "every": 1})

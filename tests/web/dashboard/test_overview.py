@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, confirm, page, sign_in  # noqa: F401
+from tests.support.browser import browser, confirm, page, refresh, sign_in  # noqa: F401
 from tests.support.daemon import local_pool, token_of, users
 from tests.support.system import barrier
 
@@ -39,6 +39,7 @@ def test_an_admin_sees_why_work_waits_follows_a_log_and_cancels_by_keyboard(page
     id = lab.submit(script, name=HTML, app=HTML, labels={"k": HTML}, resources={"cpus": 2})
     lab.submit("true", array=2)
     lab.submit("true", priority=0)
+    refresh(page)
     reasons = page.get_by_role("table", name="Waiting reasons")
     expect(reasons).to_contain_text("max_workers is 1")
     expect(reasons).to_contain_text("priority is 0")
@@ -89,4 +90,5 @@ def test_a_user_sees_only_their_own_in_either_theme_until_the_daemon_stops(page,
     assert background() == light
 
     lab.stop()
+    refresh(page)
     expect(page.get_by_role("alert")).to_contain_text("the daemon does not answer")

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, page, sign_in  # noqa: F401
+from tests.support.browser import browser, page, refresh, sign_in  # noqa: F401
 from tests.support.daemon import Daemon, local_pool, token_of, users
 from tests.support.postgresql import database_for
 from tests.support.system import until
@@ -130,8 +130,8 @@ def test_a_user_sees_their_own_and_reports_are_fetched_once(page, lab):
         route.continue_()
     assert_shows(page, command(lab, "cost", "--by", "app", "--user", "ann"), "App")
 
-    for _ in range(3):  # This is what the timer does.
-        page.evaluate("dispatchEvent(new Event('changed'))")
+    for _ in range(3):
+        refresh(page)
     page.get_by_role("link", name="Overview").click()
     expect(tile(page, "Cost today")).to_be_visible()
     assert (asked.count("cost"), asked.count("usage")) == (2, 1)
