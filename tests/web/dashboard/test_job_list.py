@@ -166,3 +166,12 @@ def test_a_viewer_has_no_actions_and_both_pages_fit_a_phone(page, lab):
         assert page.locator("main section button").count() == 0
         assert page.locator("main").evaluate("main => main.scrollWidth") <= 375
         page.locator("tbody a").first.click()
+
+
+def test_long_names_leave_the_actions_in_view_on_a_laptop(page, lab):
+    app = "wide" * 20
+    ids = lab.client.submit({**HELD, "name": "long" * 40, "app": app, "array": 2}).ids
+    lab.client.cancel(ids=ids[:1])
+    page.set_viewport_size({"width": 1280, "height": 700})
+    sign_in(page, lab, f"jobs?app={app}")
+    expect(page.get_by_role("button", name=f"Rerun sweep {ids[0]}")).to_be_in_viewport(ratio=1)
