@@ -1,17 +1,27 @@
 // The page of one job: its state, attempts, logs, usage and files.
 
+import { jobActions } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, moment, size } from "./format.js";
 import { checkpointSection, outputsSection } from "./job-files.js";
 import { timeline } from "./job-timeline.js";
 import { usageCharts } from "./job-usage.js";
-import { cancelButton } from "./jobs.js";
 import { logView } from "./log.js";
 import { wayBack } from "./navigation.js";
-import { address, badge, choices, link, nothing, section, sentence, table } from "./parts.js";
+import {
+  address, backLink, badge, choices, descriptionList, link, nothing, section, sentence, table,
+} from "./parts.js";
 
 const STREAMS = ["stdout", "stderr"];
+/** The table of attempts names their phases as the timeline does. */
+const PHASE_NAMES = {
+  prepare: "preparing",
+  run: "running",
+  upload: "uploading",
+  vote: "voting",
+  publish: "publishing",
+};
 
 /** Return the page. The query's `attempt` and `rank` choose whose logs and usage it shows. */
 export async function job({ me, id, query }) {
@@ -20,14 +30,16 @@ export async function job({ me, id, query }) {
   const checkpoint = await checkpointSection(job, me);
   const attempt = chooseAttempt(job, query);
   const series = usage.items.find((each) => each.attempt === attempt?.id);
+  const back = wayBack();
   // Each part keeps its position even when it is empty, so that a refresh does not move the logs.
   return [
-    backLink(),
-    h("div.heading.job-heading",
+    back ? backLink("Back", back) : backLink("All jobs", { href: address("jobs") }),
+    h("div.heading",
       h("h1", h("bdi", job.name || job.id)),
       badge(job.state),
-      cancelButton(job, me)),
+      h("div.commands", jobActions(job, me))),
     h("div", job.reason && h(`p.reason.${job.state}`, sentence(job.reason.message))),
+    h("div", job.reuse && h("p.reason", sentence(job.reuse.message))),
     descriptionList(facts(job)),
     h("div", parameters(job)),
     section("Attempts", timeline(job), attemptTable(job, me)),
@@ -49,12 +61,6 @@ function chooseAttempt(job, query) {
   return named ?? ranks.find((each) => each.ended_gang) ?? ranks[0];
 }
 
-function backLink() {
-  const back = wayBack();
-  const arrow = h("span", { "aria-hidden": "true" }, "← ");
-  return h("p.back", h("a", back ?? { href: address("jobs") }, arrow, back ? "Back" : "All jobs"));
-}
-
 function facts(job) {
   const labels = Object.entries(job.labels).map(([key, value]) => {
     const label = `${key}=${value}`;
@@ -74,25 +80,19 @@ function facts(job) {
     ["Cost", dollars(job.cost)],
     ["Image", job.spec.image],
     ["Nodes", job.spec.nodes > 1 ? job.spec.nodes : null],
-    ["Reuse", sentence(job.reuse?.message)],
     ["Labels", labels.length ? labels : null],
   ];
 }
 
-function descriptionList(pairs) {
-  const known = pairs.filter(([, value]) => value != null);
-  return h("dl", known.map(([name, value]) =>
-    h("div", { "data-key": name }, h("dt", name), h("dd", value))));
-}
-
 function parameters(job) {
   const pairs = Object.entries(job.parameters ?? {});
-  return pairs.length > 0 && section("Parameters", descriptionList(pairs));
+  const toSweep = h("nav.choices", link("Its sweep", `sweeps/${job.id}`));
+  return pairs.length > 0 && section("Parameters", toSweep, descriptionList(pairs));
 }
 
 function attemptTable(job, me) {
   function worker({ worker: id }) {
-    return me.role === "user" ? id : link(id, "workers", { id });
+    return me.role === "user" ? id : link(id, `workers/${id}`);
   }
   function peakMemory({ usage, memory }) {
     return usage?.memory != null && `${size(usage.memory)} of ${size(memory)}`;
@@ -103,7 +103,7 @@ function attemptTable(job, me) {
   const columns = [
     ["No.", (each) => each.number, "number"],
     isGang && ["Rank", (each) => each.rank, "number"],
-    ["State", (each) => badge(each.outcome ?? each.phase)],
+    ["State", (each) => badge(each.outcome ?? PHASE_NAMES[each.phase] ?? each.phase)],
     ["Worker", worker, "whole"],
     ["Type", (each) => [each.instance_type, each.market === "spot" && ", spot"], "whole"],
     hasVariants && ["Variant", (each) => each.variant],

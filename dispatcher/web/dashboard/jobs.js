@@ -5,9 +5,11 @@ import { h } from "./dom.js";
 import {
   ALL_FIELDS, asSelection, filterForm, readFilter, stateChoices, statesPresent, totalOf,
 } from "./filters.js";
-import { count, dollars, elapsed, number } from "./format.js";
+import { dollars, elapsed, number } from "./format.js";
 import { getPaced } from "./paced.js";
-import { action, badge, jobLink, link, table } from "./parts.js";
+import {
+  badge, failure, jobLink, link, pageLink, position, sentence, stackedTable,
+} from "./parts.js";
 import { progressBar, progressText } from "./progress.js";
 import { actionBar, inSweep, tickColumn } from "./ticks.js";
 
@@ -26,7 +28,7 @@ export async function jobs({ me, query }) {
     page = await getPaced("jobs/grouped", { ...selection, ...place });
   } catch (refusal) {
     if (refusal.status !== 422) throw refusal;
-    return [heading, h("p.error", { role: "alert" }, refusal.message)];
+    return [heading, failure(refusal.message)];
   }
   let empty = "No job has been submitted yet.";
   if (page.total) empty = "No older job matches.";
@@ -51,15 +53,6 @@ function pager({ items, offset, total, newer, older }, filter) {
     pageLink("Older", "jobs", older && { ...filter, before: older }));
 }
 
-export function position(offset, shown, total) {
-  return `${number(offset + 1)} to ${number(offset + shown)} of ${count(total, "job")}`;
-}
-
-/** Return a link to another page of a listing, or without a `query` only its text. */
-export function pageLink(text, page, query) {
-  return query ? link(text, page, query) : h("a", { "aria-disabled": "true" }, text);
-}
-
 /** Return the table whose rows are jobs and sweeps. */
 function groupTable(rows, empty, filter, me) {
   const selection = asSelection(filter);
@@ -79,7 +72,7 @@ function groupTable(rows, empty, filter, me) {
     return [title, (row) => (row.sweep && ofSweep ? ofSweep(row) : ofJob(row.job)), kind];
   });
   if (mayAct(me)) columns.unshift(tickColumn(rows));
-  return table("Jobs", columns, rows, empty, ({ job, sweep }) => sweep?.first_id ?? job.id);
+  return stackedTable("Jobs", columns, rows, empty, ({ job, sweep }) => sweep?.first_id ?? job.id);
 }
 
 function sweepLink({ job, sweep, selected }, filter) {
@@ -98,8 +91,8 @@ export function ranFor(job) {
   return elapsed(attempt?.started_at, attempt?.ended_at);
 }
 
-export function whereOrWhy(job) {
-  if (job.reason) return job.reason.message;
+function whereOrWhy(job) {
+  if (job.reason) return sentence(job.reason.message);
   return job.reused ? "Reused." : job.attempts.at(-1)?.instance_type;
 }
 
@@ -118,9 +111,5 @@ function jobColumns(me) {
   return columns;
 }
 
-/** Return a table of jobs. If `me`, the signed-in user, is given, the table has their actions. */
-export const jobTable = (items, empty, me) => table("Jobs", jobColumns(me), items, empty);
-
-export const cancelButton = (job, me) =>
-  me.role !== "viewer" && !job.ended_at &&
-  action("Cancel", job.id, `jobs/${job.id}/cancel`, `Cancel job ${job.id}?`);
+/** Return a table of jobs, without actions. */
+export const jobTable = (items, empty) => stackedTable("Jobs", jobColumns(), items, empty);
