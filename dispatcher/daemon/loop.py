@@ -95,7 +95,7 @@ class Loop:
         self._writer = ThreadPoolExecutor(1, "commits")  # Slow reads must not hold up a commit.
         self._log_ingest = LogIngest(logs, lambda id: watchers.wake([id]))
         self.data_services = DataServices(config, store, history)
-        self._gc_tuner = GcTuner()
+        self._gc_tuner = GcTuner(time.monotonic())
         with self._gc_tuner.paused():
             stored = replace(store.load(), denials=find_denials(config, history))
             self._core = Core(stored, config.rules, clock.now(), clock_step)
@@ -206,6 +206,7 @@ class Loop:
 
     def _tick(self) -> None:
         self.ticked_at = time.monotonic()
+        self._gc_tuner.collect_if_due(self.ticked_at)
         self.tell(events.Tick())
 
     def _note_size(self) -> None:

@@ -64,4 +64,4 @@ class WorkerHealth:
         """The cause of the bar, as a clause for a message."""
         if self.outvoted:
             return "its results were outvoted"
-        return "it kept failing work that was not failing as often on other workers"
+        return "it kept failing work that no other worker has been seen to fail as often"

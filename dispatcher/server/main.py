@@ -15,7 +15,7 @@ import structlog
 from dispatcher import __version__
 from dispatcher.config import Address, Config, ConfigError, load_config
 from dispatcher.core.events import Refused, WindDown
-from dispatcher.daemon import systemd
+from dispatcher.daemon import allocator, systemd
 from dispatcher.daemon.leadership import Leadership
 from dispatcher.daemon.loop import TICK
 from dispatcher.daemon.task_group import failing_together
@@ -93,6 +93,7 @@ def _run(
 ) -> None:
     configure_logging()
     sys.setswitchinterval(_THREAD_SLICE)
+    allocator.share_one_arena()
     for name, pool in config.rules.pools.items():
         if config.database and pool.driver == "local":
             advice = "if other hosts' daemons share the database, use the static driver"
