@@ -1,18 +1,21 @@
 """The same real processes under dispatcher and under its peers, one after another.
 
 Each is timed from its submission until it reports the last end, with its workers ready before.
+Each is given one array of tasks that all ask for the same, and nothing probes it meanwhile.
 """
 
 import contextlib
 import importlib.util
+import json
 import re
 import subprocess
 import sys
 import time
 
 from benchmarks.rig.children import need_programs, until
+from benchmarks.rig.local import one_worker
 from benchmarks.rows import Figure, Row, Run, check
-from benchmarks.throughput import SLOTS, run_processes
+from benchmarks.throughput import SLOTS, run_batch
 from tests.support import slurm
 
 _PROCESSES = 2000
@@ -29,7 +32,7 @@ def beside_hyperqueue(run: Run) -> list[Figure]:
     need_programs("unshare", "ip", "slurmctld", "slurmd", "sbatch", "munged", "xargs")
     check(importlib.util.find_spec("hyperqueue"), "HyperQueue is missing; use `make bench`")
     rates = {
-        "dispatcher": count / run_processes(run, count).seconds,
+        "dispatcher": count / _dispatcher(run, count),
         "HyperQueue": count / _hyperqueue(run, count),
         "xargs": count / _xargs(count),
         "Slurm": count / _slurm(run, count),
@@ -37,6 +40,15 @@ def beside_hyperqueue(run: Run) -> list[Figure]:
     lead = rates["dispatcher"] / rates["HyperQueue"]
     figures = [Figure(name, rate, "/s") for name, rate in rates.items()]
     return [*figures, Figure("dispatcher over HyperQueue", lead, "times", at_least=1)]
+
+
+def _dispatcher(run: Run, count: int) -> float:
+    array = json.dumps({"command": ["true", "{{index}}"], "array": count}).encode()
+    with one_worker(run, SLOTS) as daemon:
+        daemon.await_end(daemon.client.submit({"command": ["true"]}).ids[0])
+        seconds = run_batch(daemon, [array])
+        daemon.expect(succeeded=count + 1)
+    return seconds
 
 
 def _hyperqueue(run: Run, count: int) -> float:

@@ -1,9 +1,10 @@
 """Containers a second, from the first submit until the last result is committed."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from benchmarks.rig import load
+from benchmarks.rig.daemon import Daemon
 from benchmarks.rig.local import one_worker
 from benchmarks.rig.stub_fleet import stub_fleet
 from benchmarks.rows import Figure, Row, Run, check
@@ -32,40 +33,31 @@ def instant_containers(run: Run) -> list[Figure]:
     ]
 
 
-class Batch(NamedTuple):
-    """What a batch took: the seconds until its end, those of the daemon's CPU, and a stall."""
-
-    seconds: float
-    cpu_seconds: float
-    stall: Figure
-
-
-def run_processes(run: Run, count: int) -> Batch:
-    """Run so many of `true`, no two with the same arguments, on one local worker."""
-    with one_worker(run, SLOTS) as daemon:
-        with daemon.watched() as stall:
-            began, cpu = time.monotonic(), daemon.cpu_seconds()
-            for body in load.in_lists(count):
-                last = daemon.client.submit(body).ids[-1]
-            # Counting all along would cost the daemon more than waiting for one job does.
-            daemon.await_end(last)
-            unfinished = ["queued", "running"]
-            daemon.until(
-                lambda: not daemon.client.counts(states=unfinished).total(), "the rest", 0.02
-            )
-            took, cpu = time.monotonic() - began, daemon.cpu_seconds() - cpu
-        daemon.expect(succeeded=count)
-    return Batch(took, cpu, stall.figure())
+def run_batch(daemon: Daemon, bodies: Iterable[bytes]) -> float:
+    """Submit the lists of jobs, and return the seconds until all have ended."""
+    began = time.monotonic()
+    for body in bodies:
+        last = daemon.client.submit(body).ids[-1]
+    # Counting all along would cost the daemon more than waiting for one job does.
+    daemon.await_end(last)
+    unfinished = ["queued", "running"]
+    daemon.until(lambda: not daemon.client.counts(states=unfinished).total(), "the rest", 0.02)
+    return time.monotonic() - began
 
 
 def real_processes(run: Run) -> list[Figure]:
     """3,000 of `true` as a real process, on one local worker with 16 slots."""
     count = run.count(3000, least=SLOTS)
-    batch = run_processes(run, count)
+    with one_worker(run, SLOTS) as daemon:
+        with daemon.watched() as stall:
+            cpu = daemon.cpu_seconds()
+            seconds = run_batch(daemon, load.in_lists(count))
+            cpu = daemon.cpu_seconds() - cpu
+        daemon.expect(succeeded=count)
     return [
-        Figure("processes", count / batch.seconds, "/s", at_least=200),
-        Figure("daemon's CPU for each", batch.cpu_seconds / count * 1000, "ms"),
-        batch.stall,
+        Figure("processes", count / seconds, "/s", at_least=200),
+        Figure("daemon's CPU for each", cpu / count * 1000, "ms"),
+        stall.figure(),
     ]
 
 

@@ -16,12 +16,13 @@ def main(directory: Path, count: int, slots: int) -> None:
         client = cluster.client()
 
         def seconds_for(tasks: int) -> float:
-            job = Job(default_workdir=directory / f"logs-{tasks}")
+            job = Job(default_workdir=(logs := directory / f"logs-{tasks}"))
             for number in range(tasks):
                 job.program(["true", str(number)])
-            began = time.monotonic()
+            began = time.time()
             client.wait_for_jobs([client.submit(job)])  # It raises if a task fails.
-            return time.monotonic() - began
+            # That call looks only once a second, so the time is that of the last task's log.
+            return max(log.stat().st_mtime for log in logs.iterdir()) - began
 
         seconds_for(1)  # The worker has connected once this has run.
         print(seconds_for(count))

@@ -12,13 +12,18 @@ from typing import Any
 from .base import processes
 from .base.attempt_dir import AttemptDir
 from .base.logfile import TAIL, LogFile
+from .base.result_file import read_result
 from .protocol import LOG_CHUNK, STREAMS, AttemptSpec, GpuReading, encode, shortened
-from .spare_files import SpareFiles
+from .spare_directories import SpareDirectories
 from .supervisor import supervisor
 from .supervisor_pool import SupervisorPool
 
 _ORIGINS_PER_MESSAGE = 16
 """How many origins fit in one protocol line, even with the longest paths and URLs."""
+_NO_RESULT = {
+    "outcome": "lost",
+    "message": "The attempt's result could not be written; the worker's disk may be full.",
+}
 
 
 class Attempt:
@@ -36,6 +41,8 @@ class Attempt:
         self._unreported_milestones = ["started", "uploading"]
         self._origins_unreported = True
         self._cleanup_forked = False
+        self._result: dict[str, Any] | None = None
+        """The result, from when the supervisor has gone until the result is sent."""
         self._usage_version: tuple[int, int] | None = None
         """The inode and the time of the `usage.json` that was last sent."""
 
@@ -45,12 +52,11 @@ class Attempt:
         attempt_dir: AttemptDir,
         spec: AttemptSpec,
         supervisor_pool: SupervisorPool,
-        spare_files: SpareFiles,
+        spares: SpareDirectories,
     ) -> Attempt:
         """Create the attempt's directory, and hand the attempt to a supervisor from the pool."""
-        os.mkdir(attempt_dir.path)
-        spare_files.give_to(attempt_dir)
-        attempt_dir.write("order.json", spec)
+        spares.make(attempt_dir)
+        attempt_dir.write_in_place("order.json", spec)
         attempt_dir.reserve("result.json")
         attempt = cls(attempt_dir)
         if not spec.get("data"):
@@ -66,6 +72,16 @@ class Attempt:
             )
         finally:
             os.close(control)
+        return attempt
+
+    @classmethod
+    def presume_lost(cls, attempt_dir: AttemptDir, spec: AttemptSpec) -> Attempt:
+        """Record as lost, without running it, an attempt that may have run before a restart."""
+        os.mkdir(attempt_dir.path)
+        attempt_dir.write_in_place("order.json", spec)
+        attempt_dir.claim()
+        attempt = cls.adopt(attempt_dir)
+        assert attempt
         return attempt
 
     @classmethod
@@ -106,8 +122,8 @@ class Attempt:
         except BlockingIOError:
             return
         self.close()
-        unfinished = self.attempt_dir.has("claimed") and not self.attempt_dir.read("result.json")
-        if unfinished and not self._cleanup_forked:
+        self._result = read_result(self.attempt_dir)
+        if not self._result and self.attempt_dir.has("claimed") and not self._cleanup_forked:
             self._cleanup_forked = True
             self._start_supervisor(self._fork_cleanup)
 
@@ -176,26 +192,20 @@ class Attempt:
         if self._offsets is None:
             return b""
         id = self.attempt_dir.attempt
-        if milestone_messages := self.milestone_messages():
-            return milestone_messages
-        if usage_message := self._usage_message():
-            return usage_message
-        if logs := b"".join(self._log_message(stream, self._offsets) for stream in self._offsets):
-            return logs
-        if self.status_fifo is not None:
-            return b""
+        progress = self.milestone_messages() + self._usage_message()
+        logs = b"".join(self._log_message(stream, self._offsets) for stream in self._offsets)
+        if logs or self.status_fifo is not None:
+            return progress + logs
         self._offsets = None
-        result = self.attempt_dir.read("result.json") or {
-            "outcome": "lost",
-            "message": "The attempt's result could not be written; the worker's disk may be full.",
-        }
+        result = self._result or read_result(self.attempt_dir) or dict(_NO_RESULT)
+        self._result = None
         now = time.time()
         ago = max(0, now - result.pop("at", now))
         for step in result.get("steps", ()):
             step.update({key: max(0, now - step[key]) for key in ("started", "ended")})
         result["message"] = shortened(result["message"])
         preamble = before_ending(result.pop("gpus", None))
-        return preamble + encode("ended", attempt=id, ago=ago, **result)
+        return progress + preamble + encode("ended", attempt=id, ago=ago, **result)
 
     def report_lost(self, error: Exception) -> bytes:
         """Ask the supervisor to stop, and return an `ended` message with the outcome `lost`."""
@@ -206,6 +216,8 @@ class Attempt:
 
     def _usage_message(self) -> bytes:
         """Return a `usage` message if the supervisor has written a report that is not yet sent."""
+        if not self.attempt_dir.has("usage.json"):
+            return b""
         try:
             status = os.stat(self.attempt_dir.file("usage.json"))
         except OSError:

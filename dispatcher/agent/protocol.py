@@ -7,8 +7,10 @@ To the agent:
                                          `retest` first clears the GPU faults seen so far. The
                                          answer's `missing_volumes` lists the source of each
                                          `Volume` in `volumes` that the worker lacks
-    start    attempt, order              runs the `AttemptSpec` in `order` once, however often the
-                                         message is sent, and follows the attempt
+    start    attempt, order, again       runs the `AttemptSpec` in `order` once, however often the
+                                         message is sent, and follows the attempt. `again` says that
+                                         an earlier connection may have carried it. If the machine
+                                         has restarted since, the attempt is lost instead
     follow   attempt, offsets            sends the attempt's logs from these offsets on, then its
                                          result; with null for offsets, only the result
     stop     attempt                     sends TERM, and KILL after the attempt's grace period

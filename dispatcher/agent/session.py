@@ -18,6 +18,7 @@ from . import machine, protocol
 from .attempt import Attempt
 from .base import expiry, guard, processes, systemd
 from .base.attempt_dir import AttemptDir, JsonDir
+from .base.boot_mark import BootMark
 from .base.handshake import check_epoch, check_protocol, take_over, validate_id
 from .base.walking import remove_tree
 from .data.cache import CacheReporter, holding_off_pulls
@@ -26,7 +27,7 @@ from .gpu.reports import GpuReports
 from .protocol import Refused, encode
 from .rpc_relay import RpcRelay
 from .shell import visits
-from .spare_files import SpareFiles
+from .spare_directories import SpareDirectories
 from .supervisor import disk
 from .supervisor_pool import SupervisorPool
 
@@ -93,8 +94,8 @@ class Session:
         self._base = base
         self._home: Path | None = None
         self._attempts: dict[str, Attempt] = {}
-        self._awaiting_space: dict[str, tuple[Path, protocol.AttemptSpec]] = {}
-        """The attempts that cannot be written to disk, because a pull may be keeping it full."""
+        self._awaiting_space: dict[str, dict[str, Any]] = {}
+        """The `start` of each attempt that waits for space, since a pull may keep the disk full."""
         self._with_updates: dict[str, Attempt] = {}
         """The attempts that may have messages to send, in round-robin order."""
         self._idle_warnings: dict[str, str | None] = {}
@@ -102,7 +103,8 @@ class Session:
         self._gpu_idle_flags: dict[str, protocol.GpuIdleFlag | None] = {}
         """The flag that was last reported of each attempt that may have GPUs."""
         self._supervisor_pool = SupervisorPool()
-        self._spare_files: SpareFiles | None = None
+        self._spares: SpareDirectories | None = None
+        self._boot_mark: BootMark | None = None
         self._measurement_pipe: int | None = None
         self._measures: list[dict[str, Any]] = []
         """The `measure` messages whose measurements have not begun."""
@@ -130,8 +132,9 @@ class Session:
                 if attempt.status_fifo is not None
             }
             ready = self._poll(by_status_fifo)
-            if self._spare_files and not ready:
-                self._spare_files.clear()
+            if self._spares and not ready:
+                self._spares.clear()
+                self._supervisor_pool.trim()
             if self._rpc_relay:
                 self._rpc_relay.serve(ready)
             for descriptor in ready.intersection(self._supervisor_pool.busy):
@@ -269,7 +272,7 @@ class Session:
         elif op in ("stop", "close", "forget") and message["attempt"] in self._awaiting_space:
             self._withdraw(message["attempt"], report=op != "forget")
         elif op == "start" and not attempt:
-            self._start(self._home / "attempts" / validate_id(message["attempt"]), message["order"])
+            self._start(message)
         elif op == "follow" and attempt:
             self._follow(attempt, message["offsets"])
         elif op == "stop" and attempt:
@@ -287,7 +290,8 @@ class Session:
         (home / "attempts").mkdir(exist_ok=True)
         take_over(home, hello["epoch"])
         disk.prepare(home)
-        self._spare_files = SpareFiles(home)
+        self._spares = SpareDirectories(home)
+        self._boot_mark = BootMark(home)
         self._rpc_relay = RpcRelay(home, self._is_followed)
         self._cache_reporter = CacheReporter(home)
         self._gpus = GpuReports(home)
@@ -328,23 +332,26 @@ class Session:
         self._gpus.measured(found["gpus"])
         self._unsent += encode("measured", machine=found) + self._cache_message()
 
-    def _start(self, path: Path, spec: protocol.AttemptSpec) -> None:
+    def _start(self, start: dict[str, Any]) -> None:
         """Start an attempt. If the disk is full, it waits for as long as images are pulled."""
-        self._awaiting_space.pop(path.name, None)
-        error = self._try_to_start(path, spec)
+        assert self._home
+        id = validate_id(start["attempt"])
+        attempt_dir = AttemptDir(self._home / f"attempts/{id}", self._home)
+        self._awaiting_space.pop(id, None)
+        error = self._try_to_start(attempt_dir, start)
         if error and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            with holding_off_pulls(AttemptDir(path).home) as is_quiet:
+            with holding_off_pulls(self._home) as is_quiet:
                 if not is_quiet:
-                    self._awaiting_space[path.name] = path, spec
+                    self._awaiting_space[id] = start
                     return
-                error = self._try_to_start(path, spec)  # A pull may have ended only just now.
+                error = self._try_to_start(attempt_dir, start)  # A pull may have ended just now.
         if error:
             message = f"The worker could not start the attempt: {error}."
-            self._unsent += encode("ended", attempt=path.name, outcome="lost", message=message)
+            self._unsent += encode("ended", attempt=id, outcome="lost", message=message)
 
     def _start_awaiting(self) -> None:
-        for path, spec in list(self._awaiting_space.values()):
-            self._start(path, spec)
+        for start in list(self._awaiting_space.values()):
+            self._start(start)
 
     def _withdraw(self, id: str, report: bool) -> None:
         del self._awaiting_space[id]
@@ -352,21 +359,26 @@ class Session:
             message = "It was cancelled."
             self._unsent += encode("ended", attempt=id, outcome="cancelled", message=message)
 
-    def _try_to_start(self, path: Path, spec: protocol.AttemptSpec) -> OSError | None:
-        assert self._spare_files
+    def _try_to_start(self, attempt_dir: AttemptDir, start: dict[str, Any]) -> OSError | None:
+        assert self._spares and self._boot_mark
+        id = attempt_dir.attempt
+        spec: protocol.AttemptSpec = start["order"]
         try:
-            attempt = Attempt.start(
-                AttemptDir(path), spec, self._supervisor_pool, self._spare_files
-            )
+            if start.get("again") and self._boot_mark.is_of_earlier_boot:
+                attempt = Attempt.presume_lost(attempt_dir, spec)
+                self._with_updates[id] = attempt
+            else:
+                self._boot_mark.renew()
+                attempt = Attempt.start(attempt_dir, spec, self._supervisor_pool, self._spares)
         except OSError as error:
-            remove_tree(path)
+            remove_tree(attempt_dir.path)
             return error
-        self._attempts[path.name] = attempt
+        self._attempts[id] = attempt
         if spec.get("idle_timeout"):
-            self._idle_warnings[path.name] = None
+            self._idle_warnings[id] = None
         if spec.get("gpus"):
-            self._gpu_idle_flags[path.name] = None
-        self._follow(attempt, {})
+            self._gpu_idle_flags[id] = None
+        attempt.follow({})
         return None
 
     def _follow(self, attempt: Attempt, offsets: dict[str, int] | None) -> None:
@@ -383,6 +395,5 @@ class Session:
         # A supervisor that is still running kills its job when this file disappears.
         with contextlib.suppress(OSError):
             os.unlink(attempt.attempt_dir.file("claimed"))
-        if has_finished and self._spare_files:
-            self._spare_files.take_from(attempt.attempt_dir)
-        _discard(attempt.attempt_dir)
+        if not (has_finished and self._spares and self._spares.keep(attempt.attempt_dir)):
+            _discard(attempt.attempt_dir)

@@ -20,7 +20,7 @@ from .engine.engines import Engine
 from .supervisor.supervisor import Supervisor
 
 MAX_IDLE_SUPERVISORS = 16
-"""The most supervisors kept idle. Each holds a few MiB that no attempt accounts for."""
+"""The most idle supervisors that `trim` leaves. Each holds a few MiB that no attempt asked for."""
 _MAX_PATH_BYTES = 4096
 
 
@@ -56,13 +56,18 @@ class SupervisorPool:
         return self._hand_over(self._fork_supervisor(), attempt_dir, [status_fifo, control])
 
     def reclaim(self, descriptor: int) -> None:
-        """Mark a supervisor as idle, or drop it if it has exited or enough are idle already."""
+        """Mark a supervisor as idle, or drop it if it has exited."""
         channel = self._busy.pop(descriptor)
         with contextlib.suppress(ConnectionError):
-            if channel.recv(1) and len(self._idle) < MAX_IDLE_SUPERVISORS:
+            if channel.recv(1):
                 self._idle.append(channel)
                 return
         channel.close()
+
+    def trim(self) -> None:
+        """Retire the supervisors that have been idle longest, beyond `MAX_IDLE_SUPERVISORS`."""
+        while len(self._idle) > MAX_IDLE_SUPERVISORS:
+            self._idle.pop(0).close()
 
     def _hand_over(self, channel: socket.socket, attempt_dir: AttemptDir, fifos: list[int]) -> None:
         try:

@@ -102,8 +102,8 @@ def _with_max_runtime(shape: Shape, max_runtime: float | None) -> Shape:
     return shape if shape.max_runtime == max_runtime else replace(shape, max_runtime=max_runtime)
 
 
-def send(state: State, worker: Worker, attempt: Attempt) -> None:
-    """Ask the worker to start the attempt."""
+def send(state: State, worker: Worker, attempt: Attempt, again: bool = False) -> None:
+    """Ask the worker to start the attempt, which it may have been asked before (`again`)."""
     state.effects.append(
         StartAttempt(
             worker=worker.id,
@@ -119,6 +119,7 @@ def send(state: State, worker: Worker, attempt: Attempt) -> None:
             max_runtime=state.rules.max_runtime(attempt.shape),
             log_size=state.rules.retention.log_size,
             gang=gangs.place_in(state.containers[attempt.container], attempt),
+            again=again,
         )
     )
 

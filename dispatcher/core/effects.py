@@ -108,6 +108,8 @@ class StartAttempt:
     max_runtime: float | None
     log_size: int
     gang: Gang | None = None
+    again: bool = False
+    """Whether the worker may have been sent this before, on a link that has since broken."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ def _reconcile_known(state: State, worker: Worker, attempt: Attempt, present: bo
         and attempt.phase is Phase.PREPARE
         and _still_fits(state, worker, attempt)
     ):
-        attempts.send(state, worker, attempt)
+        attempts.send(state, worker, attempt, again=True)
     else:
         if wanted and not attempt.stop_reason:
             attempts.end(state, attempt, Outcome.LOST, f"Worker {worker.id} no longer has it.")

@@ -38,9 +38,10 @@ from dispatcher.model.notifications import Alert
 from dispatcher.notify import alerts
 from dispatcher.notify.notifier import Notifier
 from dispatcher.store.errors import CommitOutcomeUnknown, StoreError
-from dispatcher.store.history import History, Work
+from dispatcher.store.history import History
 from dispatcher.store.logs import LogStorage
 from dispatcher.store.store import Store
+from dispatcher.store.work import Work
 
 TICK = 0.5
 """The seconds between two `Tick` events."""
@@ -236,7 +237,7 @@ class Loop:
             isinstance(each, _CLOUD_CHANGES) for each in effects
         )
         raised = alerts.of_effects(effects, self.queries.rules, now)
-        work: dict[str, Work] | StoreError = {}
+        work: dict[str, Work] = {}
         if changes or raised or starting or changes_cloud:
             # Shielded, so that a stop does not drop what the core has already shown to readers.
             event_loop = asyncio.get_running_loop()
@@ -245,8 +246,6 @@ class Loop:
             )
         for pending in batch:
             pending.deliver(pending.answer)
-        if isinstance(work, StoreError):
-            raise work
         await self._perform(effects, work)
         self._watchers.wake(changes.jobs)
         self._watchers.wake(changes.attempts)
@@ -257,28 +256,24 @@ class Loop:
 
     async def _perform(self, effects: list[Effect], work: dict[str, Work]) -> None:
         """Perform the effects. `work` has the starting containers' specs, which the core lacks."""
-        for count, effect in enumerate(effects, 1):
-            if isinstance(effect, LogEvent):
-                self._telemetry.observe(effect)
-            else:
-                to_start = work[effect.container] if isinstance(effect, StartAttempt) else None
-                self._fleet.perform(effect, to_start)
+        actions = (effect for effect in effects if not isinstance(effect, LogEvent))
+        for count, action in enumerate(actions, 1):
+            to_start = work[action.container] if isinstance(action, StartAttempt) else None
+            self._fleet.perform(action, to_start)
+            if not count % EFFECTS_AT_ONCE:
+                await asyncio.sleep(0)
+        await asyncio.sleep(0)  # The links send now, so that workers do not wait for the log.
+        entries = (effect for effect in effects if isinstance(effect, LogEvent))
+        for count, entry in enumerate(entries, 1):
+            self._telemetry.observe(entry)
             if not count % EFFECTS_AT_ONCE:
                 await asyncio.sleep(0)
 
     def _commit(
         self, changes: Changes, raised: list[Alert], starting: list[str]
-    ) -> dict[str, Work] | StoreError:
-        """Commit the changes and alerts, and return the specs of the containers that start.
-
-        An error after the commit is returned and not raised, since the senders must still hear that
-        it held.
-        """
-        if changes or raised:
-            self.store.commit(changes, self._core.last_id, raised)
-        else:
-            self.store.check()
-        try:
-            return self._history.work(starting) if starting else {}
-        except StoreError as error:
-            return error
+    ) -> dict[str, Work]:
+        """Commit the changes and alerts, and return the specs of the containers that start."""
+        if changes or raised or starting:
+            return self.store.commit(changes, self._core.last_id, raised, starting)
+        self.store.check()
+        return {}

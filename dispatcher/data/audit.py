@@ -7,7 +7,7 @@ import structlog
 
 from dispatcher.config.permissions import Action
 from dispatcher.model.data import OutputFile
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 log = structlog.get_logger()
 

@@ -21,8 +21,9 @@ from dispatcher.model.records import Attempt
 from dispatcher.model.urls import Place, parse_url
 from dispatcher.store import origins, pins, replays
 from dispatcher.store.errors import StoreError
-from dispatcher.store.history import History, Work
+from dispatcher.store.history import History
 from dispatcher.store.uploads import Upload
+from dispatcher.store.work import Work
 
 log = structlog.get_logger()
 

@@ -20,8 +20,8 @@ from dispatcher.data.storage import Storage
 from dispatcher.model.data import OutputFile, bare
 from dispatcher.model.urls import parse_url
 from dispatcher.store import pins
-from dispatcher.store.history import Work
 from dispatcher.store.uploads import Upload
+from dispatcher.store.work import Work
 
 _MAX_CACHE_ENTRIES = 10_000
 _MAX_CONFLICTS_SHOWN = 3

@@ -14,7 +14,7 @@ from dispatcher.data.shared_lookups import SharedLookups
 from dispatcher.model.data import Input
 from dispatcher.model.traffic import Transfer, TransferKind, summed
 from dispatcher.model.urls import Place, parse_url
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 log = structlog.get_logger()
 

@@ -22,8 +22,9 @@ from dispatcher.model.spec import JobSpec
 from dispatcher.model.units import count
 from dispatcher.model.urls import Place, parse_url
 from dispatcher.store import publications
-from dispatcher.store.history import History, Work
+from dispatcher.store.history import History
 from dispatcher.store.publications import GateId, Publication
+from dispatcher.store.work import Work
 
 _ANY = "ANY_PARAMETER"
 """A marker that replaces an array's placeholders while a URL is parsed."""

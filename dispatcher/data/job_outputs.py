@@ -14,9 +14,10 @@ from dispatcher.model.data import Input, OutputFile, bare
 from dispatcher.model.units import quote
 from dispatcher.model.urls import parse_url
 from dispatcher.store import needs, pins
-from dispatcher.store.history import History, Work
+from dispatcher.store.history import History
 from dispatcher.store.needs import Parent
 from dispatcher.store.publications import GateId
+from dispatcher.store.work import Work
 
 _NAMES_SHOWN = 5
 

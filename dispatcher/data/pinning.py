@@ -25,7 +25,7 @@ from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome, Reason
 from dispatcher.model.urls import parse_url
 from dispatcher.store import pins
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 RETRY_TIMEOUT = 20.0
 """The seconds for which a store or a server that fails is retried. After that the job runs without

@@ -33,8 +33,8 @@ from dispatcher.data.traffic_meter import Report, TrafficMeter
 from dispatcher.model.data import bare
 from dispatcher.model.records import Attempt
 from dispatcher.model.urls import ImageName, Place, parse_url
-from dispatcher.store.history import Work
 from dispatcher.store.uploads import Upload
+from dispatcher.store.work import Work
 
 AttemptLookup = Callable[[str], Attempt | None]
 

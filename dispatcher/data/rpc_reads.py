@@ -23,7 +23,7 @@ from dispatcher.data.traffic_meter import TrafficMeter
 from dispatcher.model.data import Input, bare
 from dispatcher.model.records import Attempt
 from dispatcher.model.urls import Place, parse_url
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 
 class ReadHandlers:

@@ -14,7 +14,7 @@ from dispatcher.model.data import PROJECT_PATH, Input
 from dispatcher.model.reuse_key import digest
 from dispatcher.model.snapshots import Reference, SnapshotEntry, identity
 from dispatcher.store import kept
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 
 def entries_for(

@@ -19,9 +19,10 @@ from dispatcher.data.snapshots import Snapshots
 from dispatcher.data.staging import Staging
 from dispatcher.data.storage import Storage
 from dispatcher.model.users import ADMIN
-from dispatcher.store.history import History, Work
+from dispatcher.store.history import History
 from dispatcher.store.store import Store
 from dispatcher.store.uploads import Uploads
+from dispatcher.store.work import Work
 
 
 class DataServices:

@@ -22,7 +22,7 @@ from dispatcher.model.records import Attempt, Usage, UsageSeries
 from dispatcher.model.states import Outcome
 from dispatcher.model.traffic import Transfer
 from dispatcher.store.errors import StoreError
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 READ_TIMEOUT = 60.0
 """The seconds without data from the agent after which the link counts as broken."""
@@ -126,7 +126,7 @@ class AgentSession:
             self._services.tell(ended)
         else:
             self._followed[start.attempt] = True
-            self._write("start", attempt=start.attempt, order=spec)
+            self._write("start", attempt=start.attempt, order=spec, again=start.again)
 
     def _measure(self, retest: bool = False) -> None:
         volumes = attempt_specs.volumes_of(self._services.data_services.rules.pools[self._pool])

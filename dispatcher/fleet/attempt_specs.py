@@ -19,7 +19,7 @@ from dispatcher.model.spec import JobSpec
 from dispatcher.model.steps import Step
 from dispatcher.model.units import MILLICPUS
 from dispatcher.model.urls import ImageName, cache_key_of
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 _HOME = "/home/dispatcher"
 

@@ -12,7 +12,7 @@ from dispatcher.fleet.link import Link
 from dispatcher.fleet.rate_limit import TokenBuckets
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.transfers import Transfers
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 
 
 class Fleet:

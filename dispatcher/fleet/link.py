@@ -17,7 +17,7 @@ from dispatcher.fleet.boot import launch_secret
 from dispatcher.fleet.services import Services
 from dispatcher.fleet.streams import LinkError, Stream
 from dispatcher.store.errors import StoreError
-from dispatcher.store.history import Work
+from dispatcher.store.work import Work
 from drivers.contract import AllocationEndpoint, ProcessEndpoint, SocketEndpoint, SshEndpoint
 
 log = structlog.get_logger()

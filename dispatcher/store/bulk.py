@@ -41,11 +41,13 @@ class Bulk:
         self._from_values: dict[int, str] = {}
 
     def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
-        """Run the statement for these rows, in batches. Without rows, nothing is executed."""
+        """Run the statement for these rows, if there are any. A transaction must be open."""
         remaining = iter(rows)
         if db.dialect.name == "sqlite":
             for some in _batches_of_few_sizes(remaining):
-                db.exec_driver_sql(self._for_sqlite(len(some)), tuple(chain.from_iterable(some)))
+                # SQLAlchemy would take as long over a small statement as SQLite does.
+                own: Any = db.connection.driver_connection
+                own.execute(self._for_sqlite(len(some)), tuple(chain.from_iterable(some)))
         else:
             while some := list(islice(remaining, _MOST_JSON_ROWS)):
                 db.exec_driver_sql(self._for_postgresql(db), (_as_json(some),))

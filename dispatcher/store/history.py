@@ -1,36 +1,29 @@
 """Reads jobs, attempts and workers, finished or not, as last committed. Its methods block."""
 
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Engine, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, func, select
 
 from dispatcher import cancellation
 from dispatcher.core.ids import format_id
 from dispatcher.model.records import Attempt
-from dispatcher.model.reuse_key import Pin
-from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import JobState, Phase, Reason, WorkerState
 from dispatcher.model.worker import Market, Worker
-from dispatcher.store import labels, ledger, name_patterns, rows
+from dispatcher.store import labels, ledger, name_patterns, rows, work
 from dispatcher.store.bulk import in_batches
 from dispatcher.store.errors import translating_errors
-from dispatcher.store.pins import load_pin
 from dispatcher.store.schema import (
-    SPEC_OF_JOB,
     attempts,
     containers,
     identity,
     jobs,
-    pins,
-    specs,
     submissions,
     workers,
 )
+from dispatcher.store.work import Work
 
 T = TypeVar("T")
 
@@ -144,59 +137,6 @@ class EarlierSubmission:
 _JOBS = rows.Rows[JobRecord](JobRecord, jobs, state=JobState, reason=rows.REASON)
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
-    """What is needed to run a job: its user, its pin, and its spec with parameters filled in."""
-
-    job: str
-    user: str
-    spec: JobSpec
-    pin: Pin | None
-    submission: str = ""
-    submitted_at: float = 0
-    gate: tuple[str, int] | None = None
-    """The job's submission and the number of its gate there, if it waited for other jobs."""
-    resume_from: Sequence[tuple[str, str]] = ()
-    """The container and checkpoint URL of each run that a rerun may resume, newest first."""
-    is_array: bool = False
-    """Whether the job is one of an array."""
-
-
-_WORK = (
-    select(*jobs.c["id", "user", "element", "submission", "submitted_at", "resume_from"])
-    .add_columns(specs.c.spec, specs.c.gate, pins.c.pin)
-    .select_from(jobs)
-    .join(specs, SPEC_OF_JOB)
-    .outerjoin(pins, pins.c.job == jobs.c.id)
-)
-_WORK_OF_CONTAINERS = (
-    _WORK.add_columns(containers.c.id.label("container"))
-    .join(containers, containers.c.origin == jobs.c.id)
-    .where(containers.c.id.in_(bindparam("wanted", expanding=True)))
-)
-
-_template = lru_cache(16)(JobSpec.from_stored)
-
-
-def _spec(stored: str, element: str | None) -> JobSpec:
-    return _template(stored).filled(json.loads(element)) if element else _template(stored)
-
-
-def _work(row: Any) -> Work:
-    job, user, element, submission, submitted_at, resume_from, spec, gate, pin, *_ = row
-    return Work(
-        job=job,
-        user=user,
-        spec=_spec(spec, element).with_kept_urls(user, job),
-        pin=load_pin(pin),
-        submission=submission,
-        submitted_at=submitted_at,
-        gate=None if gate is None else (submission, gate),
-        resume_from=json.loads(resume_from) if resume_from else (),
-        is_array=bool(element),
-    )
-
-
 def _canceller(db: Connection) -> Callable[[], object]:
     """Return the function that another thread calls to cancel the connection's statement."""
     own: Any = db.connection.driver_connection
@@ -300,21 +240,11 @@ class History:
 
     def work_of_job(self, job: str) -> Work:
         """Return what the job runs. Raises `StoreError` if there is no such job."""
-        with self.reading() as db:
-            return _work(db.execute(_WORK.where(jobs.c.id == job)).one())
+        return self.ask(work.of_job, job)
 
     def work_of(self, container: str) -> Work:
         """Return what the container runs, which is the work of its primary job."""
-        return self.work([container])[container]
-
-    def work(self, wanted: Sequence[str]) -> dict[str, Work]:
-        """Return, by container, the work of each of these containers' primary job."""
-        with self.reading() as db:
-            parts = in_batches(wanted)
-            found = [
-                row for part in parts for row in db.execute(_WORK_OF_CONTAINERS, {"wanted": part})
-            ]
-        return {row.container: _work(row) for row in found}
+        return self.ask(work.of_containers, [container])[container]
 
     def submission(self, user: str, idempotency_key: str) -> EarlierSubmission | None:
         """Return the user's submission with this idempotency key, if there is one."""

@@ -38,6 +38,7 @@ from dispatcher.store import (
     rows,
     schema,
     usage_series,
+    work,
 )
 from dispatcher.store.bulk import in_batches, updating, upserting
 from dispatcher.store.errors import CommitOutcomeUnknown, StoreError, translating_errors
@@ -150,10 +151,17 @@ class Store:
             where = {"leader_url": url, "leader_certificate": certificate}
             db.execute(update(schema.identity).values(where))
 
-    def commit(self, changes: Changes, last_id: int, alerts: Sequence[Alert] = ()) -> None:
+    def commit(
+        self,
+        changes: Changes,
+        last_id: int,
+        alerts: Sequence[Alert] = (),
+        starting: Iterable[str] = (),
+    ) -> dict[str, work.Work]:
         """Write the changes, their alerts and the number of the last id in one transaction.
 
-        Raises `StoreError`, and writes nothing, if another daemon has taken the lead.
+        Returns the work of the containers that are `starting`. Raises `StoreError`, and writes
+        nothing, if another daemon has taken the lead.
         """
         # After a failed commit the subscriptions in memory are wrong, and so are read again.
         subscriptions, self._subscriptions = self._subscriptions, None
@@ -171,7 +179,9 @@ class Store:
             subscriptions = subscriptions or OpenSubscriptions(db)
             subscriptions.write(db, changes)
             outbox.add_alerts(db, alerts)
+            to_start = work.of_containers(db, starting)
         self._subscriptions = subscriptions
+        return to_start
 
     def load(self) -> Stored:
         """Return all that a new core needs: what is unfinished, and what has been learned."""

@@ -69,7 +69,7 @@ class Agent:
         while not condition():
             assert self.receive()["op"] != "ended", (self.heard[-1], self.logs)
 
-    def start(self, *steps, attempt="a-1", **spec):
+    def start(self, *steps, attempt="a-1", again=False, **spec):
         """A step is a shell script, or the fields that differ from a plain process's."""
         plain = {"image": None, "keep_entrypoint": False, "env": {}, "workdir": None}
         plain |= {"ignore_failure": False}
@@ -79,7 +79,7 @@ class Agent:
         whole |= {"container": "c-1", "log_size": 2**26}
         for step in whole["steps"]:
             step["image"] = self.images.get(step["image"], step["image"])
-        self.send("start", attempt=attempt, order=whole | limits | spec)
+        self.send("start", attempt=attempt, order=whole | limits | spec, again=again)
 
     def exec(self, attempt, argv, **options):
         return Exec(self, attempt, argv, **options)

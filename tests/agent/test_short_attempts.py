@@ -1,5 +1,6 @@
 """What the agent saves on short attempts changes none of their results."""
 
+import json
 import os
 import shutil
 
@@ -29,6 +30,61 @@ def test_an_attempt_in_a_forgotten_ones_files_has_nothing_of_it(connect, tmp_pat
     until(lambda: not [*agent.attempts.iterdir(), *(agent.attempts.parent / "spare").iterdir()])
 
 
+@pytest.mark.parametrize(
+    "script",
+    ["true", "touch .profile", "touch ../beside", "chmod 500 .", "cd ..; rmdir home; ln -s / home"],
+)
+def test_the_next_attempts_home_is_as_good_as_new(agent, script):
+    look = "stat -c '%F %a' . ..; ls -A . .."
+    new = agent.run(look, attempt="a-0")["stdout"]
+    assert agent.run(f"{script}; echo earlier")["outcome"] == "succeeded"
+    assert agent.run(look, attempt="a-2")["stdout"] == new
+
+
+def cut_the_power(agent):
+    """Leave the records as a later boot finds them."""
+    agent.process.kill()
+    agent.process.wait()
+    boot = json.loads((mark := agent.attempts.parent / "boot").read_text())
+    for record in mark, *agent.attempts.glob("*/result.json"):
+        record.write_text(record.read_text().replace(boot.strip(), "an earlier boot"))
+
+
+def test_an_attempt_of_which_a_power_cut_left_no_trace_does_not_run_twice(connect, tmp_path):
+    script = f"echo ran >>{tmp_path}/runs"
+    (first := connect()).start(script)
+    first.result()
+    cut_the_power(first)
+    shutil.rmtree(first.attempts / "a-1")
+
+    (second := connect()).start(script, again=True)
+    assert second.result()["outcome"] == "lost"
+    assert second.run("true", attempt="a-2")["outcome"] == "succeeded"
+    third = connect()  # The dispatcher has not heard of the loss.
+    third.send("follow", attempt="a-1", offsets={})
+    assert third.result()["outcome"] == "lost"
+    assert third.run("true", attempt="a-3", again=True)["outcome"] == "succeeded"
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize("sync_after, outcome", [(0, "failed"), (3600, "lost")])
+def test_after_a_power_cut_only_a_synced_result_counts(connect, sync_after, outcome):
+    first = connect(tuned={"supervisor.supervisor._SYNC_AFTER": sync_after})
+    first.start("exit 3")
+    assert first.result()["outcome"] == "failed"
+    cut_the_power(first)
+    (second := connect()).send("follow", attempt="a-1", offsets={})
+    assert second.result()["outcome"] == outcome
+
+
+def test_a_result_that_is_left_from_the_directorys_last_attempt_does_not_count(connect):
+    (first := connect()).start("true")
+    first.result()
+    (first.attempts / "a-1").rename(first.attempts / "a-2")
+    (second := connect()).send("follow", attempt="a-2", offsets={})
+    assert second.result()["outcome"] == "lost"
+
+
 @pytest.mark.parametrize("under", ["docker"], indirect=True)
 @pytest.mark.parametrize("context_is_known", [True, False])
 def test_docker_is_asked_on_its_socket_or_else_by_its_command(
@@ -47,3 +103,31 @@ def test_docker_is_asked_on_its_socket_or_else_by_its_command(
     questions = {"image inspect", "container inspect", "events --since=1"}
     asked = questions & set((tmp_path / "calls").read_text().splitlines())
     assert asked == (set() if context_is_known else questions)
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_podman_is_asked_for_an_image_again_only_once_its_images_change(under, connect, tmp_path):
+    (spy := tmp_path / "podman").write_text(
+        f'#!/bin/sh\necho "$1 $2" >>{tmp_path}/calls\nexec {shutil.which("podman")} "$@"\n'
+    )
+    spy.chmod(0o755)
+    agent = connect(launcher=["env", f"PATH={tmp_path}:{os.environ['PATH']}"])
+    tag = "localhost/moving:test"
+
+    def build(version):
+        under("create", "--name=moving", IMAGE, "true")
+        under("commit", f"--change=ENV=VERSION={version}", "moving", tag)
+        under("rm", "moving")
+        return under("image", "inspect", "--format={{.Id}}", tag).strip()
+
+    def version_run(attempt):
+        agent.run({"image": tag, "argv": ["true"]}, attempt=attempt, engine="podman")
+        [origin] = [each for each in agent.heard if each["op"] == "origins"][-1]["origins"]
+        return origin["version"].removeprefix("sha256:")
+
+    first = build(1)
+    assert [version_run("a-1"), version_run("a-2")] == [first, first]
+    assert (tmp_path / "calls").read_text().splitlines().count("image inspect") == 1
+    second = build(2)
+    assert version_run("a-3") == second != first
+    under("rmi", first, second)

@@ -66,3 +66,18 @@ def test_the_number_of_idle_supervisors_is_capped_after_a_burst(agent, tmp_path)
         agent.receive()
     (tmp_path / "go").touch()
     until(lambda: sum(alive(int(pid)) for pid in supervisors) == MAX_IDLE_SUPERVISORS)
+
+
+def test_a_busy_agent_keeps_all_its_supervisors(connect, tmp_path):
+    agent = connect(tuned={"session._NOTICE_INTERVAL_MS": 3_600_000})
+    count = MAX_IDLE_SUPERVISORS + 4
+    waves = []
+    for wave in "ab":
+        for number in range(count):
+            agent.start(f"echo $PPID; {barrier(tmp_path / wave)}", attempt=f"{wave}-{number}")
+        while len(supervisors := agent.logs["stdout"].split()) < count:
+            agent.receive()
+        (tmp_path / wave).touch()
+        assert {agent.result()["outcome"] for _ in range(count)} == {"succeeded"}
+        waves.append(set(supervisors))
+    assert waves[0] == waves[1]

@@ -1,5 +1,7 @@
 """An attempt's start, end, cancellation and cost, also across restarts."""
 
+from dataclasses import replace
+
 import pytest
 
 from dispatcher.core import effects, events
@@ -84,7 +86,7 @@ def test_a_start_that_never_arrived_is_sent_again(world, job):
     (first,) = world.seen(effects.StartAttempt)
     world.restart()
     world.connect(world.workers()[0])
-    assert world.seen(effects.StartAttempt) == [first, first]
+    assert world.seen(effects.StartAttempt) == [first, replace(first, again=True)]
 
 
 def test_a_cancel_that_never_arrived_is_sent_again(world, job):

@@ -201,7 +201,9 @@ def test_a_jobs_end_takes_the_same_statements_in_an_array_of_any_size(make_lab):
     small, large = (lab.submit({"array": n, "notify": ALL, "priority": 0}) for n in (3, 3000))
     assert len(lab.rows()) == 12
     statements, counts = [], []
-    event.listen(lab.world._engine, "before_cursor_execute", lambda *a: statements.append(a[2]))
+    event.listen(
+        lab.world._engine, "checkout", lambda db, *_: db.set_trace_callback(statements.append)
+    )
     for submission in small, large:
         statements.clear()
         lab.world.send(events.Cancelled(submission.jobs[:1]))

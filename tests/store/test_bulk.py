@@ -1,16 +1,25 @@
 """Statements that write many rows at once."""
 
-from sqlalchemy import Column, Integer, MetaData, Table, create_engine, event, select
+import sqlite3
+
+from sqlalchemy import Column, Integer, MetaData, Table, create_engine, select
 
 from dispatcher.store.bulk import inserting
 
 
 def test_lists_of_any_length_are_written_in_order_by_few_statements():
-    table, engine = Table("t", MetaData(), Column("n", Integer)), create_engine("sqlite://")
+    statements, written = set(), []
+
+    class Watched(sqlite3.Connection):
+        def execute(self, statement, *values):
+            statements.add(statement)
+            return super().execute(statement, *values)
+
+    table = Table("t", MetaData(), Column("n", Integer))
+    engine = create_engine("sqlite://", connect_args={"factory": Watched})
     table.create(engine)
-    bulk, statements, written = inserting(table, "n"), set(), []
+    bulk = inserting(table, "n")
     with engine.begin() as db:
-        event.listen(db, "before_cursor_execute", lambda *call: statements.add(call[2]))
         for length in range(300):
             bulk.run(db, ((n,) for n in range(length)))
             written += range(length)

@@ -21,7 +21,7 @@ closed          asks the supervisor to end the job now, as `idle_timeout` would
 image.json      an image to remove a container's files with, if the supervisor dies
 strays.json     secret files that may lie outside this directory, to remove if the supervisor dies
 stdout, stderr  the logs, each a `LogFile`
-result.json     written last
+result.json     written last; see `result_file.py`
 scratch/        the job's own files
 """
 
@@ -49,11 +49,7 @@ class JsonDir:
 
     def has(self, name: str) -> bool:
         """Return whether the directory has an entry of that name."""
-        try:
-            os.stat(self._prefix + name)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
+        return os.access(self._prefix + name, os.F_OK)
 
     def read(self, name: str) -> Any:
         """Return a file's value, or None if it is missing or was truncated by a power failure."""
@@ -75,6 +71,10 @@ class JsonDir:
         with contextlib.suppress(OSError):
             self.write(name, value)
 
+    def write_in_place(self, name: str, value: Any) -> None:
+        """Write a file that nothing can be reading."""
+        _overwrite(self.file(name), json.dumps(value).encode())
+
     def reserve(self, name: str) -> None:
         """Set space aside, so that the next `write` of `name` succeeds even if the disk fills."""
         with contextlib.suppress(OSError):
@@ -84,15 +84,20 @@ class JsonDir:
 class AttemptDir(JsonDir):
     """One attempt's directory, which lies at `home`/attempts/ID."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, home: Path | None = None) -> None:
         super().__init__(path)
         self.attempt = path.name
-        self.home = path.parent.parent
+        self.home = home or path.parent.parent
 
     def claim(self) -> None:
-        """Record durably that the attempt has begun, so that no later agent runs it again."""
+        """Record that the attempt has begun, so that no later agent runs it again.
+
+        A power failure may erase the claim, which `boot_mark.py` makes up for.
+        """
         os.link(self.file("order.json"), self.file("claimed"))  # A new file would cost more.
-        # Without the sync, a power failure could leave no trace of an attempt that ran.
+
+    def sync_claim(self) -> None:
+        """Make sure that an agent finds the attempt after a power failure."""
         sync(self.file("order.json"), self.path, self.path.parent)
 
     def open_fifo(self, name: str, mode: int) -> int:

@@ -120,7 +120,7 @@ class AttemptLog:
         return problem
 
     def finish(self) -> None:
-        """Write the buffered output, waiting a while for disk space, and sync the logs."""
+        """Write the buffered output, waiting a while for disk space."""
         deadline = time.monotonic() + FULL_DISK_TIMEOUT
         with self._lock:
             problem = self._flush()
@@ -128,6 +128,9 @@ class AttemptLog:
                 time.sleep(0.05)
                 problem = self._flush()
         self.loss_reason = problem or self.loss_reason
+
+    def sync(self) -> None:
+        """Make the logs survive a power failure."""
         for log in self._logs.values():
             paths = [path for _, path in log.pieces()]
             if len(paths) > 1:

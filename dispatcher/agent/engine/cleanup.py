@@ -128,9 +128,6 @@ def _as_root(image: list[str] | None, directory: Path | str, *argv: str) -> bool
 def remove_scratch(attempt_dir: AttemptDir, image: list[str] | None) -> None:
     """Delete the attempt's scratch directory, using `grant_access` if some files resist."""
     scratch = attempt_dir.file("scratch")
-    if not image:
-        with contextlib.suppress(OSError):
-            os.rmdir(f"{scratch}/home")  # That is all that most plain processes leave.
     remove_tree(scratch)
     if image and os.path.exists(scratch) and grant_access(image, scratch):
         remove_tree(scratch)

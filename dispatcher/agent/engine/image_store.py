@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from ..base.attempt_dir import sync
 from ..base.failures import Failure
 from ..protocol import ImageSource
-from . import sif
+from . import podman_images, sif
 from .apptainer import Apptainer
 from .docker import Docker
 from .engines import EngineError, OciEngine
@@ -98,11 +98,14 @@ class ImageStore(Protocol):
         """Return whether the images are on the same file system as `directory`."""
 
 
-def image_store_for(engine: str, home: Path) -> ImageStore:
-    """Return the store for the engine of that name. Apptainer's lies under the agent's `home`."""
+def image_store_for(engine: str, home: Path, storage: str | None = None) -> ImageStore:
+    """Return the store for the engine of that name. Apptainer's lies under the agent's `home`.
+
+    The engine's `storage`, if it is given, lets Podman's store remember its answers.
+    """
     if engine == Apptainer.name:
         return SifImageStore(home / "images")
-    return OciImageStore(Docker if engine == Docker.name else Podman)
+    return OciImageStore(Docker if engine == Docker.name else Podman, storage)
 
 
 class OciImageStore:
@@ -110,8 +113,9 @@ class OciImageStore:
 
     is_agent_owned = False
 
-    def __init__(self, engine: type[OciEngine]) -> None:
+    def __init__(self, engine: type[OciEngine], storage: str | None = None) -> None:
         self._engine = engine
+        self._storage = storage
 
     def find(self, reference: str) -> LocalImage | None:
         # A setup's result is one user's, and an engine would find it by any prefix of its id.
@@ -121,7 +125,10 @@ class OciImageStore:
     def find_setup(self, reference: str) -> LocalImage | None:
         """Do as `find` does, but also find the result of a setup, which no job may name."""
         try:
-            details = self._engine.details_of("image", reference)
+            if self._engine is Podman and self._storage:
+                details = podman_images.details_of_image(reference, self._storage)
+            else:
+                details = self._engine.details_of("image", reference)
         except EngineError:
             return None
         id = f"sha256:{details['Id'].removeprefix('sha256:')}"

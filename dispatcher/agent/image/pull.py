@@ -73,7 +73,12 @@ class ImagePull:
     """Finds or pulls one image for one attempt, with retries, mirrors and eviction."""
 
     def __init__(
-        self, task: CancellableTask, spec: AttemptSpec, worker_cache: Cache, name: str
+        self,
+        task: CancellableTask,
+        spec: AttemptSpec,
+        worker_cache: Cache,
+        name: str,
+        engine_storage: str | None = None,
     ) -> None:
         assert spec["engine"]
         image = spec.get("images", {}).get(name)
@@ -82,7 +87,7 @@ class ImagePull:
         self._name = name
         self._engine = spec["engine"]
         self._home = task.attempt_dir.home
-        self._image_store = image_store_for(self._engine, self._home)
+        self._image_store = image_store_for(self._engine, self._home, engine_storage)
         self._sources = _sources(spec, name)
         self._cache_key = image["mark"] if image else None
         self._entry_id = _entry_id(spec, name)

@@ -11,7 +11,7 @@ import tty
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
-from ..base import processes, systemd, terminals
+from ..base import processes, scratch, systemd, terminals
 from ..base.attempt_dir import AttemptDir
 from ..base.walking import remove_tree
 from ..data.layout import StepContext
@@ -139,7 +139,7 @@ class ProcessRunner:
         self._spec = spec
         self._step = step
         self._context = context
-        self._home = attempt_dir.file("scratch/home")
+        self._home = attempt_dir.file(scratch.HOME)
 
     def prepare(self) -> None:
         return None
@@ -158,9 +158,8 @@ class ProcessRunner:
         }
 
     def start(self, stdin: int | None) -> subprocess.Popen[bytes]:
-        for directory in self._attempt_dir.file("scratch"), self._home:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(directory)
+        if self._context.view or not scratch.take_spare(self._attempt_dir):
+            scratch.make_home(self._attempt_dir)
         exec_context = self.exec_context()
         secrets = {name: self._context.secret_env[name] for name in exec_context["secrets"]}
         env = {**exec_context["env"], **secrets}

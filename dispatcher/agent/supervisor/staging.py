@@ -7,7 +7,9 @@ import functools
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
+from ..base import scratch
 from ..base.attempt_dir import AttemptDir
 from ..base.attempt_log import AttemptLog
 from ..base.cancellable_task import CancellableTask
@@ -42,7 +44,6 @@ class AttemptStaging:
         self._spec = spec
         self._data = spec.get("data") or NO_DATA
         self._log = log
-        self._scratch = attempt_dir.path / "scratch"
         self._cleanups = contextlib.ExitStack()
         self._role: credentials.AwsRole | None = None
         self._checkpoint_task: CancellableTask | None = None
@@ -56,6 +57,10 @@ class AttemptStaging:
         self.checkpoints: Checkpoints | None = None
         self.image: list[str] | None = None
         """An engine's name and an image's, for helper containers that access the job's files."""
+
+    @property
+    def _scratch(self) -> Path:
+        return self._attempt_dir.path / "scratch"
 
     def prepare(self, task: CancellableTask, engine: Engine | None) -> None:
         """Pull the images, run the setup, lay out the job's directories, and place its data."""
@@ -164,7 +169,8 @@ class AttemptStaging:
         try:
             for task in filter(None, (self._checkpoint_task, self._role_task)):
                 task.cancel_and_join()
-            cleanup.remove_scratch(self._attempt_dir, self.image)
+            if self.context.view or self.image or not scratch.set_aside(self._attempt_dir):
+                cleanup.remove_scratch(self._attempt_dir, self.image)
         finally:
             self._cleanups.close()
 
@@ -249,7 +255,7 @@ class AttemptStaging:
         return ContainerUser(user["uid"], user["gid"]) if user and can_change else None
 
     def _obtain(self, task: CancellableTask, engine: Engine, cache: Cache, name: str) -> None:
-        pull = ImagePull(task, self._spec, cache, name)
+        pull = ImagePull(task, self._spec, cache, name, engine.storage)
         self.context.images[name] = image = pull.obtain(self._cleanups)
         # An engine also finds an image by its id, its digest, or the end of its name.
         image_spec = self._spec.get("images", {}).get(name)

@@ -52,7 +52,7 @@ class StepMonitor:
         """Pass the child's output to `sink` until it ends, stopping it if the stop monitor says so.
 
         `send_signal` returns whether the signal was delivered; TERM is repeated until it is.
-        `on_tick` is called on every iteration, before the meter takes a sample. Once the child has
+        `on_tick` is called at each check, before the meter takes a sample. Once the child has
         exited, the loop goes on until `kill_at` for processes that it left behind: while
         `has_remaining_processes` is true if it is being stopped, and otherwise while
         `has_background_work` is.
@@ -61,19 +61,36 @@ class StepMonitor:
         pipes = {pipe.fileno(): name for name, pipe in streams.items() if pipe}
         self._attempt_dir.try_write("process.json", [child.pid, processes.identity(child.pid)])
         stopping = term_sent = False
+        check_at = self._next_check()
         while True:
+            watched = [*pipes, *self._alarms(stopping)]
+            wait = max(0, check_at - time.monotonic())
+            if stopping or child.returncode is not None:
+                wait = _STOPPING_INTERVAL
+            readable = _wait(watched, wait, console, sink)
+            if self._meter.exit_descriptor in readable:
+                self._meter.sample_at_exit()
+            if self._child_ended in readable:
+                os.read(self._child_ended, 4096)
+                processes.reap_all_but(child.pid)
+            output = [pipe for pipe in readable if pipe in pipes]
+            for pipe in output:
+                if data := os.read(pipe, 2**16):
+                    sink(pipes[pipe], data)
+                else:
+                    del pipes[pipe]
+            is_only_output = bool(output) and output == readable and not stopping
+            if is_only_output and time.monotonic() < check_at:
+                continue
+            if not self._attempt_dir.has("claimed"):
+                kill_at = 0  # The dispatcher has told the agent to forget the attempt.
             if self._meter.has_ended(child):
                 # When a step is stopped, all its processes get the grace, not just the first.
                 others_remain = has_remaining_processes if stopping else has_background_work
                 if time.monotonic() >= kill_at or not others_remain():
                     break
             on_tick()
-            self._meter.sample()
-            if self._meter.has_too_many_tasks:
-                message = f"It started {processes.max_tasks():,} processes and threads, the limit."
-                self._stop_monitor.stop_at_once(make_result("failed", message))
-            if self._gpus and (fault := self._gpus.poll_fault()):
-                self._stop_monitor.reason = self._stop_monitor.reason or fault
+            self._sample()
             if not stopping and self._stop_monitor.check():
                 stopping = True
                 kill_at = time.monotonic() + self._stop_monitor.grace()
@@ -88,39 +105,42 @@ class StepMonitor:
                 term_sent = allocation.has_job_had_term() or bool(send_signal(signal.SIGTERM))
             if time.monotonic() >= kill_at:
                 send_signal(signal.SIGKILL)
-            wake_at = min(
-                self._stop_monitor.deadline,
-                self._stop_monitor.disk.next_check,
-                self._meter.wake_at,
-            )
-            wait = min(_CHECK_INTERVAL, max(0, wake_at - time.monotonic()))
-            watched = [*pipes, self._child_ended]
-            if not stopping:
-                watched.append(self._stop_monitor.control)
-            if self._gpus:
-                watched += self._gpus.descriptors
-            if self._meter.exit_descriptor is not None:
-                watched.append(self._meter.exit_descriptor)
-            poll_fast = stopping or child.returncode is not None
-            readable = _wait(watched, _STOPPING_INTERVAL if poll_fast else wait, console, sink)
-            if self._meter.exit_descriptor in readable:
-                self._meter.sample_at_exit()
-            if self._child_ended in readable:
-                os.read(self._child_ended, 4096)
-                processes.reap_all_but(child.pid)
-            for pipe in [pipe for pipe in readable if pipe in pipes]:
-                if data := os.read(pipe, 2**16):
-                    sink(pipes[pipe], data)
-                else:
-                    del pipes[pipe]
-            if not self._attempt_dir.has("claimed"):
-                kill_at = 0  # The dispatcher has told the agent to forget the attempt.
+            check_at = self._next_check()
         # One read empties a pipe. Waiting for its end would wait for processes left behind.
         for pipe in processes.readable(pipes, 0):
             if data := os.read(pipe, 2**20):
                 sink(pipes[pipe], data)
         if console:
             console.drain(sink)
+
+    def _next_check(self) -> float:
+        """Return when the child must next be looked at, unless an alarm comes first."""
+        return min(
+            time.monotonic() + _CHECK_INTERVAL,
+            self._stop_monitor.deadline,
+            self._stop_monitor.disk.next_check,
+            self._meter.wake_at,
+        )
+
+    def _alarms(self, stopping: bool) -> list[int]:
+        """Return the descriptors that turn readable when the child must be looked at."""
+        alarms = [self._child_ended]
+        if not stopping:
+            alarms.append(self._stop_monitor.control)
+        if self._gpus:
+            alarms += self._gpus.descriptors
+        if self._meter.exit_descriptor is not None:
+            alarms.append(self._meter.exit_descriptor)
+        return alarms
+
+    def _sample(self) -> None:
+        """Measure the step, and have it stopped if it has too many tasks or a GPU has a fault."""
+        self._meter.sample()
+        if self._meter.has_too_many_tasks:
+            message = f"It started {processes.max_tasks():,} processes and threads, the limit."
+            self._stop_monitor.stop_at_once(make_result("failed", message))
+        if self._gpus and (fault := self._gpus.poll_fault()):
+            self._stop_monitor.reason = self._stop_monitor.reason or fault
 
 
 def _wait(

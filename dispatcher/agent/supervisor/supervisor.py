@@ -18,6 +18,7 @@ from ..base.attempt_log import AttemptLog
 from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, TransferFailed, reported_as
 from ..base.guard import PowerLock
+from ..base.result_file import write_result
 from ..data import cache, outputs
 from ..data.gang_checkpoints import GangCheckpoints
 from ..data.volumes import VolumeGone
@@ -45,18 +46,25 @@ from .steps import StepExecutor
 from .stopping import StopCheck, StopMonitor
 
 _TASK_POLL_INTERVAL = 0.2
+_SYNC_AFTER = 1.0
+"""The seconds that an attempt must take for its result to be synced.
+
+A shorter attempt's link was up a moment ago, so the dispatcher commits the result almost as soon as
+a sync would end. If the link and the power both fail first, the attempt is lost, and runs again.
+"""
 _OUTCOMES_TO_CHECKPOINT = ("cancelled", "failed", "gpu_idle", "idle", "preempted", "timed_out")
 """The outcomes that get a final checkpoint. After others it is needless or untrustworthy."""
 
 
 def _write_result(
-    attempt_dir: AttemptDir, result: Result, gpu_readings: list[GpuReading] | None = None
+    attempt_dir: AttemptDir,
+    result: Result,
+    gpu_readings: list[GpuReading] | None = None,
+    durable: bool = True,
 ) -> None:
     extra = {"gpus": gpu_readings} if gpu_readings else {}
     message = shortened(result["message"])  # It must fit in the space that was reserved.
-    attempt_dir.write(
-        "result.json", {**result, **extra, "message": message, "at": time.time()}, durable=True
-    )
+    write_result(attempt_dir, {**result, **extra, "message": message}, durable)
 
 
 def finish_orphaned(attempt_dir: AttemptDir) -> None:
@@ -103,6 +111,7 @@ class Supervisor:
 
     def run(self) -> None:
         """Run the attempt to its end, and write `result.json`."""
+        began = time.monotonic()
         self._attempt_dir.claim()
         try:
             result = self._result_of(self._prepare_and_run)
@@ -129,8 +138,11 @@ class Supervisor:
             result["checkpoint_saved"] = checkpoints.has_saved
         if self._steps.step_results:
             result["steps"] = self._steps.step_results
-        faulty = result["outcome"] == "gpu_fault"
-        _write_result(self._attempt_dir, result, gpus.readings() if gpus and faulty else None)
+        readings = gpus.readings() if gpus and result["outcome"] == "gpu_fault" else None
+        durable = time.monotonic() - began >= _SYNC_AFTER
+        if durable:
+            self._log.sync()
+        _write_result(self._attempt_dir, result, readings, durable)
 
     @contextlib.contextmanager
     def _logging_errors(self, failing: str) -> Iterator[None]:
@@ -262,6 +274,7 @@ class Supervisor:
             return None
         if stopped := self._stop_monitor.check():
             return stopped
+        self._attempt_dir.sync_claim()  # Its containers and secret files must be cleaned up.
         task = CancellableTask(self._attempt_dir).start(
             lambda own: self._staging.prepare(own, self._engine)
         )
