@@ -77,10 +77,9 @@ def _guard(facts: BootFacts, timeout: OrphanTimeout) -> str:
 
 
 def _firewall(facts: BootFacts) -> str:
-    addresses = " ".join(facts.metadata_addresses)
-    if not addresses:
-        return ""
-    return _program("firewall", metadata_addresses=addresses)
+    ports = (f"{address},{port}" for address, port in facts.metadata_ports)
+    destinations = " ".join([*facts.metadata_addresses, *ports])
+    return _program("firewall", destinations=destinations) if destinations else ""
 
 
 def _scratch(facts: BootFacts, disk: int) -> str:

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 from drivers.azure.options import AzureOptions
 from drivers.contract import BootFacts
 
+_WIRESERVER = ("168.63.129.16", 80), ("168.63.129.16", 32526)
+"""Where the VM's guest agent gets its certificates and protected settings. DNS has that address."""
 _NOTICE_SECONDS = 30
 """The least time from a `Preempt` event to the eviction."""
 _FIRST_ANSWER_SECONDS = 130
@@ -19,6 +21,7 @@ def boot_facts(options: AzureOptions, *, spot: bool) -> BootFacts:
     return BootFacts(
         ssh_user=options.ssh_user,
         metadata_addresses=(str(urlsplit(endpoint).hostname),),
+        metadata_ports=_WIRESERVER,
         notice_command=_notice_command(endpoint) if spot else None,
         notice_check=_notice_check(endpoint) if spot else None,
         notice_seconds=_NOTICE_SECONDS,

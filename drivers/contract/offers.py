@@ -69,6 +69,8 @@ class BootFacts:
     ssh_user: str
     metadata_addresses: tuple[str, ...] = ()
     """IP addresses that jobs must not reach."""
+    metadata_ports: tuple[tuple[str, int], ...] = ()
+    """IP addresses and TCP ports that jobs must not reach, where they need the address's others."""
     notice_command: str | None = None
     """Shell text, run as root every few seconds, that succeeds once a preemption is announced."""
     notice_check: str | None = None

@@ -49,6 +49,7 @@ def run(text):
 
 def test_the_notice_command_succeeds_only_on_a_preemption(facts, metadata):
     assert (facts.metadata_addresses, facts.notice_seconds) == (("127.0.0.1",), 30)
+    assert {port for _, port in facts.metadata_ports} == {80, 32526}
     for kinds in ([], ["Freeze"], ["Reboot", "Preempt"]):
         metadata.events = [{"EventType": kind, "Description": "not a Preempt"} for kind in kinds]
         assert (run(facts.notice_command).returncode == 0) == ("Preempt" in kinds)

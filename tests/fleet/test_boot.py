@@ -228,26 +228,34 @@ nsenter --net --target "$(cat /run/guest)" sh -ec '
 """
 
 
-def test_only_root_reaches_the_metadata_service_also_after_a_reboot(boot):
-    machine = boot(script(metadata_addresses=METADATA_ADDRESSES), before_boot=SYSTEMD + BRIDGE)
+EVERYONE = {"root", "user", "bridged", "rank"}
+
+
+def who_reaches(machine):
     bridged = 'nsenter --net --target "$(cat /run/guest)" {}'.format
     as_ranks_root = f"setpriv --regid={GROUPS[-1]} --clear-groups {{}}".format
+    ways = {"root": str, "user": as_user, "bridged": bridged, "rank": as_ranks_root}
+    return [
+        {who for who, way in ways.items() if succeeds(machine, way(TOKEN % url))} for url in URLS
+    ]
 
-    def who_reaches():
-        ways = {"root": str, "user": as_user, "bridged": bridged, "rank": as_ranks_root}
-        return [
-            {who for who, way in ways.items() if succeeds(machine, way(TOKEN % url))}
-            for url in URLS
-        ]
 
+def test_a_blocked_port_leaves_the_others_of_its_address_open(boot):
+    ports = (METADATA_ADDRESSES[0], 80), (METADATA_ADDRESSES[1], 81)
+    machine = boot(script(metadata_ports=ports), before_boot=BRIDGE)
+    until(lambda: who_reaches(machine) == [{"root"}, EVERYONE], timeout=60)
+
+
+def test_only_root_reaches_the_metadata_service_also_after_a_reboot(boot):
+    machine = boot(script(metadata_addresses=METADATA_ADDRESSES), before_boot=SYSTEMD + BRIDGE)
     until(lambda: all(succeeds(machine, TOKEN % url) for url in URLS))
-    assert who_reaches() == [{"root"}] * 2
+    assert who_reaches(machine) == [{"root"}] * 2
     machine.sh("for each in iptables ip6tables; do $each -F; $each -t raw -F; done")
-    until(lambda: who_reaches() == [{"root", "user", "bridged", "rank"}] * 2, timeout=30)
+    until(lambda: who_reaches(machine) == [EVERYONE] * 2, timeout=30)
     reboot(machine, "firewall")
     # As Docker does when it starts.
     machine.sh("for each in iptables ip6tables; do $each -I FORWARD -j ACCEPT; done")
-    assert who_reaches() == [{"root"}] * 2
+    assert who_reaches(machine) == [{"root"}] * 2
 
 
 def test_a_machine_that_cannot_block_the_metadata_service_fails_its_boot(boot):
