@@ -151,6 +151,8 @@ def next_steps(path: Path, answers: Answers, config: Config) -> Iterator[tuple[s
     yield "Run a job", ["dispatcher run -- echo hello"]
     if answers.hostname:
         what = f"Open port {config.listen.port} to your users, and add each of them"
+        if config.listen.loopback:
+            what = "Add each of your users"
         yield what, ["dispatcher users add NAME"]
 
 

@@ -16,7 +16,7 @@ from dispatcher.cli.selection import selects
 from dispatcher.client import Client, Selection, ranks
 from dispatcher.model import arrays
 from dispatcher.model.money import dollars
-from dispatcher.model.units import format_size
+from dispatcher.model.units import approximate_size
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 
@@ -238,7 +238,7 @@ def _attempt_row(job: dict[str, Any], attempt: dict[str, Any]) -> tuple[object, 
         elapsed(attempt["started_at"], attempt["ended_at"]),
         "outvoted" if attempt["outvoted"] else attempt["outcome"],
         attempt["exit_code"],
-        format_size(peak_memory) if peak_memory else None,
+        approximate_size(peak_memory) if peak_memory else None,
         ",".join(attempt["gpus"]),
     )
 

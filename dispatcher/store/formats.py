@@ -1,5 +1,8 @@
 """The store's format: which one a database has, and the migrations to the latest."""
 
+from pathlib import Path
+
+import structlog
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -9,6 +12,8 @@ from sqlalchemy import Connection
 from dispatcher.store.errors import StoreError
 
 MIGRATIONS = "dispatcher.store:migrations"
+
+log = structlog.get_logger()
 
 
 def _config() -> Config:
@@ -32,6 +37,11 @@ def format_of(db: Connection, name: object) -> str | None:
 def latest() -> str | None:
     """Return the format that this release writes."""
     return ScriptDirectory.from_config(_config()).get_current_head()
+
+
+def announce_migration(current: str, copy: Path) -> None:
+    """Log that the store is about to be copied and migrated, which may take minutes."""
+    log.info("migrating the store", format=current, to=latest(), copy=str(copy))
 
 
 def migrate(db: Connection, to: str = "head") -> None:

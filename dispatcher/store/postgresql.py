@@ -97,7 +97,9 @@ def open_server(url: str, state_dir: Path) -> Iterator[Engine]:
         if (current := formats.format_of(db, NAME)) != formats.latest():
             lock_exclusively(db, "this release has a newer format, so stop every daemon first")
             if current:
-                save_as_file(db, current, state_dir / f"{STORE_FILE}.format-{current}")
+                copy = state_dir / f"{STORE_FILE}.format-{current}"
+                formats.announce_migration(current, copy)
+                save_as_file(db, current, copy)
             formats.migrate(db)
     with connect(url, daemon=True) as engine:
         yield engine

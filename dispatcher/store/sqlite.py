@@ -55,7 +55,9 @@ def open_file(path: Path) -> Iterator[Engine]:
         with translating_errors(), engine.begin() as db:
             if (current := formats.format_of(db, path)) != formats.latest():
                 if current:
-                    copy_file(path, path.with_name(f"{path.name}.format-{current}"))
+                    copy = path.with_name(f"{path.name}.format-{current}")
+                    formats.announce_migration(current, copy)
+                    copy_file(path, copy)
                 formats.migrate(db)
         yield engine
 

@@ -3,6 +3,7 @@
 import json
 
 from sqlalchemy import MetaData
+from structlog.testing import CapturingLogger
 
 from dispatcher.store import formats, labels, pins, publications, sqlite
 from dispatcher.store.history import History
@@ -47,7 +48,8 @@ def test_an_array_means_what_it_meant_and_its_outputs_are_found_by_url(tmp_path)
     assert found.file == file and file.output == spec["outputs"][0]["path"]
 
 
-def test_jobs_keep_their_labels_and_are_found_by_them(tmp_path):
+def test_jobs_keep_their_labels_and_are_found_by_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "log", log := CapturingLogger())
     wanted = {"j-1": {"grant": "r01", "run": "7"}, "j-2": {"grant": "r01"}, "j-3": {"run": "r01"}}
     with sqlite.connect(path := tmp_path / "store.db") as engine, engine.begin() as db:
         formats.migrate(db, "1")
@@ -57,5 +59,6 @@ def test_jobs_keep_their_labels_and_are_found_by_them(tmp_path):
             db.execute(tables.tables["labels"].insert(), rows)
 
     with sqlite.open_file(path) as engine, engine.connect() as db:
+        assert [call.args for call in log.calls] == [("migrating the store",)]
         assert labels.of_jobs(db, wanted) == wanted
         assert set(db.execute(labels.jobs_with("grant", "r01")).scalars()) == {"j-1", "j-2"}
