@@ -93,7 +93,7 @@ class Attempt:
         attempt = cls(attempt_dir)
         attempt.status_fifo = attempt_dir.open_fifo("pulse", os.O_RDONLY)
         attempt.drain_status_fifo()
-        if attempt.status_fifo is None and not attempt_dir.has("claimed"):
+        if attempt.status_fifo is None and not attempt_dir.is_claimed():
             return None
         return attempt
 
@@ -123,7 +123,7 @@ class Attempt:
             return
         self.close()
         self._result = read_result(self.attempt_dir)
-        if not self._result and self.attempt_dir.has("claimed") and not self._cleanup_forked:
+        if not self._result and self.attempt_dir.is_claimed() and not self._cleanup_forked:
             self._cleanup_forked = True
             self._start_supervisor(self._fork_cleanup)
 

@@ -132,9 +132,9 @@ class Session:
                 if attempt.status_fifo is not None
             }
             ready = self._poll(by_status_fifo)
-            if self._spares and not ready:
-                self._spares.clear()
-                self._supervisor_pool.trim()
+            self._supervisor_pool.trim()
+            if self._spares:
+                self._spares.trim()
             if self._rpc_relay:
                 self._rpc_relay.serve(ready)
             for descriptor in ready.intersection(self._supervisor_pool.busy):

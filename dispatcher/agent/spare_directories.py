@@ -12,12 +12,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import time
 from pathlib import Path
 
 from .base.attempt_dir import AttemptDir
 from .base.scratch import SPARE_SCRATCH
 from .base.walking import remove_tree
 from .protocol import STREAMS
+
+MAX_WAIT = 1.0
+"""The seconds for which a directory is kept. It still holds its last attempt's spec."""
 
 _KEPT = {"control", "pulse", "order.json", SPARE_SCRATCH}
 _RECORDS = {"started", "process.json", "result.json"}
@@ -26,24 +30,31 @@ _DELETED = {"entry.json", *STREAMS}
 
 
 class SpareDirectories:
-    """The directories that wait for an attempt. They still hold old specs, so none waits long."""
+    """The directories that wait for an attempt."""
 
     def __init__(self, home: Path) -> None:
         self._directory = f"{home}/spare"
         self._numbers = itertools.count()
-        self._spares: list[str] = []
+        self._spares: list[tuple[float, str]] = []
+        """Since when each directory has waited, and its path. The oldest comes first."""
+        self._as_new: object = None
         remove_tree(self._directory)
         with contextlib.suppress(OSError):
             os.mkdir(self._directory)
+            self._as_new = _attributes(self._directory)
 
     def keep(self, attempt_dir: AttemptDir) -> bool:
         """Keep the directory of an attempt whose supervisor has finished, and return True.
 
-        A directory that holds more than a plain process leaves is not kept.
+        A directory is not kept if it holds more than a plain process leaves, or if the job has
+        changed its attributes or those of its scratch directories.
         """
         try:
-            names = set(os.listdir(attempt_dir.path)) - _KEPT
-            if names - _RECORDS - _DELETED:
+            names = set(os.listdir(attempt_dir.path))
+            if names - _KEPT - _RECORDS - _DELETED:
+                return False
+            inner = (SPARE_SCRATCH, f"{SPARE_SCRATCH}/home") if SPARE_SCRATCH in names else ()
+            if any(_attributes(attempt_dir.file(name)) != self._as_new for name in (".", *inner)):
                 return False
             for name in names & _DELETED:
                 os.unlink(attempt_dir.file(name))
@@ -53,18 +64,27 @@ class SpareDirectories:
             os.rename(attempt_dir.path, spare)
         except OSError:
             return False
-        self._spares.append(spare)
+        self._spares.append((time.monotonic(), spare))
         return True
 
     def make(self, attempt_dir: AttemptDir) -> None:
         """Create a new attempt's directory, from a spare one if there is any."""
         if self._spares:
+            _, spare = self._spares.pop()
             with contextlib.suppress(FileNotFoundError):
-                os.rename(self._spares.pop(), attempt_dir.path)
+                os.rename(spare, attempt_dir.path)
                 return
         os.mkdir(attempt_dir.path)
 
-    def clear(self) -> None:
-        """Delete the directories that no attempt has needed."""
-        while self._spares:
-            remove_tree(self._spares.pop())
+    def trim(self) -> None:
+        """Delete the directories that no attempt has needed within `MAX_WAIT`."""
+        while self._spares and self._spares[0][0] + MAX_WAIT < time.monotonic():
+            _, spare = self._spares.pop(0)
+            remove_tree(spare)
+
+
+def _attributes(path: str) -> object:
+    """Return a file's type, mode, owner and extended attributes, which include its ACLs."""
+    status = os.lstat(path)
+    extended = {name: os.getxattr(path, name) for name in os.listxattr(path)}
+    return status.st_mode, status.st_uid, status.st_gid, extended

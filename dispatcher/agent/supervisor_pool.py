@@ -11,6 +11,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from .engine.engines import Engine
 from .supervisor.supervisor import Supervisor
 
 MAX_IDLE_SUPERVISORS = 16
-"""The most idle supervisors that `trim` leaves. Each holds a few MiB that no attempt asked for."""
+"""The most supervisors that stay idle. Each holds a few MiB that no attempt accounts for."""
+_MAX_SURPLUS_WAIT = 1.0
+"""The seconds for which any further ones wait for an attempt."""
 _MAX_PATH_BYTES = 4096
 
 
@@ -29,7 +32,8 @@ class SupervisorPool:
 
     def __init__(self) -> None:
         self._engines: Mapping[str, Engine] = {}
-        self._idle: list[socket.socket] = []
+        self._idle: list[tuple[float, socket.socket]] = []
+        """Since when each supervisor has been idle, and its socket. The oldest comes first."""
         self._busy: dict[int, socket.socket] = {}
 
     @property
@@ -40,7 +44,7 @@ class SupervisorPool:
     def use_engines(self, engines: Mapping[str, Engine]) -> None:
         """Set the engines for later attempts, and retire the supervisors that know the old ones."""
         self._engines = engines
-        for channel in (*self._idle, *self._busy.values()):
+        for channel in (*(each for _, each in self._idle), *self._busy.values()):
             channel.close()
         self._idle = []
         self._busy = {}
@@ -51,8 +55,9 @@ class SupervisorPool:
         The FIFOs stay open while they are in transit, so no later agent takes the attempt for dead.
         """
         while self._idle:
+            _, channel = self._idle.pop()
             with contextlib.suppress(ConnectionError):  # That supervisor was killed while idle.
-                return self._hand_over(self._idle.pop(), attempt_dir, [status_fifo, control])
+                return self._hand_over(channel, attempt_dir, [status_fifo, control])
         return self._hand_over(self._fork_supervisor(), attempt_dir, [status_fifo, control])
 
     def reclaim(self, descriptor: int) -> None:
@@ -60,14 +65,16 @@ class SupervisorPool:
         channel = self._busy.pop(descriptor)
         with contextlib.suppress(ConnectionError):
             if channel.recv(1):
-                self._idle.append(channel)
+                self._idle.append((time.monotonic(), channel))
                 return
         channel.close()
 
     def trim(self) -> None:
         """Retire the supervisors that have been idle longest, beyond `MAX_IDLE_SUPERVISORS`."""
-        while len(self._idle) > MAX_IDLE_SUPERVISORS:
-            self._idle.pop(0).close()
+        cutoff = time.monotonic() - _MAX_SURPLUS_WAIT
+        while len(self._idle) > MAX_IDLE_SUPERVISORS and self._idle[0][0] < cutoff:
+            _, channel = self._idle.pop(0)
+            channel.close()
 
     def _hand_over(self, channel: socket.socket, attempt_dir: AttemptDir, fifos: list[int]) -> None:
         try:

@@ -3,21 +3,20 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
 from tests.support.engines import IMAGE
-from tests.support.system import until
 
 
 def test_an_attempt_in_a_forgotten_ones_files_has_nothing_of_it(connect, tmp_path):
-    agent = connect()
+    agent = connect(tuned={"spare_directories.MAX_WAIT": 3600})
     agent.start({"argv": ["sh", "-c", "exit 3"], "env": {"LONG": "x" * 20_000}}, attempt="a-1")
     assert agent.result()["exit_code"] == 3
     os.link(agent.attempts / "a-1" / "order.json", tmp_path / "first")
     agent.send("stop", attempt="a-1")
-    # In one write, since an agent that falls idle deletes its spare files.
-    agent.process.stdin.write(b'{"op": "forget", "attempt": "a-1"}\n')
+    agent.send("forget", attempt="a-1")
     agent.start(f'until [ -e {tmp_path}/go ]; do sleep 0.05; done; echo "[$LONG]"', attempt="a-2")
     assert agent.next("started")["attempt"] == "a-2"
     assert (agent.attempts / "a-2" / "order.json").samefile(tmp_path / "first")
@@ -26,19 +25,39 @@ def test_an_attempt_in_a_forgotten_ones_files_has_nothing_of_it(connect, tmp_pat
     result = agent.result()
     assert (result["attempt"], result["outcome"], result["stdout"]) == ("a-2", "succeeded", "[]\n")
 
-    agent.send("forget", attempt="a-2")
-    until(lambda: not [*agent.attempts.iterdir(), *(agent.attempts.parent / "spare").iterdir()])
+
+def python(code):
+    return f"{sys.executable} -I -S -c 'import os; {code}'"
 
 
-@pytest.mark.parametrize(
-    "script",
-    ["true", "touch .profile", "touch ../beside", "chmod 500 .", "cd ..; rmdir home; ln -s / home"],
-)
-def test_the_next_attempts_home_is_as_good_as_new(agent, script):
-    look = "stat -c '%F %a' . ..; ls -A . .."
+LEFTOVERS = [
+    "true",
+    "touch .profile",
+    "touch ../beside",
+    "chmod 500 .",
+    "chmod 777 . .. ../..",
+    "cd ..; rmdir home; ln -s / home",
+    python('os.setxattr(".", "user.note", b"x")'),
+]
+
+
+def test_the_next_attempts_home_is_as_good_as_new(connect):
+    agent = connect(tuned={"spare_directories.MAX_WAIT": 3600})
+    look = "stat -c '%F %a' . .. ../..; ls -A . ..; " + python('print(os.listxattr("."))')
     new = agent.run(look, attempt="a-0")["stdout"]
-    assert agent.run(f"{script}; echo earlier")["outcome"] == "succeeded"
-    assert agent.run(look, attempt="a-2")["stdout"] == new
+    for number, script in enumerate(LEFTOVERS):
+        assert agent.run(f"{script}; echo earlier", attempt=f"b-{number}")["stdout"] == "earlier\n"
+        assert agent.run(look, attempt=f"c-{number}")["stdout"] == new, script
+
+
+def test_a_job_that_keeps_printing_keeps_no_spare_directory(agent):
+    agent.start("while :; do echo; sleep 0.01; done", attempt="a-1")
+    agent.run("true", attempt="a-2")
+    agent.send("ping")
+    agent.next("pong")
+    agent.until(lambda: not any((agent.attempts.parent / "spare").iterdir()))
+    agent.send("stop", attempt="a-1")
+    assert agent.result()["outcome"] == "cancelled"
 
 
 def cut_the_power(agent):

@@ -69,7 +69,7 @@ def test_the_number_of_idle_supervisors_is_capped_after_a_burst(agent, tmp_path)
 
 
 def test_a_busy_agent_keeps_all_its_supervisors(connect, tmp_path):
-    agent = connect(tuned={"session._NOTICE_INTERVAL_MS": 3_600_000})
+    agent = connect(tuned={"supervisor_pool._MAX_SURPLUS_WAIT": 3600})
     count = MAX_IDLE_SUPERVISORS + 4
     waves = []
     for wave in "ab":

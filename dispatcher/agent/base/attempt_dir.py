@@ -48,7 +48,7 @@ class JsonDir:
         return self._prefix + name
 
     def has(self, name: str) -> bool:
-        """Return whether the directory has an entry of that name."""
+        """Return whether the directory has an entry of that name. Any error counts as no."""
         return os.access(self._prefix + name, os.F_OK)
 
     def read(self, name: str) -> Any:
@@ -95,6 +95,14 @@ class AttemptDir(JsonDir):
         A power failure may erase the claim, which `boot_mark.py` makes up for.
         """
         os.link(self.file("order.json"), self.file("claimed"))  # A new file would cost more.
+
+    def is_claimed(self) -> bool:
+        """Return whether the attempt has begun, and is not forgotten. An I/O error is raised."""
+        try:
+            os.stat(self.file("claimed"))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def sync_claim(self) -> None:
         """Make sure that an agent finds the attempt after a power failure."""

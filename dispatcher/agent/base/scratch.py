@@ -1,6 +1,6 @@
 """The directories `scratch` and `scratch/home` of a plain process that has no data.
 
-If the process leaves them as it found them, they are set aside for the attempt that gets its
+If the process leaves them empty, they are set aside for the attempt that gets its
 attempt's directory next; see `spare_directories.py`.
 """
 
@@ -32,14 +32,10 @@ def take_spare(attempt_dir: AttemptDir) -> bool:
 
 
 def set_aside(attempt_dir: AttemptDir) -> bool:
-    """Set the directories aside, and return True, if they are no different from new ones."""
+    """Set the directories aside, and return True, if the job has left nothing in them."""
     scratch = attempt_dir.file("scratch")
-    home = attempt_dir.file(HOME)
     try:
-        statuses = map(os.lstat, (attempt_dir.file(""), scratch, home))
-        if len({(each.st_mode, each.st_uid, each.st_gid) for each in statuses}) > 1:
-            return False
-        if os.listdir(home) or os.listdir(scratch) != ["home"]:
+        if os.listdir(attempt_dir.file(HOME)) or os.listdir(scratch) != ["home"]:
             return False
         os.rename(scratch, attempt_dir.file(SPARE_SCRATCH))
     except OSError:

@@ -66,7 +66,7 @@ def retry_removals(home: Path) -> None:
         for record in os.listdir(home / UNREMOVED):
             engine_name, attempt, name = record.split()
             attempt_dir = AttemptDir(home / "attempts" / attempt)
-            if attempt_dir.has("claimed") and not attempt_dir.has("result.json"):
+            if attempt_dir.is_claimed() and not attempt_dir.has("result.json"):
                 continue  # The attempt may have made a new container with that name.
             engine = ENGINES[engine_name]
             assert issubclass(engine, OciEngine)

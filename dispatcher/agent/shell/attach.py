@@ -62,7 +62,7 @@ class _Attachment:
     def run(self) -> NoReturn:
         """Relay in both directions, neither faster than the other end takes it."""
         self._wire.send("attached", offsets=self._offsets)
-        while self._attempt_dir.has("claimed") and not self._attempt_dir.has("result.json"):
+        while self._attempt_dir.is_claimed() and not self._attempt_dir.has("result.json"):
             self._send_output()
             for message in self._wire.messages():
                 self._queue(message)

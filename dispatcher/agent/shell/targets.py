@@ -276,7 +276,7 @@ def target_for(attempt_dir: AttemptDir) -> RunningStep:
             if processes.is_running(pid, identity):
                 break
         if (
-            not attempt_dir.has("claimed")
+            not attempt_dir.is_claimed()
             or attempt_dir.has("uploading")
             or attempt_dir.has("result.json")
         ):

@@ -82,7 +82,7 @@ class StepMonitor:
             is_only_output = bool(output) and output == readable and not stopping
             if is_only_output and time.monotonic() < check_at:
                 continue
-            if not self._attempt_dir.has("claimed"):
+            if not self._attempt_dir.is_claimed():
                 kill_at = 0  # The dispatcher has told the agent to forget the attempt.
             if self._meter.has_ended(child):
                 # When a step is stopped, all its processes get the grace, not just the first.

@@ -103,7 +103,7 @@ class StopMonitor:
 
         A cancellation is no reason, since a cancelled job keeps its checkpoint too.
         """
-        is_forgotten = not self._attempt_dir.has("claimed")
+        is_forgotten = not self._attempt_dir.is_claimed()
         is_late = time.monotonic() >= self._after_notice(NOTICE_LIMIT)
         return self.check_uploads() if is_forgotten or is_late else None
 
@@ -123,7 +123,7 @@ class StopMonitor:
         return time.monotonic() + found.left - found.saving_time if found else NEVER
 
     def _cancelled(self) -> Result | None:
-        if processes.readable([self.control], 0) or not self._attempt_dir.has("claimed"):
+        if processes.readable([self.control], 0) or not self._attempt_dir.is_claimed():
             return make_result("cancelled", "It was cancelled.")
         return None
 
