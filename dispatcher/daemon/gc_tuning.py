@@ -24,7 +24,7 @@ class GcTuner:
     def __init__(self, now: float) -> None:
         """`now` is on the monotonic clock, as it is for `collect_if_due`."""
         self._frozen_at = 0
-        self._should_refreeze = True
+        self._should_refreeze = not gc.get_freeze_count()
         self._collect_at = now + COLLECT_INTERVAL
         gc.set_threshold(10_000, 10, 10)
 

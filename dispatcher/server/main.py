@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import shutil
 import signal
 import socket
@@ -101,6 +102,7 @@ def _run(
     try:
         check_held(held, config.listen)
         with open_database(config.state_dir, config.database) as engine:
+            gc.freeze()  # No collection need look through the modules; see `daemon/gc_tuning.py`.
             asyncio.run(_main(Leadership(config, engine), path, private, held))
     except Refused as refusal:
         raise ConfigError(f"{path or 'without a config'}: {refusal}") from None

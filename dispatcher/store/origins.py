@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from dispatcher.core.changes import Changes
 from dispatcher.model.data import Origin
-from dispatcher.store.bulk import inserting
+from dispatcher.store.bulk import in_batches, inserting
 from dispatcher.store.schema import attempts, image_digests, origins
 
 _KEEP_FIRST = "ON CONFLICT DO NOTHING"
@@ -62,7 +62,16 @@ def digest_of(db: Connection, submission: str, name: str) -> str | None:
     return digest
 
 
-def pin_digest(db: Connection, submission: str, name: str, digest: str) -> str:
-    """Pin an image's name to a digest unless it is pinned already, and return the pinned digest."""
-    _DIGESTS.run(db, [(submission, name, digest)])
-    return digest_of(db, submission, name) or ""
+def pin_digest(
+    db: Connection, submissions: Collection[str], name: str, digest: str
+) -> dict[str, str]:
+    """Pin an image's name to a digest in each submission that has not pinned it already.
+
+    Returns the pinned digests, by submission.
+    """
+    _DIGESTS.run(db, ((submission, name, digest) for submission in submissions))
+    of_name = select(*image_digests.c["submission", "digest"]).where(image_digests.c.name == name)
+    queries = (
+        of_name.where(image_digests.c.submission.in_(ids)) for ids in in_batches(submissions)
+    )
+    return {row.submission: row.digest for query in queries for row in db.execute(query)}
