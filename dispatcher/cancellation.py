@@ -14,9 +14,13 @@ class Abandoned(Exception):
 
 
 class Cancellation:
-    """A handle by which one thread cancels the work that another runs."""
+    """A handle by which one thread cancels the work that another runs.
 
-    def __init__(self) -> None:
+    The work calls `give_way` at each `check`, and may be paused there.
+    """
+
+    def __init__(self, give_way: Callable[[], None]) -> None:
+        self.give_way = give_way
         self.is_cancelled = False
         self.lock = threading.Lock()
         self.stoppers: list[Callable[[], object]] = []
@@ -44,8 +48,10 @@ _CURRENT = ContextVar[Cancellation | None]("cancellation", default=None)
 
 def check() -> None:
     """Raise `Abandoned` if this thread's work has been cancelled. Long loops call this."""
-    if (current := _CURRENT.get()) and current.is_cancelled:
-        raise Abandoned
+    if current := _CURRENT.get():
+        current.give_way()
+        if current.is_cancelled:
+            raise Abandoned
 
 
 @contextlib.contextmanager

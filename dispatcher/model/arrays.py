@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
+from dispatcher import cancellation
+
 Element = Mapping[str, str]
 """One job's parameters, with its `index`."""
 
@@ -57,6 +59,7 @@ def fill(text: str, element: Element) -> str:
 
     That takes one pass, so a value that looks like a placeholder stays as it is.
     """
+    cancellation.check()  # Every loop over an array's jobs comes here.
     return _PLACEHOLDER.sub(lambda match: _value(match, element), text) if "{{" in text else text
 
 

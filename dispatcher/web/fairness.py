@@ -17,6 +17,7 @@ from typing import ParamSpec, TypeVar
 
 from dispatcher.cancellation import Cancellation
 from dispatcher.model.users import Role, User
+from dispatcher.web.giving_way import GiveWay
 from dispatcher.web.problems import Problem
 
 P = ParamSpec("P")
@@ -209,7 +210,7 @@ class RequestScope:
         If the request is cancelled, so is the work. The thread counts against the user until the
         work has stopped.
         """
-        cancellation = Cancellation()
+        cancellation = Cancellation(GiveWay())
         loop = asyncio.get_running_loop()
         cpu_seconds = 0.0
 
