@@ -363,8 +363,10 @@ class Session:
         assert self._spares and self._boot_mark
         id = attempt_dir.attempt
         spec: protocol.AttemptSpec = start["order"]
+        # Decided once, since the mark may be renewed while the attempt waits for space.
+        start.setdefault("may_have_run", start.get("again") and self._boot_mark.is_of_earlier_boot)
         try:
-            if start.get("again") and self._boot_mark.is_of_earlier_boot:
+            if start["may_have_run"]:
                 attempt = Attempt.presume_lost(attempt_dir, spec)
                 self._with_updates[id] = attempt
             else:

@@ -247,6 +247,10 @@ class Loop:
         for pending in batch:
             pending.deliver(pending.answer)
         await self._perform(effects, work)
+        # The links send before the log is written, unless a reply would then precede its entries.
+        if not any(pending.reply for pending in batch):
+            await asyncio.sleep(0)
+        await self._log(effects)
         self._watchers.wake(changes.jobs)
         self._watchers.wake(changes.attempts)
         if not self._workers_measured.is_set() and (
@@ -255,14 +259,15 @@ class Loop:
             self._workers_measured.set()
 
     async def _perform(self, effects: list[Effect], work: dict[str, Work]) -> None:
-        """Perform the effects. `work` has the starting containers' specs, which the core lacks."""
+        """Perform the actions. `work` has the starting containers' specs, which the core lacks."""
         actions = (effect for effect in effects if not isinstance(effect, LogEvent))
         for count, action in enumerate(actions, 1):
             to_start = work[action.container] if isinstance(action, StartAttempt) else None
             self._fleet.perform(action, to_start)
             if not count % EFFECTS_AT_ONCE:
                 await asyncio.sleep(0)
-        await asyncio.sleep(0)  # The links send now, so that workers do not wait for the log.
+
+    async def _log(self, effects: list[Effect]) -> None:
         entries = (effect for effect in effects if isinstance(effect, LogEvent))
         for count, entry in enumerate(entries, 1):
             self._telemetry.observe(entry)
