@@ -12,7 +12,7 @@ from typing import Any
 from .base import processes
 from .base.attempt_dir import AttemptDir
 from .base.logfile import TAIL, LogFile
-from .base.result_file import read_result
+from .base.result_file import make_durable, read_result
 from .protocol import LOG_CHUNK, STREAMS, AttemptSpec, GpuReading, encode, shortened
 from .spare_directories import SpareDirectories
 from .supervisor import supervisor
@@ -20,6 +20,8 @@ from .supervisor_pool import SupervisorPool
 
 _ORIGINS_PER_MESSAGE = 16
 """How many origins fit in one protocol line, even with the longest paths and URLs."""
+COMMIT_WAIT = 1.0
+"""The seconds for which the dispatcher may take to commit a result, before that is synced here."""
 _NO_RESULT = {
     "outcome": "lost",
     "message": "The attempt's result could not be written; the worker's disk may be full.",
@@ -41,6 +43,8 @@ class Attempt:
         self._unreported_milestones = ["started", "uploading"]
         self._origins_unreported = True
         self._cleanup_forked = False
+        self.sync_at: float | None = None
+        """When, on the monotonic clock, `sync_result` is due. None if it need not be called."""
         self._result: dict[str, Any] | None = None
         """The result, from when the supervisor has gone until the result is sent."""
         self._usage_version: tuple[int, int] | None = None
@@ -123,9 +127,15 @@ class Attempt:
             return
         self.close()
         self._result = read_result(self.attempt_dir)
+        self.sync_at = time.monotonic() + COMMIT_WAIT
         if not self._result and self.attempt_dir.is_claimed() and not self._cleanup_forked:
             self._cleanup_forked = True
             self._start_supervisor(self._fork_cleanup)
+
+    def sync_result(self) -> None:
+        """Make the result, if there is one, survive a restart of the machine."""
+        self.sync_at = None
+        make_durable(self.attempt_dir)
 
     def _fork_cleanup(self, status_fifo: int) -> None:
         processes.fork(lambda: supervisor.finish_orphaned(self.attempt_dir), keep=[status_fifo])

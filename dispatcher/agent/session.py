@@ -10,6 +10,7 @@ import os
 import resource
 import select
 import signal
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -119,8 +120,16 @@ class Session:
     def run(self, received: bytes) -> None:
         """Serve until the dispatcher disconnects. `received` is the input that was already read."""
         os.set_blocking(_OUTPUT, False)
-        self._receive(received)
+        try:
+            self._receive(received)
+            self._serve()
+        finally:
+            for attempt in self._attempts.values():
+                attempt.sync_result()
+
+    def _serve(self) -> None:
         while True:
+            self._sync_uncommitted_results()
             self._report_preemption()
             self._start_awaiting()
             self._queue_messages()
@@ -168,6 +177,12 @@ class Session:
         if self._unsent:
             poller.register(_OUTPUT, select.POLLOUT)
         return {descriptor for descriptor, _ in poller.poll(_NOTICE_INTERVAL_MS)}
+
+    def _sync_uncommitted_results(self) -> None:
+        now = time.monotonic()
+        for attempt in self._attempts.values():
+            if attempt.sync_at and attempt.sync_at <= now:
+                attempt.sync_result()
 
     def _report_preemption(self) -> None:
         if self._home and not self._preemption_reported and guard.has_notice(self._home):

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from .base import guard, processes
 from .base.attempt_dir import AttemptDir
+from .base.result_file import make_durable
 from .engine.engines import Engine
 from .supervisor.supervisor import Supervisor
 
@@ -94,23 +95,28 @@ class SupervisorPool:
 def _serve(channel: socket.socket, engines: Mapping[str, Engine]) -> None:
     """Run in a supervisor's process: supervise each attempt that arrives on `channel`."""
     child_ended = processes.watch_children()
-    while True:
-        path, fifos, _, _ = socket.recv_fds(channel, _MAX_PATH_BYTES, 2)
-        if not path:
-            return
-        attempt_dir = AttemptDir(Path(os.fsdecode(path)))
-        status_fifo, control = fifos
-        spec = attempt_dir.read("order.json")
-        engine = engines.get(spec["engine"] or "")
-        with guard.keeping_machine_on(attempt_dir.home) as power_lock:
-            Supervisor(
-                attempt_dir, spec, engine, status_fifo, control, child_ended, power_lock
-            ).run()
-        # The next attempt would mistake leftover processes or threads for its own.
-        if processes.has_children() or threading.active_count() > 1:
-            return
-        processes.set_subreaper(False)
-        # Report as idle before the attempt is seen to end, so that the next one can reuse us.
-        channel.send(b".")
-        os.close(control)
-        os.close(status_fifo)
+    attempt_dir = None
+    try:
+        while True:
+            path, fifos, _, _ = socket.recv_fds(channel, _MAX_PATH_BYTES, 2)
+            if not path:
+                return
+            attempt_dir = AttemptDir(Path(os.fsdecode(path)))
+            status_fifo, control = fifos
+            spec = attempt_dir.read("order.json")
+            engine = engines.get(spec["engine"] or "")
+            with guard.keeping_machine_on(attempt_dir.home) as power_lock:
+                Supervisor(
+                    attempt_dir, spec, engine, status_fifo, control, child_ended, power_lock
+                ).run()
+            # The next attempt would mistake leftover processes or threads for its own.
+            if processes.has_children() or threading.active_count() > 1:
+                return
+            processes.set_subreaper(False)
+            # Report as idle before the attempt is seen to end, so that the next one can reuse us.
+            channel.send(b".")
+            os.close(control)
+            os.close(status_fifo)
+    finally:
+        if attempt_dir:  # The agent may have gone, and cannot then sync the last result.
+            make_durable(attempt_dir)

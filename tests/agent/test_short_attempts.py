@@ -3,15 +3,17 @@
 import json
 import os
 import shutil
+import signal
 import sys
 
 import pytest
 
 from tests.support.engines import IMAGE
+from tests.support.system import alive, barrier, until
 
 
 def test_an_attempt_in_a_forgotten_ones_files_has_nothing_of_it(connect, tmp_path):
-    agent = connect(tuned={"spare_directories.MAX_WAIT": 3600})
+    agent = connect(tuned={"spare_directories.MAX_WAIT": 3600, "attempt.COMMIT_WAIT": 3600})
     agent.start({"argv": ["sh", "-c", "exit 3"], "env": {"LONG": "x" * 20_000}}, attempt="a-1")
     assert agent.result()["exit_code"] == 3
     os.link(agent.attempts / "a-1" / "order.json", tmp_path / "first")
@@ -42,7 +44,7 @@ LEFTOVERS = [
 
 
 def test_the_next_attempts_home_is_as_good_as_new(connect):
-    agent = connect(tuned={"spare_directories.MAX_WAIT": 3600})
+    agent = connect(tuned={"spare_directories.MAX_WAIT": 3600, "attempt.COMMIT_WAIT": 3600})
     look = "stat -c '%F %a' . .. ../..; ls -A . ..; " + python('print(os.listxattr("."))')
     new = agent.run(look, attempt="a-0")["stdout"]
     for number, script in enumerate(LEFTOVERS):
@@ -71,8 +73,9 @@ def cut_the_power(agent):
 
 def test_an_attempt_of_which_a_power_cut_left_no_trace_does_not_run_twice(connect, tmp_path):
     script = f"echo ran >>{tmp_path}/runs"
-    (first := connect()).start(script)
-    first.result()
+    (first := connect()).start(f"{script}; echo $PPID")
+    os.kill(supervisor := int(first.result()["stdout"]), signal.SIGKILL)
+    until(lambda: not alive(supervisor))
     cut_the_power(first)
     shutil.rmtree(first.attempts / "a-1")
 
@@ -86,14 +89,40 @@ def test_an_attempt_of_which_a_power_cut_left_no_trace_does_not_run_twice(connec
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
+def outcome_after_a_power_cut(connect, agent):
+    cut_the_power(agent)
+    (later := connect()).send("follow", attempt="a-1", offsets={})
+    return later.result()["outcome"]
+
+
+def is_synced(agent):
+    return (agent.attempts / "a-1" / "synced-a-1").exists()
+
+
 @pytest.mark.parametrize("sync_after, outcome", [(0, "failed"), (3600, "lost")])
 def test_after_a_power_cut_only_a_synced_result_counts(connect, sync_after, outcome):
-    first = connect(tuned={"supervisor.supervisor._SYNC_AFTER": sync_after})
-    first.start("exit 3")
-    assert first.result()["outcome"] == "failed"
-    cut_the_power(first)
-    (second := connect()).send("follow", attempt="a-1", offsets={})
-    assert second.result()["outcome"] == outcome
+    tuned = {"supervisor.supervisor._SYNC_AFTER": sync_after, "attempt.COMMIT_WAIT": 3600}
+    (agent := connect(tuned=tuned)).start("echo $PPID; exit 3")
+    os.kill(supervisor := int(agent.result()["stdout"]), signal.SIGKILL)
+    until(lambda: not alive(supervisor))
+    assert outcome_after_a_power_cut(connect, agent) == outcome
+
+
+def test_a_result_that_the_dispatcher_leaves_uncommitted_is_synced(connect):
+    (agent := connect(tuned={"supervisor.supervisor._SYNC_AFTER": 3600})).start("exit 3")
+    until(lambda: is_synced(agent))
+    assert outcome_after_a_power_cut(connect, agent) == "failed"
+
+
+def test_a_supervisor_whose_agent_has_gone_syncs_its_result(connect, tmp_path):
+    agent = connect(tuned={"supervisor.supervisor._SYNC_AFTER": 3600})
+    agent.start(f"echo; {barrier(tmp_path / 'go')}; exit 3")
+    agent.line()
+    agent.process.kill()
+    agent.process.wait()
+    (tmp_path / "go").touch()
+    until(lambda: is_synced(agent))
+    assert outcome_after_a_power_cut(connect, agent) == "failed"
 
 
 def test_a_result_that_is_left_from_the_directorys_last_attempt_does_not_count(connect):

@@ -22,6 +22,7 @@ image.json      an image to remove a container's files with, if the supervisor d
 strays.json     secret files that may lie outside this directory, to remove if the supervisor dies
 stdout, stderr  the logs, each a `LogFile`
 result.json     written last; see `result_file.py`
+synced-ID       says that the result has been synced since it was written
 scratch/        the job's own files
 """
 

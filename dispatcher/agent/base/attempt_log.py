@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from ..protocol import LOG_LOSS, STREAMS
-from .attempt_dir import AttemptDir, sync
+from .attempt_dir import AttemptDir
 from .failures import printable
 from .logfile import LogFile
 from .masking import Masker
@@ -132,7 +132,4 @@ class AttemptLog:
     def sync(self) -> None:
         """Make the logs survive a power failure."""
         for log in self._logs.values():
-            paths = [path for _, path in log.pieces()]
-            if len(paths) > 1:
-                paths.append(paths[1].parent)  # The tail's directory.
-            sync(*paths)
+            log.sync()

@@ -10,6 +10,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from .attempt_dir import sync
+
 TAIL = ".tail"
 """The suffix of the directory that holds the pieces after a log's head."""
 
@@ -37,6 +39,10 @@ class LogFile:
         except FileNotFoundError:
             starts = []
         return [(0, self._head), *((start, self._tail / str(start)) for start in starts)]
+
+    def sync(self) -> None:
+        """Make the log survive a power failure."""
+        sync(*(path for _, path in self.pieces()), self._tail)
 
     def size(self) -> int:
         """Return the offset of the log's end, which counts dropped bytes too."""

@@ -50,7 +50,7 @@ _SYNC_AFTER = 1.0
 """The seconds that an attempt must take for its result to be synced.
 
 A shorter attempt's link was up a moment ago, so the dispatcher commits the result almost as soon as
-a sync would end. If the link fails and the machine restarts first, the job runs again.
+a sync would end. If it does not, the agent syncs the result, or else this process as it exits.
 """
 _OUTCOMES_TO_CHECKPOINT = ("cancelled", "failed", "gpu_idle", "idle", "preempted", "timed_out")
 """The outcomes that get a final checkpoint. After others it is needless or untrustworthy."""
