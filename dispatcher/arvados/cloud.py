@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import asyncssh
 
-from dispatcher.arvados import translation
+from dispatcher.arvados import guard, translation
 from dispatcher.arvados.cluster import Cluster
 from dispatcher.arvados.drivers import owner_tags
 from dispatcher.model.states import WorkerMode
@@ -101,12 +101,12 @@ class Cloud:
         )
 
     def _user_data(self, secret: str) -> str:
-        """Return the boot script, which writes the instance's secret and may install the SSH key.
-
-        It has no guard that powers the instance off, since Arvados's own dispatcher may take the
-        instance back.
-        """
-        lines = ["#!/bin/sh", f"umask 0177 && printf %s {secret} >{SECRET_FILE}"]
+        """Return the boot script: the guard, the instance's secret, and perhaps the SSH key."""
+        lines = [
+            "#!/bin/sh",
+            guard.start_command(self._vms),
+            f"umask 0177 && printf %s {secret} >{SECRET_FILE}",
+        ]
         if self._vms.DeployPublicKey:
             user = shlex.quote(self._vms.DriverParameters.AdminUsername)
             lines += [

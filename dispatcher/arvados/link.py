@@ -17,7 +17,7 @@ import asyncssh
 import structlog
 
 from dispatcher import clock
-from dispatcher.arvados import gpus, translation
+from dispatcher.arvados import gpus, guard, translation
 from dispatcher.arvados.bridge import Bridge
 from dispatcher.arvados.cloud import SECRET_FILE
 from dispatcher.arvados.crunch import ProcessList
@@ -87,6 +87,7 @@ class Link:
         self._wake = asyncio.Event()
         self._can_measure = False
         self._measure_again = False
+        self._hold_to_tell: bool | None = None
         self._stale_since: float | None = None
         self._prices = PriceSplit(worker.offer.price)
 
@@ -96,6 +97,8 @@ class Link:
             self._starts.append(command)
         elif isinstance(command, effects.Measure) and self._worker.ready_at is None:
             self._measure_again = True  # Its GPU driver may still be loading.
+        elif isinstance(command, effects.SetHold):
+            self._hold_to_tell = command.held
         elif isinstance(command, effects.StopAttempt):
             for process in self.processes.values():
                 if process.attempt == command.attempt and process.stopping_since is None:
@@ -207,6 +210,7 @@ class Link:
                 self._measure_again = False
                 measured = await self._hardware(connection, busy=False)
                 self._tell(events.Measured(self._worker.id, measured))
+            await self._tell_guard(connection)
             while self._starts:
                 await self._start(connection, self._starts.popleft(), host)
             signal_at = await self._stop_unwanted(connection)
@@ -221,6 +225,12 @@ class Link:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(probe_at, signal_at) - time.monotonic()):
                     await self._wake.wait()
+
+    async def _tell_guard(self, connection: _Connection) -> None:
+        """Pass a hold, or its end, on. The core repeats it for each new connection."""
+        held, self._hold_to_tell = self._hold_to_tell, None
+        if held is not None:
+            await ssh.run(connection, self._crunch_run.as_root(guard.hold_command(held)))
 
     async def _start(
         self, connection: _Connection, command: effects.StartAttempt, host: str

@@ -6,21 +6,19 @@ import base64
 import gzip
 import hmac
 import math
-import shlex
-from importlib import resources
 
 import asyncssh
 
 from dispatcher.agent.base.guard import NOTICE_LINK
+from dispatcher.fleet.shell_programs import STATE, assignments, program, start_guard
 from dispatcher.model.rules import OrphanTimeout
 from dispatcher.model.worker import PendingLaunch
 from dispatcher.store.store import Identity
 from drivers.contract import BootFacts
 
-_STATE = "/var/lib/dispatcher-worker"
 _NOTICE = "/run/dispatcher-worker/notice"
 
-BOOT_RECORD = f"{_STATE}/boot"
+BOOT_RECORD = f"{STATE}/boot"
 """The file that the boot script writes last. It has three parts: the launch secret, then the exit
 code and the last output of the pool's script, or of the part of ours that failed."""
 
@@ -45,21 +43,20 @@ def boot_script(identity: Identity, launch: PendingLaunch) -> str:
     facts = launch.offer.boot
     assert facts
     key = asyncssh.import_private_key(identity.ssh_key)
-    program = _program(
+    ours = start_guard(_guard(facts, launch.orphan_timeout)) + _program(
         "boot",
         user=facts.ssh_user,
         public_key=key.export_public_key().decode().strip(),
         notice=_NOTICE,
         notice_link=NOTICE_LINK,
         has_gpus="yes" if launch.offer.instance_type.gpu else "",
-        guard=_guard(facts, launch.orphan_timeout),
         firewall=_firewall(facts),
         scratch=_scratch(facts, launch.disk),
     )
-    variables = _assignments(
+    variables = assignments(
         secret=launch_secret(identity, launch.token),
         pool_script=base64.b64encode((launch.boot_script or "").encode()).decode(),
-        packed=base64.b64encode(gzip.compress(program.encode(), mtime=0)).decode(),
+        packed=base64.b64encode(gzip.compress(ours.encode(), mtime=0)).decode(),
     )
     return f'#!/bin/sh\n{variables}eval "$(printf %s "$packed" | base64 -d | gzip -d)"\n'
 
@@ -90,15 +87,7 @@ def _scratch(facts: BootFacts, disk: int) -> str:
 
 
 def _program(name: str, **variables: str) -> str:
-    """Return `NAME.sh` without its blank and comment lines, after assignments of its variables."""
-    lines = resources.files(__package__).joinpath(f"{name}.sh").read_text().splitlines()
-    code = "".join(f"{line}\n" for line in lines if line and not line.lstrip().startswith("#"))
-    paths = {"state": _STATE, "boot_record": BOOT_RECORD, "agent_home": AGENT_HOME}
-    return _assignments(**paths, **variables) + code
-
-
-def _assignments(**variables: str) -> str:
-    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
+    return program(__package__, name, boot_record=BOOT_RECORD, agent_home=AGENT_HOME, **variables)
 
 
 def _seconds(duration: float) -> str:

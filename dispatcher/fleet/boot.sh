@@ -1,19 +1,6 @@
-# Runs once, as root, on a new cloud worker. boot.py puts variable assignments above this script and
-# above each program that it installs. It also strips whole-line comments from all of them, so those
-# do not count against the cloud's limit on user data.
-set -eu
-
-has_systemd() {
-    [ -d /run/systemd/system ]
-}
-
-# Writes and enables a systemd unit. Takes a program's name, and lines for [Unit] and [Service].
-enable_unit() {
-    has_systemd || return
-    printf '[Unit]\n%b\n[Service]\nExecStart=/bin/sh %s\n%b\n[Install]\nWantedBy=multi-user.target\n' \
-        "$2" "$state/$1" "$3" >"/etc/systemd/system/dispatcher-$1.service" &&
-        systemctl enable "dispatcher-$1.service"
-}
+# Runs once, as root, on a new cloud worker, in the shell that has run start_guard.sh. boot.py puts
+# variable assignments above this script and above each program that it installs. It also strips
+# whole-line comments from all of them, so those do not count against the cloud's limit on user data.
 
 # Writes a systemd drop-in. Takes a unit's name, and the lines to add to it.
 configure() {
@@ -41,14 +28,6 @@ wait_for_gpus() {
     [ -n "$has_gpus" ] && command -v nvidia-smi >/dev/null || return 0
     timeout 300 sh -c 'until nvidia-smi -L; do sleep 1; done' >/dev/null 2>&1 || true
 }
-
-# Start the guard first, so that the machine does not run up a bill whatever else goes wrong.
-install -d -m 755 "$state"
-printf %s "$guard" >"$state/guard"
-if ! enable_unit guard StartLimitIntervalSec=0 'Restart=always\nRestartSec=1\nOOMScoreAdjust=-1000' ||
-    ! systemctl start --no-block dispatcher-guard.service; then
-    setsid sh "$state/guard" </dev/null >"$state/guard.log" 2>&1 &
-fi
 
 id "$user" >/dev/null 2>&1 || useradd --create-home --password '*' "$user"
 if has_systemd; then

@@ -137,7 +137,6 @@ def test_an_instance_is_as_arvados_would_make_it_and_crunch_run_gets_what_it_nee
     )
     assert tuple(volume) == ("/dev/xvdt", "2", "gp2")
     assert launch["NetworkInterface.1.AssociatePublicIpAddress"] == "false"
-    assert "poweroff" not in machine.sh("cat /run/user-data")
 
     given = given_to(machine, uuid)
     assert json.loads(given["Env"].pop("InstanceType")) == {
