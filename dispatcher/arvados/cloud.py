@@ -11,12 +11,14 @@ import asyncssh
 from dispatcher.arvados import guard, translation
 from dispatcher.arvados.cluster import Cluster
 from dispatcher.arvados.drivers import owner_tags
+from dispatcher.documents.validate import Invalid
 from dispatcher.model.states import WorkerMode
 from dispatcher.model.units import GiB
 from dispatcher.model.worker import PendingLaunch
 from drivers.contract import Driver, Instance, InstanceState, InstanceType, Launch, Offer
 
 SECRET_FILE = "/var/run/arvados-instance-secret"
+_MAX_USER_DATA = {"ec2": 16_384, "azure": 65_535}
 _ARCHITECTURES = "amd64", "arm64"
 
 
@@ -29,6 +31,12 @@ class Cloud:
         self._vms = cluster.vms
         self._public_key = " ".join(key.export_public_key().decode().split()[:2])
         self._seed = secrets.token_bytes(32)
+        excess = len(self._user_data(self._secret("")).encode()) - _MAX_USER_DATA[self._vms.Driver]
+        if excess > 0:
+            raise Invalid(
+                f"Containers.CloudVMs.InstanceInitCommand: is {excess:,} bytes too long for an "
+                "instance's user data; move some of it into the image"
+            )
 
     def provider_types(self) -> list[InstanceType]:
         """Return the provider's types to ask the driver about, each once for every architecture.
@@ -82,7 +90,7 @@ class Cloud:
         """Return the driver's launch request, with the tags and the secret that Arvados expects."""
         name = pending.offer.instance_type.name
         listed = self._cluster.types[name]
-        secret = hmac.new(self._seed, pending.token.encode(), "sha1").hexdigest()
+        secret = self._secret(pending.token)
         own = {"InstanceType": name, "InstanceSecret": secret}
         return Launch(
             token=pending.token,
@@ -99,6 +107,9 @@ class Cloud:
             blank_disk=listed.AddedScratch,
             max_price=listed.Price,
         )
+
+    def _secret(self, token: str) -> str:
+        return hmac.new(self._seed, token.encode(), "sha1").hexdigest()
 
     def _user_data(self, secret: str) -> str:
         """Return the boot script: the guard, the instance's secret, and perhaps the SSH key."""

@@ -9,7 +9,9 @@ in_use() {
     grep -Eqs "^ *[0-9]+: [0-9A-F]+:$ssh_port_hex [0-9A-F:]+ 01 " /proc/net/tcp /proc/net/tcp6 && return
     for lock in /var/lock/crunch-run-*.lock; do
         # The lock is shared, as that of `crunch-run --list` is, so that neither misleads the other.
-        [ -f "$lock" ] && ! flock --shared --nonblock "$lock" true && return
+        [ -f "$lock" ] && ! flock --shared --nonblock "$lock" true || continue
+        # A stuck arv-mount keeps the lock after its crunch-run has exited.
+        [ -e "/proc/$(sed -n 's/.*"PID":\([0-9]*\).*/\1/p' "$lock")" ] && return
     done
     return 1
 }

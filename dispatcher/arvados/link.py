@@ -87,7 +87,7 @@ class Link:
         self._wake = asyncio.Event()
         self._can_measure = False
         self._measure_again = False
-        self._hold_to_tell: bool | None = None
+        self._guard_knows_held: bool | None = None
         self._stale_since: float | None = None
         self._prices = PriceSplit(worker.offer.price)
 
@@ -97,8 +97,6 @@ class Link:
             self._starts.append(command)
         elif isinstance(command, effects.Measure) and self._worker.ready_at is None:
             self._measure_again = True  # Its GPU driver may still be loading.
-        elif isinstance(command, effects.SetHold):
-            self._hold_to_tell = command.held
         elif isinstance(command, effects.StopAttempt):
             for process in self.processes.values():
                 if process.attempt == command.attempt and process.stopping_since is None:
@@ -149,6 +147,7 @@ class Link:
     async def _boot(self, connection: _Connection) -> None:
         """Run the boot probe, deploy crunch-run, list the processes, and report the link as up."""
         worker = self._worker
+        await self._tell_guard(connection)  # A failing boot is a common reason for a hold.
         probe_error = None
         if worker.ready_at is None:
             probe = self._vms.BootProbeCommand or "true"
@@ -227,10 +226,12 @@ class Link:
                     await self._wake.wait()
 
     async def _tell_guard(self, connection: _Connection) -> None:
-        """Pass a hold, or its end, on. The core repeats it for each new connection."""
-        held, self._hold_to_tell = self._hold_to_tell, None
-        if held is not None:
-            await ssh.run(connection, self._crunch_run.as_root(guard.hold_command(held)))
+        """Tell the instance's guard whether the worker is held, unless it has been told."""
+        held = self._worker.mode is WorkerMode.HOLD
+        if held != self._guard_knows_held:
+            command = self._crunch_run.as_root(guard.hold_command(held))
+            failed, _ = await ssh.run(connection, command)
+            self._guard_knows_held = None if failed else held
 
     async def _start(
         self, connection: _Connection, command: effects.StartAttempt, host: str

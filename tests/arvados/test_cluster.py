@@ -118,6 +118,12 @@ def test_check_config_says_what_is_ignored_unparsable_or_not_honoured(config):
         ("file://KEY", "file:///nowhere", "DispatchPrivateKey: file:///nowhere: No such file"),
         ("file://KEY", "secretkey", "DispatchPrivateKey: .*give an SSH private key"),
         ("Region: us-east-1, ", "", "ec2 driver's region: is required"),
+        pytest.param(
+            "ImageID",
+            f"InstanceInitCommand: {'x' * 15_500}\n        ImageID",
+            r"InstanceInitCommand: is [\d,]+ bytes too long",
+            id="user data",
+        ),
         ("ImageID", "Driver: loopback\n        ImageID", "loopback is not supported"),
     ],
 )

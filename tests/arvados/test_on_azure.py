@@ -193,6 +193,7 @@ def test_containers_complete_on_arvadoss_vm_and_on_ours_and_neither_leaves_anyth
     assert re.fullmatch(r"[\d-]{10}T[\d:.]+\+00:00", nic["tags"]["created-at"])
     assert vm["properties"]["osProfile"]["adminUsername"] == "crunch"
     assert vm["properties"]["priority"] == "Spot"
+    assert "poweroff" not in machine.sh("cat /run/user-data")
 
     tags = site.now(VMS)[inherited]["tags"]
     assert daemon.command("drain", inherited).status == 200
