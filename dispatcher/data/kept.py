@@ -4,16 +4,18 @@ import contextlib
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
 
 from dispatcher import clock
 from dispatcher.agent.rpc import PresignedRequest
 from dispatcher.config import Config
 from dispatcher.data.contract import Changed, DataError, Entry, Missing, NoRoom, Transient
 from dispatcher.data.homes import Home, Homes, S3Home
+from dispatcher.model.data import OutputFile
 from dispatcher.model.reuse_key import digest
 from dispatcher.model.units import approximate_size
-from dispatcher.model.urls import Place
+from dispatcher.model.urls import Place, parse_url
 from dispatcher.store import kept
 from dispatcher.store.history import History
 from dispatcher.store.kept import StoredObject
@@ -26,6 +28,19 @@ OVERDRAFT = 2
 def _holding_and_name(place: Place) -> tuple[str, str]:
     """Return a file's holding, and its name there. The path may be too long for an index."""
     return place.path.partition("/")[0].partition(".")[0], digest(place.path)
+
+
+def removed_urls(history: History, files: Iterable[OutputFile]) -> set[str]:
+    """Return the URLs of the kept files among these that have expired or been given up."""
+    names_held = cache(partial(history.ask, kept.names_held))
+    removed = set()
+    for file in files:
+        if file.is_kept and not file.is_directory:
+            place = parse_url(file.url)
+            holding, name = _holding_and_name(place)
+            if name not in names_held(place.host, holding):
+                removed.add(file.url)
+    return removed
 
 
 def _unpacked(user: str, handle: str, size: int = 0) -> tuple[StoredObject, str]:

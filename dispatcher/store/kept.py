@@ -98,6 +98,11 @@ def held_object(db: Connection, user: str, holding: str, name: str) -> StoredObj
     return next((StoredObject(*row) for row in db.execute(query)), None)
 
 
+def names_held(db: Connection, user: str, holding: str) -> set[str]:
+    """Return the names in a holding, which are none once it has been dropped."""
+    return set(db.scalars(select(held_objects.c.name).where(*_within(user, holding))))
+
+
 def _within(user: str, holding: str) -> tuple[ColumnElement[bool], ...]:
     return held_objects.c.user == user, held_objects.c.holding == holding
 

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from dispatcher.data.kept import removed_urls
 from dispatcher.model.data import Origin, bare, is_kept
 from dispatcher.model.reuse_key import Pin
 from dispatcher.model.states import JobState
@@ -19,6 +20,7 @@ def details(history: History, job: JobRecord, across_users: bool) -> replies.Job
     declared = {bare(output.path): output for output in work.spec.outputs}
     files = history.ask(pins.outputs_of, job.id) if declared else ()
     replacers = history.ask(publications.replacers, job.id, files) if files else {}
+    removed = removed_urls(history, files)
     spec = work.spec.model_dump(exclude_unset=True)
     for written in (*spec.get("outputs", ()), spec.get("checkpoint") or {}):
         if is_kept(written.get("url", "")):  # The job was submitted without it.
@@ -36,6 +38,7 @@ def details(history: History, job: JobRecord, across_users: bool) -> replies.Job
                 "size": f.size,
                 "sha256": f.sha256,
                 "replaced_by": replacers.get(f.url),
+                "removed": f.url in removed,
             }
             for f in files
         ],

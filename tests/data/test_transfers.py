@@ -19,7 +19,7 @@ MiB = 2**20
 
 def record(path, url, data):
     facts = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "replaced_by": None}
-    return {"path": path, "url": url, **facts}
+    return {"path": path, "url": url, "removed": False, **facts}
 
 
 def test_every_kind_of_input_arrives_and_every_output_is_published_with_its_digest(site):

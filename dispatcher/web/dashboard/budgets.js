@@ -51,7 +51,7 @@ function spentCell(user) {
 /** Return a table of the users who can have jobs. */
 export function userTable(users) {
   const columns = [
-    ["User", (user) => link(h("bdi", user.name), "jobs", { user: user.name })],
+    ["User", (user) => link(h("bdi", user.name), "jobs", { user: user.name }), "name"],
     ["Spent", spentCell, "number"],
     ["Held", (user) => user.budget && dollars(standing(user).held), "number"],
     ["Budget", budgetCell, "whole"],

@@ -14,6 +14,7 @@ const listings = new Map();
 let filter = { job: null, text: "" };
 
 const mayDownload = (me) => me.role !== "viewer";
+const isGone = (file) => file.removed || Boolean(file.replaced_by);
 
 /** Return the section of the job's outputs, or null if it has published none. */
 export function outputsSection(job, me) {
@@ -21,7 +22,7 @@ export function outputsSection(job, me) {
   const text = filter.job === job.id ? filter.text : "";
   const matching = job.outputs.filter((file) => file.path.includes(text));
   const total = job.outputs.reduce((sum, file) => sum + file.size, 0);
-  const hasButton = (file) => mayDownload(me) && !file.path.endsWith("/");
+  const hasButton = (file) => mayDownload(me) && !file.path.endsWith("/") && !isGone(file);
   const columns = [
     ["Path", (file) => [h("bdi", file.path), destination(file)], "file"],
     ["Size", (file) => size(file.size), "number"],
@@ -31,7 +32,7 @@ export function outputsSection(job, me) {
   return section("Outputs",
     h("div.files-bar",
       h("span.quiet", `${count(job.outputs.length, "file")}, ${size(total)}. `,
-        mayDownload(me) && sentence(`\`dispatcher download ${job.id}\` gets them all.`)),
+        availability(job, me)),
       job.outputs.length > MOST_SHOWN && filterField(job, text)),
     table("Outputs", columns, shown, "No path matches.", (file) => file.url),
     matching.length > shown.length &&
@@ -68,7 +69,14 @@ function listCheckpoint(job, query) {
   return Promise.race([listings.get(job.id), late]);
 }
 
-function destination({ url, replaced_by: replacer }) {
+function availability(job, me) {
+  const gone = job.outputs.filter(isGone).length;
+  if (gone) return `${count(gone, "file")} can no longer be downloaded.`;
+  return mayDownload(me) && sentence(`\`dispatcher download ${job.id}\` gets them all.`);
+}
+
+function destination({ url, removed, replaced_by: replacer }) {
+  if (removed) return h("small", "no longer kept");
   if (url.startsWith("kept:")) return null;
   const overwritten = replacer && [", overwritten by ", link(replacer, `jobs/${replacer}`)];
   return h("small", h("bdi", url), overwritten);

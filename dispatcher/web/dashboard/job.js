@@ -52,10 +52,17 @@ export async function job({ me, id, query }) {
   ];
 }
 
-/** Return the attempt that the query names, or the last: of a gang, the rank that ended it. */
+/** Return the attempt that `dispatcher logs` shows: the last, or the last replica that agreed. */
+function usualAttempt(job) {
+  const hasWon = (each) => each.outcome === "succeeded" && !each.outvoted;
+  const winner = job.spec.nodes > 1 ? null : job.attempts.findLast(hasWon);
+  return winner ?? job.attempts.at(-1);
+}
+
+/** Return the attempt that the query names, or the usual: of a gang, the rank that ended it. */
 function chooseAttempt(job, query) {
-  const numbers = job.attempts.map((each) => each.number);
-  const number = numbers.includes(Number(query.attempt)) ? Number(query.attempt) : numbers.at(-1);
+  const asked = job.attempts.find((each) => each.number === Number(query.attempt));
+  const number = (asked ?? usualAttempt(job))?.number;
   const ranks = job.attempts.filter((each) => each.number === number);
   const named = ranks.find((each) => String(each.rank) === query.rank);
   return named ?? ranks.find((each) => each.ended_gang) ?? ranks[0];
@@ -94,6 +101,9 @@ function attemptTable(job, me) {
   function worker({ worker: id }) {
     return me.role === "user" ? id : link(id, `workers/${id}`);
   }
+  function state({ outvoted, outcome, phase }) {
+    return badge(outvoted ? "outvoted" : (outcome ?? PHASE_NAMES[phase] ?? phase));
+  }
   function peakMemory({ usage, memory }) {
     return usage?.memory != null && `${size(usage.memory)} of ${size(memory)}`;
   }
@@ -103,7 +113,7 @@ function attemptTable(job, me) {
   const columns = [
     ["No.", (each) => each.number, "number"],
     isGang && ["Rank", (each) => each.rank, "number"],
-    ["State", (each) => badge(each.outcome ?? PHASE_NAMES[each.phase] ?? each.phase)],
+    ["State", state],
     ["Worker", worker, "whole"],
     ["Type", (each) => [each.instance_type, each.market === "spot" && ", spot"], "whole"],
     hasVariants && ["Variant", (each) => each.variant],

@@ -100,7 +100,7 @@ function jobColumns(me) {
   const columns = [
     ["Job", jobLink, "name"],
     ["State", (job) => badge(job.state), "state"],
-    ["User", (job) => job.user, "minor"],
+    ["User", (job) => job.user, "name.minor"],
     ["App", (job) => h("bdi", job.app), "name.minor"],
     ["Age", (job) => elapsed(job.submitted_at), "number.minor"],
     ["Ran for", ranFor, "number.minor"],

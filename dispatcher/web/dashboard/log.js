@@ -36,6 +36,7 @@ class LogView {
   #pane;
   #note = h("span.quiet");
   #earlier;
+  #save;
 
   constructor(element, path, query) {
     this.#element = element;
@@ -49,8 +50,9 @@ class LogView {
     this.#pane = h("pre.log", { tabindex: 0, role: "log", "aria-label": stream }, this.#shown);
     this.#earlier = button("Show earlier", `Show earlier ${stream}`, () => this.#showEarlier());
     this.#earlier.hidden = true;
-    const save = button("Download", `Download ${stream}`, () => download(`${path}/link`, query));
-    element.append(h("div.log-bar", h("h3", stream), this.#note, this.#earlier, save), this.#pane);
+    this.#save = button("Download", `Download ${stream}`, () => download(`${path}/link`, query));
+    const bar = h("div.log-bar", h("h3", stream), this.#note, this.#earlier, this.#save);
+    element.append(bar, this.#pane);
   }
 
   /** Poll until the log has ended or the element has left the page. */
@@ -136,6 +138,7 @@ class LogView {
 
   #drawBar() {
     this.#earlier.hidden = Boolean(this.#problem) || this.#text.start === 0;
+    this.#save.hidden = Boolean(this.#problem);
     show(this.#note, sentence(this.#problem ?? this.#describe()));
   }
 

@@ -129,6 +129,7 @@ function forgetUser() {
   me = shownPath = shownToken = undefined;
   clearCache();
   announce();
+  document.querySelector("dialog")?.close();
   show(header, h("strong", "dispatcher"));
   show(trouble);
   main.replaceChildren();

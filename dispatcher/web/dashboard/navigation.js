@@ -10,7 +10,9 @@ const MOST_PLACES = 100;
 let current; // The entry that the address bar shows, as {id, hash, origin}.
 let isDrawn = false;
 let returningTo; // The id of the entry whose place the link back is about to take.
+let opensAtTop = false;
 
+const opensElsewhere = (event) => event.ctrlKey || event.metaKey || event.shiftKey;
 const isJobPage = (hash) => /^#\/?jobs\/[^?]/.test(hash);
 
 const readPlaces = () => JSON.parse(sessionStorage.getItem(PLACES_KEY)) ?? [];
@@ -45,6 +47,8 @@ function originOfNewEntry() {
 export function restorePlace() {
   if (isDrawn) return;
   isDrawn = true;
+  if (opensAtTop) scrollTo(0, 0);
+  opensAtTop = false;
   const place = readPlaces().find(({ id }) => id === current.id);
   if (!place) return;
   const links = [...document.querySelectorAll("main a")];
@@ -52,13 +56,20 @@ export function restorePlace() {
   scrollTo(0, place.scroll);
 }
 
+/**
+ * Handle a click on a link to another page of a listing, which then opens at its top. After a key,
+ * whose `detail` is 0, the focused link stays in view instead.
+ */
+export function turnPage(event) {
+  opensAtTop = event.detail > 0 && !opensElsewhere(event);
+}
+
 /** Return the attributes of a link back to the page from which this job was opened, or null. */
 export function wayBack() {
   const origin = current.origin;
   if (!origin) return null;
   function onclick(event) {
-    const opensElsewhere = event.ctrlKey || event.metaKey || event.shiftKey;
-    if (!opensElsewhere) returningTo = origin.id;
+    if (!opensElsewhere(event)) returningTo = origin.id;
   }
   return { href: origin.hash || "#/", onclick };
 }

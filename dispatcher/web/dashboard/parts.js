@@ -4,13 +4,14 @@ import { call } from "./api.js";
 import { confirmation } from "./confirm.js";
 import { h, show } from "./dom.js";
 import { count, number, words } from "./format.js";
+import { turnPage } from "./navigation.js";
 
 const TONES = {
   good: ["succeeded", "ready", "healthy"],
   active: ["launching", "booting", "preparing", "running", "uploading", "voting", "publishing"],
   bad: [
     "failed", "out_of_memory", "out_of_disk", "timed_out", "lost", "gpu_fault", "setup_failed",
-    "unreachable", "faulty", "quarantined",
+    "unreachable", "faulty", "quarantined", "outvoted",
   ],
   odd: ["drain", "hold", "paused", "preempted", "barred", "terminating"],
 };
@@ -86,7 +87,8 @@ export function descriptionList(pairs) {
 
 /** Return a link to another page of a listing, or without a `query` only its text. */
 export function pageLink(text, page, query) {
-  return query ? link(text, page, query) : h("a", { "aria-disabled": "true" }, text);
+  if (!query) return h("a", { "aria-disabled": "true" }, text);
+  return h("a", { href: address(page, query), onclick: turnPage }, text);
 }
 
 /** Return where a page is in its listing, such as "51 to 100 of 600 jobs". */

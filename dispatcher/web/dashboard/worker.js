@@ -4,7 +4,7 @@ import { get, getEvery } from "./api.js";
 import { h } from "./dom.js";
 import { dollars, elapsed, moment, number, size } from "./format.js";
 import { jobTable } from "./jobs.js";
-import { address, backLink, descriptionList, link, section } from "./parts.js";
+import { address, backLink, descriptionList, link, nothing, section } from "./parts.js";
 import {
   allButtons, cpuMeter, gpuTable, memoryMeter, notes, stateBadges, troubles, typeName,
 } from "./worker-state.js";
@@ -26,7 +26,8 @@ export async function worker({ me, id }) {
     descriptionList(facts(found)),
     section(isGone ? "Its last jobs" : "Its jobs",
       h("nav.choices", everyJob),
-      jobTable(jobs.items, isGone ? "No job that is still kept ran here." : "No job runs here.")),
+      jobTable(jobs.items, isGone ? "No job that is still kept ran here." : "No job runs here."),
+      jobs.next && nothing(`These are the newest ${jobs.items.length} of ${number(jobs.total)}.`)),
     !isGone && found.gpus.length > 0 && section("Its GPUs", gpuTable([found])),
     found.console && section("Console", h("pre.log", { tabindex: 0 }, found.console)),
   ];

@@ -149,6 +149,9 @@ class OutputFile(TypedDict):
     replaced_by: Annotated[
         str | None, Field(description="The job that has since overwritten the file.")
     ]
+    removed: Annotated[
+        bool, Field(description="Whether the dispatcher kept the file, and no longer does.")
+    ]
 
 
 class Image(TypedDict):

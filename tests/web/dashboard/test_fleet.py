@@ -70,6 +70,19 @@ def test_a_budget_a_drain_and_a_workers_commands_to_its_end(page, serve, tmp_pat
     assert page.locator(".commands button, main img").count() == 0
 
 
+def test_a_worker_says_when_it_runs_more_jobs_than_it_lists(page, serve):
+    lab = serve({"pools": {"here": local_pool(ONE, max_workers=1)}})
+    for _ in range(2):
+        lab.printed(lab.submit("echo up; sleep 600", resources={"cpus": 0.1}), "up")
+    # The list is shortened to one job, since it would take 51 to fill it.
+    page.route(
+        re.compile("/api/v1/jobs[?]"),
+        lambda route: route.continue_(url=route.request.url.replace("limit=50", "limit=1")),
+    )
+    sign_in(page, lab, f"workers/{lab.client.workers()[0]['id']}")
+    expect(page.get_by_text("These are the newest 1 of 2.")).to_be_visible()
+
+
 def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
     # The lab's machine is the bad one, since a rented worker that is barred is replaced.
     machine = {"driver": "local", "allow_processes": True}

@@ -68,6 +68,23 @@ def test_a_job_is_found_by_name_and_the_place_in_the_list_is_kept(page, lab):
     expect(page.get_by_role("textbox", name="Worker")).to_have_value("")
 
 
+def test_a_tap_on_the_next_page_shows_its_top_and_back_returns_to_the_foot(page, lab):
+    lab.client.submit([{**HELD, "app": "turned"}] * 101)
+    page.set_viewport_size({"width": 375, "height": 700})
+    sign_in(page, lab, "jobs?app=turned")
+    older = page.get_by_role("link", name="Older")
+    older.click()
+    shows(page, "51 to 100 of 101")
+    assert page.evaluate("scrollY") == 0
+    page.go_back()
+    shows(page, "1 to 50 of 101")
+    expect(older).to_be_in_viewport()
+
+    older.press("Enter")  # By keyboard the link stays in view, to be pressed again.
+    shows(page, "51 to 100 of 101")
+    expect(older).to_be_in_viewport()
+
+
 def test_one_job_is_given_a_priority_requeued_cancelled_too_late_and_rerun(page, lab, tmp_path):
     id = lab.submit(barrier(tmp_path / "go"), app="one", priority=0)
     sign_in(page, lab, "jobs?app=one")

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import browser, confirm, new_tab, sign_in  # noqa: F401
-from tests.support.daemon import Daemon, local_pool, token_of, users
+from tests.support.daemon import THIS_MACHINE, Daemon, local_pool, token_of, users
 from tests.support.system import barrier, until
 
 # ruff: noqa: F811
@@ -36,6 +36,11 @@ def save(tab, name):
     with tab.expect_download() as started:
         tab.get_by_role("button", name=f"Download {name}").press("Enter")
     return started.value
+
+
+def reply_of(job):
+    """The pattern of the URL from which a job's page reads the job."""
+    return re.compile(f"/api/v1/jobs/{job['id']}([?]|$)")
 
 
 def test_tabs_follow_more_logs_than_a_browser_has_connections_and_cancel(new_tab, lab, tmp_path):
@@ -104,9 +109,59 @@ def test_outputs_download_by_a_link_without_the_token_and_never_run(new_tab, lab
         assert other.url == f"{lab.url}/"
     assert tab.evaluate("localStorage.ran") is None
 
+    # The page is held as it was, so that the click comes before it learns of the removal.
+    stale = lab.client.job(job["id"])
+    tab.route(reply_of(job), lambda route: route.fulfill(json=stale))
     lab.client.remove_files(ids=[job["id"]])
     tab.get_by_role("button", name="Download out/plot.svg").click()
     expect(tab.locator("#status")).to_contain_text("no longer")
+
+
+def test_what_has_expired_or_been_overwritten_says_so_and_has_no_download(new_tab, serve, tmp_path):
+    (root := tmp_path / "published").mkdir()
+    storage = {"file_roots": [str(root)]}
+    config = {**THIS_MACHINE, "storage": storage}
+    lab = serve(config | {"storage": storage | {"users": {"retention": "1s"}}})
+    published = [{"path": name, "url": f"file://{root}/{name}"} for name in ("intact", "replaced")]
+    id = lab.run("echo 1 | tee intact kept replaced", outputs=[*published, {"path": "kept"}])["id"]
+    later = lab.run("echo 2 >replaced", outputs=published[1:])["id"]
+    tab = sign_in(new_tab(), lab, f"jobs/{id}")
+    outputs = tab.get_by_role("table", name="Outputs")
+    expect(outputs.get_by_role("row", name="kept")).to_contain_text("no longer kept")
+    expect(outputs.get_by_role("row", name="replaced")).to_contain_text(f"overwritten by {later}")
+    expect(outputs.get_by_role("button")).to_have_count(1)
+    assert save(tab, "intact").path().read_text() == "1\n"
+    expect(tab.get_by_text("2 files can no longer be downloaded.")).to_be_visible()
+    expect(tab.get_by_text("gets them all")).to_have_count(0)
+
+    lab.configure(config | {"retention": {"logs": "1s"}})
+    lab.reload()
+    until(lambda: lab.http("GET", f"/api/v1/jobs/{id}/logs").status == 410)
+    tab.reload()
+    expect(tab.get_by_text("these logs have been deleted")).to_have_count(2)
+    expect(tab.locator(".logs").get_by_role("button")).to_have_count(0)
+
+
+def test_an_outvoted_replica_is_marked_and_its_log_is_not_the_jobs(new_tab, serve):
+    pool = local_pool({"one": {"cpus": 1, "memory": "2GiB", "price": 1}}, max_workers=3)
+    lab = serve({"pools": {"here": pool}})
+    job = lab.run(
+        "[ $DISPATCHER_ATTEMPT = 2 ] && echo wrong >out || echo right >out; cat out",
+        outputs=[{"path": "out"}],
+        replicas={"count": 2, "quorum": 2},
+    )
+    tab = sign_in(new_tab(), lab, f"jobs/{job['id']}")
+    badges = tab.get_by_role("table", name="Attempts").locator(".badge")
+    expect(badges).to_have_text(["succeeded", "outvoted", "succeeded"])
+
+    # With three replicas at once, the wrong one may be the last. An edited reply shows that order.
+    job["attempts"].pop()
+    tab.route(reply_of(job), lambda route: route.fulfill(json=job))
+    tab.reload()
+    expect(badges).to_have_text(["succeeded", "outvoted"])
+    expect(tab.get_by_role("log", name="stdout")).to_have_text("right")
+    tab.get_by_role("link", name="attempt 2").press("Enter")
+    expect(tab.get_by_role("log", name="stdout")).to_have_text("wrong")
 
 
 def test_a_gang_has_a_lane_and_logs_for_each_rank_and_charts_its_usage(new_tab, lab, tmp_path):

@@ -47,6 +47,18 @@ def test_signing_in_and_out_reaches_every_tab_and_never_wipes_the_field(new_tab,
     expect(first.get_by_label("Token")).to_have_value("mistyped")
 
 
+def test_signing_out_elsewhere_takes_away_an_open_question(new_tab, lab):
+    id = lab.submit("true", name="private", priority=0)
+    asking, other = sign_in(new_tab(), lab, f"jobs/{id}"), new_tab()
+    asking.get_by_label(f"Cancel {id}").click()
+    expect(asking.get_by_role("dialog")).to_contain_text("private")
+    other.goto(lab.url)
+    other.get_by_role("button", name="Sign out").click()
+    expect(asking.get_by_label("Token")).to_be_focused()
+    expect(asking.get_by_text("private")).to_have_count(0)
+    assert lab.client.job(id)["state"] == "queued"
+
+
 def test_buttons_follow_a_change_of_role_and_a_refusal_goes_to_the_status_line(new_tab, lab):
     tab = new_tab()
     id = lab.submit("true", priority=0)
@@ -77,3 +89,20 @@ def test_the_header_and_long_names_fit_a_phone(new_tab, lab):
     sign_in(tab, lab, f"jobs/{id}", token_of(LONG_NAME))
     expect(tab.get_by_role("heading", level=1)).to_have_text(long)
     assert tab.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_a_long_user_name_neither_hides_the_spending_nor_stretches_a_row(new_tab, lab):
+    held = {"command": ["true"], "priority": 0, "app": "row"}
+    for token in lab.token, token_of(LONG_NAME):
+        lab.client_for(token).submit(held)
+    tab = sign_in(new_tab(), lab, "jobs?app=row")
+    rows = tab.get_by_role("table", name="Jobs").locator("tbody tr")
+    expect(rows).to_have_count(2)
+    assert rows.first.bounding_box()["height"] == pytest.approx(
+        rows.last.bounding_box()["height"], abs=1
+    )
+
+    tab.set_viewport_size({"width": 375, "height": 700})
+    tab.get_by_role("link", name="Overview").click()
+    spent = tab.get_by_role("columnheader", name="Spent").bounding_box()
+    assert spent["x"] + spent["width"] < 375
