@@ -133,10 +133,17 @@ class RangeQuery(SelectionQuery):
     from_id: fields.Text | None = None
     to_id: fields.Text | None = None
     """The highest id. Ids sort by time, so this leaves out all that is submitted later."""
+    still_on_worker: bool = False
+    """Whether `worker` selects only the jobs that are there now, as it always does for a cancel."""
 
     def selection(self, request: web.Request) -> Selection:
         """Return the selection, limited to the range and to the jobs that the caller may see."""
-        return replace(super().selection(request), from_id=self.from_id, to_id=self.to_id)
+        return replace(
+            super().selection(request),
+            from_id=self.from_id,
+            to_id=self.to_id,
+            is_still_on_worker=self.still_on_worker,
+        )
 
 
 class BulkQuery(RangeQuery):

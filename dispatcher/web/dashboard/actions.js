@@ -10,14 +10,18 @@ import { announce, link, reportFailure } from "./parts.js";
 
 const LONGEST_ACTION = 300000;
 const HIGHEST_PRIORITY = 1000000;
+const NONE_ON_WORKER = "None of these jobs is on that worker now.";
+const ONLY_ON_WORKER = "Only the jobs that are on that worker now are counted.";
 
 /**
  * Each action applies to jobs in its `states`. `run` changes a selection's jobs and returns how
- * many it changed, and `missed` says why it may have left some.
+ * many it changed, and `missed` says why it may have left some. One that `stops` jobs spares
+ * those that have left the worker that a selection names.
  */
 const CANCEL = {
   label: "Cancel",
   states: ["queued", "running"],
+  stops: true,
   question: (jobs) => `Cancel ${jobs}?`,
   yes: "Yes, cancel",
   run: async (selection) => (await send("POST", "jobs/cancel", selection)).cancelled,
@@ -28,6 +32,7 @@ const CANCEL = {
 const REQUEUE = {
   label: "Requeue",
   states: ["running"],
+  stops: true,
   question: (jobs) => `Requeue ${jobs}?`,
   fields: () => h("p", "A job is stopped, and starts again from its checkpoint if it has one."),
   yes: "Yes, requeue",
@@ -145,11 +150,16 @@ async function actOnSelections(action, selections, note) {
   const parts = counted.filter(Boolean);
   const inState = (state) => parts.reduce((sum, { counts }) => sum + counts[state], 0);
   const total = parts.reduce((sum, { selection }) => sum + selection.at_most, 0);
-  if (!total) return announce(action.missed("these jobs"), { isError: true });
+  const isByWorker = action.stops && selections.some((each) => each.worker);
+  if (!total) {
+    const why = isByWorker ? NONE_ON_WORKER : action.missed("these jobs");
+    return announce(why, { isError: true });
+  }
 
   const byState = action.states.filter(inState).map((each) => `${number(inState(each))} ${each}`);
   const answer = await confirmation(action.question(count(total, "job")), action.yes,
-    note && h("p.error", note), h("p", `${byState.join(", ")}.`), action.fields?.());
+    note && h("p.error", note), h("p", `${byState.join(", ")}.`),
+    isByWorker && h("p", ONLY_ON_WORKER), action.fields?.());
   if (!answer) return;
 
   announce(`Working on ${count(total, "job")}…`);
@@ -184,6 +194,7 @@ async function countAndPin(action, { at_most, ...selection }) {
   const wanted = selection.state ? selection.state.split(",") : action.states;
   const state = action.states.filter((each) => wanted.includes(each)).join(",");
   if (!state) return null;
+  if (action.stops && selection.worker) selection.still_on_worker = true;
   const newest = await get("jobs", { ...selection, state, order: "newest", limit: 1 });
   if (!newest.items.length) return null;
   const pinned = { ...selection, state, to_id: selection.to_id ?? newest.items[0].id };

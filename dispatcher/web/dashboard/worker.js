@@ -38,7 +38,7 @@ function jobsOf({ id, state }) {
   const query = { worker: id, order: "newest", limit: JOBS_SHOWN };
   // Searching finished jobs takes longer, and they change little.
   if (state === "gone") return getEvery(30, "jobs", query);
-  return get("jobs", { ...query, state: "running" });
+  return get("jobs", { ...query, state: "running", still_on_worker: true });
 }
 
 function remarks(found) {

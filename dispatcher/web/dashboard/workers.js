@@ -36,7 +36,7 @@ export async function workers({ me, query }) {
 }
 
 function jobsLink({ id, running }) {
-  return running ? link(number(running), "jobs", { worker: id, state: "running" }) : "0";
+  return running ? link(number(running), `workers/${id}`) : "0";
 }
 
 function workerTable(shown, me) {

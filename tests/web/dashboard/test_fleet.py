@@ -83,6 +83,32 @@ def test_a_worker_says_when_it_runs_more_jobs_than_it_lists(page, serve):
     expect(page.get_by_text("These are the newest 1 of 2.")).to_be_visible()
 
 
+def test_a_job_that_has_moved_on_is_not_listed_or_counted_as_its_old_workers(page, serve):
+    lab = serve({"pools": {"here": local_pool(ONE, max_workers=2)}})
+    job = {"script": "echo up; sleep 600", "resources": {"cpus": 0.4}}
+    lab.printed(stays := lab.submit(**job), "up")
+    lab.printed(moves := lab.submit(**job), "up")
+    (worker,) = {lab.client.job(id)["attempts"][0]["worker"] for id in (stays, moves)}
+    lab.client.command_worker(worker, "hold")
+    lab.client.requeue(ids=[moves])
+    until(lambda: any(each["started_at"] for each in lab.client.job(moves)["attempts"][1:]))
+
+    sign_in(page, lab, "workers")
+    page.get_by_role("row", name=worker).get_by_role("link", name="1", exact=True).click()
+    expect(page.get_by_role("table", name="Jobs").get_by_role("link")).to_have_text([stays])
+    page.get_by_role("link", name="All that have run here").click()
+    expect(page.get_by_text("All 2 that match")).to_be_visible()
+    cancel = page.get_by_role("button", name="Cancel all that match")
+    cancel.click()
+    expect(page.get_by_role("dialog", name="Cancel 1 job?")).to_contain_text("on that worker now")
+    confirm(page)
+    expect(page.locator("#status span")).to_have_text("Cancelled 1 job.")
+    until(lambda: not lab.client.worker(worker)["running"])
+    cancel.click()
+    expect(page.locator("#status")).to_contain_text("None of these jobs is on that worker now.")
+    assert lab.client.job(moves)["state"] == "running"
+
+
 def test_a_barred_worker_says_until_when_and_a_retest_clears_it(page, serve):
     # The lab's machine is the bad one, since a rented worker that is barred is replaced.
     machine = {"driver": "local", "allow_processes": True}
