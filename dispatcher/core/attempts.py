@@ -161,7 +161,7 @@ def uploading(state: State, event: AttemptUploading) -> None:
     attempt = state.attempts.get(event.attempt)
     if attempt and attempt.worker == event.worker and attempt.phase is Phase.RUN:
         attempt.phase = Phase.UPLOAD
-        attempt.exited_at = state.now
+        attempt.exited_at = max(attempt.started_at or attempt.assigned_at, state.now - event.ago)
         state.changes.attempts[attempt.id] = attempt
 
 

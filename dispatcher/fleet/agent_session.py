@@ -278,7 +278,7 @@ class AgentSession:
                 series = UsageSeries(**dict(message.series)) if message.series else None
                 tell(events.AttemptUsage(self._worker, message.attempt, usage, series))
             case messages.Uploading() if message.attempt in self._followed:
-                tell(events.AttemptUploading(self._worker, message.attempt))
+                tell(events.AttemptUploading(self._worker, message.attempt, message.ago))
             case messages.Idle() if message.attempt in self._followed:
                 tell(events.AttemptIdle(self._worker, message.attempt, message.message))
             case messages.GpuIdle() if message.attempt in self._followed:

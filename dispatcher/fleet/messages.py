@@ -305,6 +305,7 @@ class Uploading(_Message):
 
     op: Literal["uploading"]
     attempt: Id
+    ago: Age = 0
 
 
 class Idle(_Message):

@@ -261,7 +261,7 @@ class Attempt:
     phase: Phase = Phase.PREPARE
     started_at: float | None = None
     exited_at: float | None = None
-    """When its program was reported to have exited, if outputs followed."""
+    """When its program exited, if outputs followed."""
     ended_at: float | None = None
     outcome: Outcome | None = None
     exit_code: int | None = None

@@ -196,16 +196,24 @@ def test_a_job_runs_until_its_outputs_are_published_and_a_crash_loses_none(site)
 
 def test_a_job_that_ends_while_the_daemon_is_down_uploads_when_it_is_back(site, tmp_path):
     id = site.daemon.submit(
-        f"echo up; {barrier(tmp_path / 'go')}; echo kept >out; touch {tmp_path}/done",
+        f"echo up; {barrier(tmp_path / 'go')}; echo kept >out",
         outputs={"path": "out", "url": f"{site.root}/outage"},
     )
     site.daemon.printed(id, "up")
+    [running] = site.daemon.client.job(id)["attempts"]
     site.daemon.stop(9)
     (tmp_path / "go").touch()
-    until((tmp_path / "done").exists)
+    marks = f"pools/*/*/*/attempts/{running['id']}/uploading"
+    [mark] = until(lambda: list(site.daemon.state_dir.glob(marks)))
+    # The worker's note of the exit is put back, as if the outage had lasted an hour.
+    mark.write_text(str(float(mark.read_text()) - 3600))
 
-    assert site.daemon.start().ended(id)["state"] == "succeeded"
+    job = site.daemon.start().ended(id)
+
+    assert job["state"] == "succeeded"
     assert (site.root / "outage").read_text() == "kept\n"
+    [attempt] = job["attempts"]
+    assert attempt["exited_at"] == attempt["started_at"]
 
 
 def test_an_upload_that_arrives_from_a_worker_that_was_given_up_overwrites_nothing(site):

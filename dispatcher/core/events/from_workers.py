@@ -110,10 +110,11 @@ class AttemptUsage:
 
 @dataclass(frozen=True, slots=True)
 class AttemptUploading:
-    """An attempt's program has exited, and its outputs are being uploaded."""
+    """An attempt's program exited `ago` seconds ago, and its outputs are being uploaded."""
 
     worker: str
     attempt: str
+    ago: float = 0
 
 
 @dataclass(frozen=True, slots=True)
