@@ -227,7 +227,7 @@ def end(
     expiry.note_end(worker, attempt)
     is_lost = outcome is Outcome.PREEMPTED and not retries.has_saved(attempt, details)
     accounts.record_spot_saving(state, attempt, worker, is_lost)
-    state.estimates.attempt_ended(attempt, worker.host)
+    state.estimates.attempt_ended(attempt, worker.host, worker.since)
     trials.attempt_ended(state, worker, attempt)
     is_jobs_own = attempt.resume_failed or details.transfer_failed or details.own_setup_failed
     if not (is_jobs_own or is_cut_short or attempt.shape.nodes > 1):

@@ -104,10 +104,15 @@ class Estimates:
         attempt.head_start = progress * math.exp(attempt.pace)
         self._run_times.began(attempt)
 
-    def attempt_ended(self, attempt: Attempt, host: Host) -> None:
-        """Learn from an attempt that has ended, if it ran its job to the end."""
+    def attempt_ended(self, attempt: Attempt, host: Host, connected_at: float) -> None:
+        """Learn from an attempt that has ended, if it ran its job to the end.
+
+        `connected_at` is when its worker's link last came up.
+        """
         shape = attempt.shape
-        seconds = _seconds_of_whole_job(attempt)
+        seconds = (
+            None if _may_have_waited(attempt, connected_at) else _seconds_of_whole_job(attempt)
+        )
         if shape.app:
             self.apps.ensure(shape.app).spent += attempt.cost
         if attempt.outcome is Outcome.SUCCEEDED:
@@ -137,6 +142,12 @@ class Estimates:
     def worker_booted(self, pool: str, seconds: float) -> None:
         """Record how long a new worker took to become ready."""
         self._boot_times.setdefault(pool, Moments()).add_recent(seconds)
+
+
+def _may_have_waited(attempt: Attempt, connected_at: float) -> bool:
+    """Return whether an outage ended during its staging or its upload, which need the daemon."""
+    phases = (attempt.assigned_at, attempt.started_at), (attempt.exited_at, attempt.ended_at)
+    return any(began and ended and began < connected_at < ended for began, ended in phases)
 
 
 def _seconds_of_whole_job(attempt: Attempt) -> float | None:
