@@ -43,12 +43,14 @@ def dashboard(run: Run) -> list[Figure]:
         _record_attempts(run, daemon, finished)
         daemon.start()
         everything = 1 + _SMALL_SWEEPS * small + 2 * large + _LONE_JOBS
+        in_queue = large + _LONE_JOBS
         sweep, waiting = f"jobs/{done[0]}/sweep", f"jobs/{queued[0]}/sweep"
         with daemon.watched() as stall:
             figures = [
                 _timed(daemon, f"the list, with all {everything:,} on its page", _LIST, everything),
-                _timed(daemon, "its queued jobs", _LIST, large + _LONE_JOBS, state="queued"),
+                _timed(daemon, "its queued jobs", _LIST, in_queue, state="queued"),
                 _timed(daemon, "one user's, who has them all", _LIST, everything, user="admin"),
+                _timed(daemon, "that user's queue", "jobs", in_queue, user="admin", state="queued"),
                 _timed(daemon, "one job by name", _LIST, 1, name=f"*fit-{large - 1}*"),
                 _timed(daemon, "one sweep by label", _LIST, large, label="run=fit"),
                 _timed(daemon, f"a queued sweep of {large:,}", waiting, large),

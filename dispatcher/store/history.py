@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Engine, func, select
@@ -70,7 +70,9 @@ class Selection:
         if self.submission is not None:
             yield jobs.c.submission == self.submission
         if self.user is not None:
-            yield jobs.c.user == self.user
+            # By the plain column, SQLite would prefer the user's indexes to these narrower ones.
+            is_narrower = self.submission or self.labels
+            yield (jobs.c.user + "" if is_narrower else jobs.c.user) == self.user
         for key, value in self.labels:
             yield jobs.c.id.in_(labels.jobs_with(key, value))
         if self.name is not None:
@@ -213,8 +215,8 @@ class History:
     def count(self, selection: Selection) -> dict[JobState, int]:
         """Return how many of the selected jobs are in each state, including states with none."""
         group: ColumnElement[str] = jobs.c.state
-        if selection.name or selection.since or selection.worker or selection.from_id:
-            # By the plain column, SQLite would walk the index of states and look up every job.
+        if list(replace(selection, states=(), user=None).conditions()):
+            # By the plain column, SQLite would walk an index of states and look up every job.
             group = func.lower(group)
         query = select(group, func.count()).where(*selection.conditions()).group_by(group)
         with self.reading() as db:

@@ -3,11 +3,12 @@
 from fnmatch import fnmatchcase
 
 import pytest
+from sqlalchemy import event
 
 from dispatcher.model.moments import parse_moment
-from dispatcher.model.states import Outcome
+from dispatcher.model.states import JobState, Outcome
 from dispatcher.store.history import Selection
-from tests.support.postgresql import both_stores
+from tests.support.postgresql import both_stores, only_sqlite
 from tests.support.world import cloud_pool
 
 POOLS = {"p": cloud_pool({"c": {"cpus": 2, "memory": "8GiB", "price": 1}})}
@@ -54,6 +55,33 @@ def test_jobs_are_selected_by_when_they_were_submitted_and_where_they_ran(make_w
     )
     assert (ids(worker=first.id), ids(worker=second.id)) == ([moved, stayed], [moved])
     assert ids(worker=first.id, is_still_on_worker=True) == [stayed]
+
+
+@only_sqlite
+def test_a_narrow_selection_of_a_users_jobs_does_not_read_all_of_them(make_world):
+    world = make_world(POOLS)
+    world.submit(1000, priority=0)
+    job = world.job(world.submit(job={"app": "rare", "labels": {"run": "7"}}))
+    world.boot()
+    steps = []
+    event.listen(
+        world.history.engine,
+        "checkout",
+        lambda connection, *_: connection.set_progress_handler(lambda: steps.append(1), 1),
+    )
+    for narrow in (
+        {"states": [JobState.RUNNING]},
+        {"submission": job.submission},
+        {"app": "rare"},
+        {"labels": [("run", "7")]},
+        {"ids": [job.id]},
+    ):
+        steps.clear()
+        selection = Selection(user="admin", **narrow)
+        assert sum(world.history.count(selection).values()) == 1
+        assert [each.id for each in world.history.jobs(selection, limit=5)] == [job.id]
+        assert world.history.unfinished(selection) == [job.id]
+        assert 0 < len(steps) < 1000, narrow
 
 
 NOW = 1_800_000_000  # 2027-01-15T08:00Z

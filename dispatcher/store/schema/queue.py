@@ -50,6 +50,7 @@ jobs = Table(
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_submission", "submission", "id"),
     Index("jobs_by_user", "user", "id"),
+    Index("jobs_by_user_and_state", "user", "state", "id"),
     sparse_index("jobs_by_app", "app", "id"),
     sparse_index("jobs_by_end", "ended_at"),
     sparse_index("jobs_without_container", "state", "id", where="container IS NULL"),
