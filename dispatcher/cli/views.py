@@ -16,7 +16,7 @@ from dispatcher.cli.selection import selects
 from dispatcher.client import Client, Selection, ranks
 from dispatcher.model import arrays
 from dispatcher.model.money import dollars
-from dispatcher.model.units import approximate_size
+from dispatcher.model.units import approximate_size, count
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 
@@ -168,6 +168,8 @@ def show(id: JobId, as_json: AsJson = False) -> None:
         for file in job["outputs"]:
             if other := file["replaced_by"]:
                 print(printable(f"{file['url']} has since been overwritten by {other}"))
+        if removed := sum(file["removed"] for file in job["outputs"]):
+            print(f"no longer kept: {count(removed, 'output')}")
     if job["attempts"]:
         print()
         header = (

@@ -133,6 +133,7 @@ def test_what_has_expired_or_been_overwritten_says_so_and_has_no_download(new_ta
     assert save(tab, "intact").path().read_text() == "1\n"
     expect(tab.get_by_text("2 files can no longer be downloaded.")).to_be_visible()
     expect(tab.get_by_text("gets them all")).to_have_count(0)
+    assert "no longer kept: 1 output\n" in lab.cli("show", id).stdout
 
     lab.configure(config | {"retention": {"logs": "1s"}})
     lab.reload()
