@@ -18,10 +18,9 @@ in_use() {
 
 alone_since=''
 while :; do
-    IFS=. read -r now _ </proc/uptime
     if in_use; then
         alone_since=''
-    elif [ $((now - ${alone_since:=$now})) -gt "$timeout" ]; then
+    elif IFS=. read -r now _ </proc/uptime && [ $((now - ${alone_since:=$now})) -gt "$timeout" ]; then
         echo "dispatcher: powering off after ${timeout}s with no dispatcher and nothing running"
         poweroff
         sleep 30

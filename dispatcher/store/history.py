@@ -71,7 +71,7 @@ class Selection:
             yield jobs.c.submission == self.submission
         if self.user is not None:
             # By the plain column, SQLite would prefer the user's indexes to these narrower ones.
-            is_narrower = self.submission or self.labels
+            is_narrower = self.ids or self.submission or self.app or self.labels
             yield (jobs.c.user + "" if is_narrower else jobs.c.user) == self.user
         for key, value in self.labels:
             yield jobs.c.id.in_(labels.jobs_with(key, value))

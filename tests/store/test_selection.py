@@ -73,8 +73,9 @@ def test_a_narrow_selection_of_a_users_jobs_does_not_read_all_of_them(make_world
         {"states": [JobState.RUNNING]},
         {"submission": job.submission},
         {"app": "rare"},
+        {"app": "rare", "states": [JobState.RUNNING]},
         {"labels": [("run", "7")]},
-        {"ids": [job.id]},
+        {"ids": [job.id, *(f"j-{number}" for number in range(4))]},
     ):
         steps.clear()
         selection = Selection(user="admin", **narrow)
