@@ -13,8 +13,9 @@ from .base import processes
 from .base.attempt_dir import AttemptDir
 from .base.logfile import TAIL, LogFile
 from .base.result_file import make_durable, read_result
-from .protocol import LOG_CHUNK, STREAMS, AttemptSpec, GpuReading, encode, shortened
+from .protocol import LOG_CHUNK, STREAMS, GpuReading, encode, shortened
 from .spare_directories import SpareDirectories
+from .spec import AttemptSpec
 from .supervisor import supervisor
 from .supervisor_pool import SupervisorPool
 

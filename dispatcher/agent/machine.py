@@ -15,7 +15,7 @@ from .data import cache, volumes
 from .engine.engines import Engine, EngineError
 from .engine.supported import ENGINES
 from .gpu import gpus
-from .protocol import Volume
+from .spec import Volume
 
 _VOLUME_CHECK_TIMEOUT = 10.0
 

@@ -47,7 +47,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
-from .protocol import ImageSource
+from .spec import ImageSource
 
 MAX_FILES_PER_CALL = 100
 MAX_FILES = 100_000

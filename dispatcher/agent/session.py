@@ -29,6 +29,7 @@ from .protocol import Refused, encode
 from .rpc_relay import RpcRelay
 from .shell import visits
 from .spare_directories import SpareDirectories
+from .spec import AttemptSpec
 from .supervisor import disk
 from .supervisor_pool import SupervisorPool
 
@@ -377,7 +378,7 @@ class Session:
     def _try_to_start(self, attempt_dir: AttemptDir, start: dict[str, Any]) -> OSError | None:
         assert self._spares and self._boot_mark
         id = attempt_dir.attempt
-        spec: protocol.AttemptSpec = start["order"]
+        spec: AttemptSpec = start["order"]
         # Decided once, since the mark may be renewed while the attempt waits for space.
         start.setdefault("may_have_run", start.get("again") and self._boot_mark.is_of_earlier_boot)
         try:

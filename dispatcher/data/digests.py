@@ -8,7 +8,7 @@ from collections.abc import Collection, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from dispatcher.agent.protocol import ImageSource
+from dispatcher.agent.spec import ImageSource
 from dispatcher.config.data import DataSettings
 from dispatcher.data import http_lookups
 from dispatcher.data.blocking import Threads

@@ -5,7 +5,7 @@ The spec holds no secret and no credential for data: the worker requests those b
 
 from typing import cast
 
-from dispatcher.agent import protocol
+from dispatcher.agent import spec as agent_spec
 from dispatcher.config.data import DataSettings
 from dispatcher.config.permissions import Permissions
 from dispatcher.core.effects import StartAttempt
@@ -26,7 +26,7 @@ _HOME = "/home/dispatcher"
 
 def attempt_spec_for(
     start: StartAttempt, work: Work, pool: PoolRules, settings: DataSettings, rules: Rules
-) -> protocol.AttemptSpec:
+) -> agent_spec.AttemptSpec:
     """Return the attempt spec for a `StartAttempt` command.
 
     Raises `DataError` if the config no longer provides or allows what the job needs.
@@ -49,7 +49,7 @@ def attempt_spec_for(
     mounts = [bare(path) for path in spec.scratch]
     defaults = {}
     ids = permissions.ids_on_volumes if spec.volumes and spec.has_image else None
-    terminal = cast(protocol.Terminal, spec.terminal.model_dump()) if spec.terminal else None
+    terminal = cast(agent_spec.Terminal, spec.terminal.model_dump()) if spec.terminal else None
     if ids:  # The image has no such user, and its HOME belongs to a different one.
         mounts.append(_HOME)
         defaults = {"HOME": _HOME, "USER": work.user, "LOGNAME": work.user}
@@ -106,7 +106,7 @@ def _gpu_idle_limit(spec: JobSpec, pool: PoolRules) -> tuple[float | None, str |
     return own, None
 
 
-def _step(step: Step, keep_entrypoint: bool, env: dict[str, str]) -> protocol.Step:
+def _step(step: Step, keep_entrypoint: bool, env: dict[str, str]) -> agent_spec.Step:
     return {
         "image": step.image,
         "argv": list(step.command),
@@ -121,7 +121,7 @@ def _step(step: Step, keep_entrypoint: bool, env: dict[str, str]) -> protocol.St
     }
 
 
-def _setup(start: StartAttempt, work: Work, spec: JobSpec, rules: Rules) -> protocol.Setup | None:
+def _setup(start: StartAttempt, work: Work, spec: JobSpec, rules: Rules) -> agent_spec.Setup | None:
     if not (spec.setup and spec.image):
         return None
     timeout, limited_by = spec.setup.timeout, "setup.timeout"
@@ -140,7 +140,7 @@ def _setup(start: StartAttempt, work: Work, spec: JobSpec, rules: Rules) -> prot
     }
 
 
-def volumes_of(pool: PoolRules) -> list[protocol.Volume]:
+def volumes_of(pool: PoolRules) -> list[agent_spec.Volume]:
     """Return all of the pool's volumes, so that a worker can report which ones it lacks."""
     return [
         {"source": volume.path, "target": name, "read_only": volume.read_only}
@@ -148,7 +148,7 @@ def volumes_of(pool: PoolRules) -> list[protocol.Volume]:
     ]
 
 
-def _image(reference: str, work: Work, settings: DataSettings) -> protocol.Image:
+def _image(reference: str, work: Work, settings: DataSettings) -> agent_spec.Image:
     digest = work.pin.versions.images.get(reference) if work.pin else None
     return {
         "mark": cache_key_of(reference),
@@ -158,7 +158,7 @@ def _image(reference: str, work: Work, settings: DataSettings) -> protocol.Image
     }
 
 
-def _data(start: StartAttempt, work: Work, pool: PoolRules) -> protocol.Data:
+def _data(start: StartAttempt, work: Work, pool: PoolRules) -> agent_spec.Data:
     spec = work.spec
     checkpoint = spec.checkpoint
     may_resume = start.number > 1 or bool(work.resume_from)
@@ -203,7 +203,7 @@ def _data(start: StartAttempt, work: Work, pool: PoolRules) -> protocol.Data:
     }
 
 
-def _volume(name: str, work: Work, pool: PoolRules) -> protocol.Volume:
+def _volume(name: str, work: Work, pool: PoolRules) -> agent_spec.Volume:
     if (volume := pool.volumes.get(name)) is None:
         raise DataError(f"Pool {pool.name} no longer has volume {name}.")
     if not volume.admits(work.user):

@@ -2,7 +2,7 @@
 
 import zlib
 
-from dispatcher.agent import protocol
+from dispatcher.agent.spec import Gang
 from dispatcher.core.effects import StartAttempt
 from dispatcher.model.spec import JobSpec
 
@@ -12,7 +12,7 @@ GROUPS = range(2_140_000_000, 2_147_000_000)
 """The group ids that mark ranks' processes. firewall.sh has the same range."""
 
 
-def gang_of(start: StartAttempt) -> protocol.Gang | None:
+def gang_of(start: StartAttempt) -> Gang | None:
     """Return what the agent must know of the attempt's gang, if it has one."""
     if not start.gang:
         return None

@@ -14,6 +14,7 @@ from typing import Protocol
 import asyncssh
 
 from dispatcher.agent import protocol
+from dispatcher.agent.spec import Terminal
 from dispatcher.fleet import messages, ssh
 from dispatcher.fleet.line_reader import LineReader, parse
 from dispatcher.fleet.streams import LinkError, Reader, Stream
@@ -34,7 +35,7 @@ class Request:
 
     argv: Sequence[str]
     """The command and its arguments. On the worker itself, an empty list starts a shell."""
-    terminal: protocol.Terminal | None
+    terminal: Terminal | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import structlog
 from aiohttp import WSMsgType, web
 from pydantic import Field, TypeAdapter
 
-from dispatcher.agent import protocol
+from dispatcher.agent import spec
 from dispatcher.fleet.link import Link
 from dispatcher.fleet.shells import Exit, Request, Shell
 from dispatcher.model.fields import Section, Whole
@@ -108,7 +108,7 @@ async def _serve(request: web.Request, worker: str, attempt: str | None) -> web.
         opening = await websockets.first_message(websocket, _OPEN_MESSAGE)
         if attempt and not opening.command:
             raise websockets.BadMessage("the first message has no command")
-        terminal = cast(protocol.Terminal | None, opening.model_dump()["terminal"])
+        terminal = cast(spec.Terminal | None, opening.model_dump()["terminal"])
         # Log the start too: the audit line is written at the end, and a crash would lose it.
         where = {"worker": worker}
         if attempt:

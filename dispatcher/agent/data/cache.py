@@ -23,7 +23,7 @@ from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure
 from ..base.walking import remove_tree
 from ..engine.image_store import image_store_for
-from ..protocol import AttemptSpec
+from ..spec import AttemptSpec
 
 MAX_ENTRIES = 1000
 PULLING = "pulling"

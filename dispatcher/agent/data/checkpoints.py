@@ -15,8 +15,9 @@ from ..base import allocation, rpc_client
 from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, TransferFailed, describe_error, reported_as
 from ..base.safe_files import SafePath
-from ..protocol import Checkpoint, Origin
+from ..protocol import Origin
 from ..rpc import Listing
+from ..spec import Checkpoint
 from . import archives, uploads
 from .cache import Cache
 from .checkpoint_directory import CheckpointDirectory, DirectoryBusy, FileInfo, Scan

@@ -14,7 +14,7 @@ from ..base.attempt_log import AttemptLog
 from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, describe_error, reported_as
 from ..engine.engines import Mount, SetupFailed
-from ..protocol import Secret
+from ..spec import Secret
 from .layout import StepContext
 from .view import JobView
 

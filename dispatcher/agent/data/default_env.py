@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from ..protocol import AttemptSpec
+from ..spec import AttemptSpec
 
 _OPENMP_OVERRIDES = (
     "OPENBLAS_NUM_THREADS",

@@ -18,8 +18,9 @@ from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, TransferFailed, reported_as
 from ..base.safe_files import SafePath
 from ..engine.engines import SetupFailed
-from ..protocol import PROJECT_PATH, Input, Origin
+from ..protocol import Origin
 from ..rpc import Listing, SnapshotListing
+from ..spec import PROJECT_PATH, Input
 from .cache import Cache, hashed_id
 from .downloads import Download, WebDownload
 from .http_client import HttpClient

@@ -17,7 +17,7 @@ from ..engine.engines import Mount, SetupFailed
 from ..engine.image_store import LocalImage
 from ..engine.ownership import ContainerUser
 from ..gpu.allocation import GpuAllocation
-from ..protocol import AttemptSpec, Data, Output, Step
+from ..spec import AttemptSpec, Data, Output, Step
 from . import default_env
 from .view import JobView, is_within
 

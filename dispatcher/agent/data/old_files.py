@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..base import safe_files
 from ..base.failures import Failure
 from ..base.safe_files import CancelCheck, SafePath
-from ..protocol import PROJECT_PATH, Data
+from ..spec import PROJECT_PATH, Data
 from .layout import split_pattern
 from .output_search import find_output
 from .uploads import content_stamp

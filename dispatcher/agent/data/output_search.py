@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ..base.failures import Failure, describe_error, printable
 from ..base.safe_files import CancelCheck, SafePath
-from ..protocol import Output
 from ..rpc import MAX_FILES
+from ..spec import Output
 from .globs import Glob, States
 from .layout import split_pattern, uses_nextflow_syntax
 from .view import JobView, is_within

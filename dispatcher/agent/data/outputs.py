@@ -17,8 +17,9 @@ from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, TransferFailed, describe_error, printable, reported_as
 from ..base.safe_files import SafePath
 from ..engine.engines import SetupFailed
-from ..protocol import Output, Result
+from ..protocol import Result
 from ..rpc import MAX_FILES
+from ..spec import Output
 from . import uploads
 from .http_client import HttpClient
 from .layout import split_pattern

@@ -8,7 +8,7 @@ import re
 
 from ..base.failures import Failure, describe_error, reported_as
 from ..engine.engines import SetupFailed
-from ..protocol import Step
+from ..spec import Step
 from .view import JobView
 
 _ANY_USER = 0o666

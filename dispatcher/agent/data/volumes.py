@@ -9,7 +9,7 @@ import stat
 
 from ..base.failures import Failure, reported_as
 from ..engine.engines import Mount, SetupFailed
-from ..protocol import Volume
+from ..spec import Volume
 from .view import JobView
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..base import allocation, processes
 from ..gpu.allocation import GpuAllocation
-from ..protocol import AttemptSpec
+from ..spec import AttemptSpec
 from .engines import (
     Engine,
     EngineError,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..gpu.allocation import GpuAllocation
-from ..protocol import Step
+from ..spec import Step
 from . import docker_socket
 from .engines import Engine, EngineError, Mount, OciEngine, limit_warnings
 

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..base import processes
 from ..gpu.allocation import GpuAllocation
-from ..protocol import AttemptSpec, Step
+from ..spec import AttemptSpec, Step
 
 COMMAND_TIMEOUT = 120.0
 NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..base.attempt_dir import sync
 from ..base.failures import Failure
-from ..protocol import ImageSource
+from ..spec import ImageSource
 from . import podman_images, sif
 from .apptainer import Apptainer
 from .docker import Docker

@@ -14,7 +14,7 @@ from typing import Any
 from ..base import processes, systemd
 from ..base.walking import remove_tree
 from ..gpu.allocation import GpuAllocation
-from ..protocol import Step
+from ..spec import Step
 from .engines import Engine, EngineError, Mount, OciEngine, limit_warnings
 
 _PROBE_MEMORY = 64 * 2**20

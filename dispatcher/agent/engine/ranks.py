@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..base import processes
 from ..gpu.boards import system_path
-from ..protocol import AttemptSpec, Gang
+from ..spec import AttemptSpec, Gang
 from .engines import ROOT_CAPABILITIES, Engine, EngineError, SetupFailed
 from .ownership import ContainerUser
 

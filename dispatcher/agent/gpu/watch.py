@@ -9,7 +9,8 @@ from typing import Any
 
 from ..base import processes
 from ..base.attempt_dir import AttemptDir
-from ..protocol import AttemptSpec, GpuReading, Result, make_result
+from ..protocol import GpuReading, Result, make_result
+from ..spec import AttemptSpec
 from . import attribution, cuda, gpus, monitor, nvidia
 from .allocation import GpuAllocation
 from .boards import PLACEHOLDER, Device

@@ -18,7 +18,7 @@ from ..data import cache, overflow
 from ..data.cache import Cache, CacheEntry
 from ..engine.engines import NO_SPACE, SetupFailed, error_summary
 from ..engine.image_store import LocalImage, image_store_for
-from ..protocol import AttemptSpec, ImageSource
+from ..spec import AttemptSpec, ImageSource
 
 PULL_TIMEOUT = 3600.0
 INITIAL_BACKOFF = 2.0

@@ -15,7 +15,7 @@ from ..data.cache import Cache, CacheEntry
 from ..data.view import JobView
 from ..engine.engines import Engine, OciEngine, SetupFailed
 from ..engine.image_store import LocalImage, OciImageStore
-from ..protocol import AttemptSpec, Setup, Step
+from ..spec import AttemptSpec, Setup, Step
 from .setup_container import SetupContainer
 from .setup_files import SetupFiles
 

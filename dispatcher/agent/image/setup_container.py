@@ -19,7 +19,7 @@ from ..engine import cleanup
 from ..engine.engines import EngineError, Interrupted, OciEngine, error_summary
 from ..engine.image_store import SETUP_LABEL, LocalImage
 from ..gpu.allocation import GpuAllocation
-from ..protocol import AttemptSpec, Setup, Step
+from ..spec import AttemptSpec, Setup, Step
 from .setup_files import SetupFiles
 
 _SHELL = "/bin/sh"

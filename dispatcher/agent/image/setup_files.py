@@ -23,7 +23,7 @@ from ..base import safe_files
 from ..base.failures import Failure, printable
 from ..base.safe_files import CancelCheck
 from ..data.view import JobView, is_within
-from ..protocol import Setup
+from ..spec import Setup
 from . import setup_words
 from .setup_words import Mention
 

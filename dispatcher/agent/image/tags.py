@@ -7,8 +7,8 @@ from ..base.cancellable_task import CancellableTask
 from ..base.failures import reported_as
 from ..data.cache import Cache
 from ..engine.engines import SetupFailed
-from ..protocol import AttemptSpec
 from ..rpc import ResolvedTag
+from ..spec import AttemptSpec
 from .pull import ImagePull
 
 

@@ -26,7 +26,7 @@ from ..engine.engines import (
     error_summary,
     memory_limit,
 )
-from ..protocol import AttemptSpec, Step
+from ..spec import AttemptSpec, Step
 from .runners import ExecContext, exit_code, spawn_step
 from .termination import Termination
 

@@ -28,7 +28,7 @@ from ..engine.engines import (
     error_summary,
     setup_failure,
 )
-from ..protocol import AttemptSpec, Step
+from ..spec import AttemptSpec, Step
 from .termination import Signals, Termination, send_directly
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..base import processes, terminals
 from ..base.attempt_dir import read_file
-from ..protocol import Terminal
+from ..spec import Terminal
 
 TAG_VARIABLE = "DISPATCHER_EXEC"
 """The variable that tells a command's processes from the job's, if they are not our children."""

@@ -17,7 +17,8 @@ from ..base import console_socket, terminals
 from ..base.attempt_dir import AttemptDir
 from ..base.attempt_log import AttemptLog
 from ..base.console_socket import HEADER, STATUS
-from ..protocol import SHELL_CHUNK, Terminal
+from ..protocol import SHELL_CHUNK
+from ..spec import Terminal
 
 ECHO_DELAY = 0.05
 """The seconds of silence after which a terminal shows what might have been a secret's start."""

@@ -22,7 +22,8 @@ from ..base import processes
 from ..base.attempt_dir import AttemptDir
 from ..data import cache, overflow
 from ..engine import cleanup
-from ..protocol import AttemptSpec, Result
+from ..protocol import Result
+from ..spec import AttemptSpec
 from . import disk_usage
 
 MARGIN = 0.05

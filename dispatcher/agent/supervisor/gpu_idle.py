@@ -12,7 +12,8 @@ from ..base.attempt_dir import AttemptDir
 from ..base.attempt_log import AttemptLog
 from ..gpu import activity
 from ..gpu.boards import Device
-from ..protocol import AttemptSpec, GpuIdleFlag, Result, make_result
+from ..protocol import GpuIdleFlag, Result, make_result
+from ..spec import AttemptSpec
 from .idle import in_words, warning_period
 
 FLAG_AFTER = 900.0

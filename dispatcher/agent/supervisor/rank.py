@@ -14,8 +14,8 @@ from ..base.attempt_log import AttemptLog
 from ..base.cancellable_task import CancellableTask
 from ..engine import firewall, ranks
 from ..engine.engines import EngineError
-from ..protocol import AttemptSpec
 from ..rpc import Peers
+from ..spec import AttemptSpec
 
 
 def await_peers(task: CancellableTask) -> Peers | None:

@@ -32,7 +32,8 @@ from ..image import image_files, tags
 from ..image.image_files import ContentSize, ImageFiles
 from ..image.pull import ImagePull
 from ..image.setup import SetupImage, spell_out_command
-from ..protocol import AttemptSpec, Data, Origin, Result, Setup, Step
+from ..protocol import Origin, Result
+from ..spec import AttemptSpec, Data, Setup, Step
 from .background_writers import BackgroundWriters
 
 

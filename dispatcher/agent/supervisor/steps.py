@@ -25,10 +25,11 @@ from ..engine.engines import (
     setup_failure,
 )
 from ..gpu.watch import GpuWatch
-from ..protocol import AttemptSpec, Result, Step, StepResult, Usage, make_result
+from ..protocol import Result, StepResult, Usage, make_result
 from ..runner import runners
 from ..runner.apptainer_runner import ApptainerRunner
 from ..runner.runners import Runner
+from ..spec import AttemptSpec, Step
 from .allocation_memory import AllocationMemory
 from .console import Console
 from .gpu_idle import GpuIdleTimer

@@ -8,7 +8,8 @@ from typing import Optional
 
 from ..base import allocation, expiry, guard, processes
 from ..base.attempt_dir import AttemptDir
-from ..protocol import AttemptSpec, Result, make_result
+from ..protocol import Result, make_result
+from ..spec import AttemptSpec
 from .disk import DiskMonitor
 
 # These three are seconds after a two-minute preemption notice. They scale with the actual notice.

@@ -33,13 +33,8 @@ from ..engine.engines import (
 from ..engine.supported import ENGINES
 from ..gpu.watch import GpuWatch
 from ..image.setup import OwnSetupFailed
-from ..protocol import (
-    AttemptSpec,
-    GpuReading,
-    Result,
-    make_result,
-    shortened,
-)
+from ..protocol import GpuReading, Result, make_result, shortened
+from ..spec import AttemptSpec
 from . import rank
 from .staging import AttemptStaging
 from .steps import StepExecutor
