@@ -116,7 +116,9 @@ def statuses(db: Connection, ids: Collection[str]) -> dict[str, Status]:
 
 def newest(db: Connection, wanted: TaskFilter, limit: int) -> list[Status]:
     """Return the statuses of the newest `limit` tasks that match the filter, newest first."""
-    query = _STATUSES.where(*wanted.conditions()).order_by(tasks.c.job.desc()).limit(limit)
+    # The two columns are equal, but SQLite stops early in a user's index only by that table's.
+    order = jobs.c.id if wanted.user else tasks.c.job
+    query = _STATUSES.where(*wanted.conditions()).order_by(order.desc()).limit(limit)
     return [Status(id, user, state) for id, user, state in db.execute(query)]
 
 
