@@ -73,10 +73,8 @@ def record(
     state.attempts[id] = state.changes.attempts[id] = attempt
     worker.launched_for = None
     state.estimates.attempt_began(attempt, host, container.progress)
-    if shape.app or shape.expected_runtime:
-        whole_runtime = state.estimates.projection(shape, host)
-        if whole_runtime:
-            attempt.projected = max(0, whole_runtime - attempt.head_start)
+    if whole_runtime := state.estimates.projection(shape, host):
+        attempt.projected = max(0, whole_runtime - attempt.head_start)
     trials.attempt_began(state, worker, attempt)
     accounts.attempt_began(state, attempt, worker)
     jobs.mark_running(state, container)

@@ -51,7 +51,12 @@ class Estimates:
         return self._run_times.of(attempt.shape).scaled(attempt.pace)
 
     def projection(self, shape: Shape, host: Host) -> float | None:
-        """Return a job's mean seconds on that host, or None if that would be a mere guess."""
+        """Return a job's mean seconds on that host, or None if that would be a mere guess.
+
+        Jobs without an app may have nothing in common, so their history alone is such a guess.
+        """
+        if not (shape.app or shape.expected_runtime):
+            return None
         run_time = self.run_time(shape, host)
         return run_time.mean if run_time.known or shape.expected_runtime else None
 

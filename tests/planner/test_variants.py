@@ -164,3 +164,18 @@ def test_a_lost_start_is_not_sent_again_where_it_would_now_be_late(make_world):
     world.connect(worker)
 
     assert ran_as(world, job) == ["cpu", "gpu"]
+
+
+@pytest.mark.parametrize(("job", "is_projected"), [({}, False), ({"app": "a"}, True)])
+def test_no_time_is_projected_from_jobs_that_share_no_app(make_world, job, is_projected):
+    world = make_world({"p": cloud_pool({"cpu": CPU})})
+    first = world.submit(job=job)
+    world.boot()
+    world.start(first)
+    world.now += 600
+    world.end(first)
+
+    [option] = world.projections(world.state.jobs.container_of[world.submit(job=job)].shape)
+
+    assert (option.projected_runtime is not None) is is_projected
+    assert (option.projected_cost is not None) is is_projected

@@ -105,8 +105,6 @@ def runtime_on(view: View, variant: Shape, capacity: WorkerCapacity) -> float | 
 
     Jobs without an app may have nothing in common, so their history does not count.
     """
-    if not (variant.app or variant.expected_runtime):
-        return None
     seconds = variant.expected_runtime and variant.expected_runtime / variant.speed
     if variant.app:
         seconds = view.estimates.projection(variant, capacity.host)
