@@ -6,7 +6,7 @@ from typing import Any
 from dispatcher.cli.output import AsJson, print_json, print_table, printable
 from dispatcher.client import Client
 from dispatcher.model.money import dollars
-from dispatcher.model.units import count, format_duration, format_size
+from dispatcher.model.units import approximate_size, count, format_duration, format_size
 
 _BASIS_WORDS = {
     "variant": "of this variant",
@@ -57,8 +57,9 @@ def advice(row: dict[str, Any]) -> str:
     kind = " ".join(filter(None, (row["app"], row["step"]))) or "a job with no app"
     variant = "" if row["variant"] == "default" else f" ({row['variant']})"
     show = format_size if "memory" in resource else lambda amount: f"{round(amount, 2):g}"
+    peak = (approximate_size if "memory" in resource else show)(row["most_used"])
     asks = f"{row['user']}: {kind}{variant} asks for {resource}: {show(row['asked'])}"
-    used = f"the most that any of {count(row['jobs'], 'job')} used was {show(row['most_used'])}"
+    used = f"the most that any of {count(row['jobs'], 'job')} used was {peak}"
     remedy = f"; {show(row['enough'])} would do" if row["enough"] < row["asked"] else ""
     return f"{asks}, and {used}{remedy}."
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 
+from dispatcher.cli.apps import advice
 from dispatcher.client import ApiError, ClientError
 from tests.support.daemon import local_pool, token_of, users
 
@@ -55,3 +56,12 @@ def test_users_see_their_own_waste_and_the_advice_that_admins_see(serve, tmp_pat
     assert reply.body.decode().splitlines() == text.splitlines()
     nothing = daemon.cli("usage", "--user", "anne", "--json")
     assert json.loads(nothing.stdout)["items"] == [] and "check the names" in nothing.stderr
+
+
+def test_advice_rounds_what_was_used_and_keeps_requests_exact():
+    row = {"user": "ann", "app": "nap", "step": None, "variant": "default", "resource": "memory"}
+    row |= {"asked": 2 * 10**9, "most_used": 221_184, "enough": 1280 * 2**20, "jobs": 19}
+    assert advice(row) == (
+        "ann: nap asks for memory: 2 GB, and the most that any of 19 jobs used was 216 KiB;"
+        " 1,280 MiB would do."
+    )
