@@ -153,7 +153,8 @@ class JobKeys(Section):
     default it may if the job allows spot, unless the job is interactive, has replicas or has
     several nodes."""
     priority: Priority = 100
-    """Among one user's jobs, those with a higher priority start first. 0 holds the job."""
+    """Among one user's jobs that are ready to run, those with a higher priority start first. 0
+    holds the job."""
     urgent: bool = False
     """Whether the job comes before fair share, and may stop interruptible jobs for room. It is for
     admins, and for users who have `urgent` in the config."""
