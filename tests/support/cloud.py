@@ -98,7 +98,10 @@ def aws(moto_server):
 
 
 class InstanceWatcher(abc.ABC):
-    """Boots a machine for each instance that moto has, and stops it when that is terminated."""
+    """Boots a machine for each instance that moto has, and stops it when that is terminated.
+
+    As on EC2, a machine that is asked to terminate has stopped by the time it is listed as such.
+    """
 
     def __init__(self, aws, directory):
         self.aws = aws
@@ -106,6 +109,8 @@ class InstanceWatcher(abc.ABC):
         self._directory = directory
         self.config = aws.config
         self._stopping, self._failure = threading.Event(), None
+        self._booted = set()
+        aws.front.before_terminating = self._power_off
         self._thread = threading.Thread(target=self._watch)
         self._thread.start()
 
@@ -119,14 +124,19 @@ class InstanceWatcher(abc.ABC):
 
     def _tend(self, instance):
         id, running = instance["InstanceId"], instance["State"]["Name"] == "running"
-        if running and id not in self.machines:
+        if running and id not in self._booted:
+            self._booted.add(id)
             assert instance["PrivateIpAddress"].startswith("127.10.")
             (home := self._directory / id).mkdir()
             place = instance["PrivateIpAddress"], self.aws.ssh_port
             user_data = base64.b64decode(self.aws.attribute(id, "userData"))
             self.machines[id] = self._boot(instance, home, place, user_data)
-        elif not running and id in self.machines:
-            self.machines.pop(id).power_off()
+        elif not running:
+            self._power_off(id)
+
+    def _power_off(self, id):
+        if machine := self.machines.pop(id, None):
+            machine.power_off()
 
     @abc.abstractmethod
     def _boot(self, instance, home, place, user_data):
@@ -135,8 +145,8 @@ class InstanceWatcher(abc.ABC):
     def close(self):
         self._stopping.set()
         self._thread.join()
-        for machine in self.machines.values():
-            machine.power_off()
+        for id, machine in list(self.machines.items()):
+            self._power_off(id)
             print(machine.console.read_text(errors="replace"))
         if self._failure:
             raise self._failure

@@ -82,6 +82,8 @@ class Ec2Front:
         """May return a reply, such as an `error`, in place of moto's."""
         self.alter = lambda call, body: body
         """Changes the body of an EC2 reply."""
+        self.before_terminating = lambda instance_id: None
+        """Stops whatever runs as the instance, since moto calls it terminated at once."""
         self.denied = set()
         """IAM actions, such as "ec2:RunInstances" or "pricing:GetProducts"."""
         self.iam = Iam()
@@ -254,6 +256,8 @@ class Ec2Front:
         ids = [id for key, id in call.items() if key.startswith("InstanceId.") and id not in gone]
         if not ids:
             return 200, b"<TerminateInstancesResponse><instancesSet/></TerminateInstancesResponse>"
+        for id in ids:
+            self.before_terminating(id)
         numbered = {f"InstanceId.{number}": id for number, id in enumerate(ids, 1)}
         return self._ask(headers, Action="TerminateInstances", **numbered)
 
