@@ -82,6 +82,7 @@ def show(id: WorkerId, as_json: AsJson = False) -> None:
         reason=_message(worker["reason"]),
         mode_reason=_message(worker["mode_reason"]),
         spot="yes" if worker["spot"] else None,
+        queued="yes" if worker["queued"] else None,
         price=f"${worker['price']:g}/h",
         cost=dollars(worker["cost"]),
         memory=format_size(worker["memory"]),
@@ -92,6 +93,7 @@ def show(id: WorkerId, as_json: AsJson = False) -> None:
         barred="; ".join(map(_describe_bar, worker["barred"])),
         warnings=" ".join(worker["warnings"]),
         engines=", ".join(worker["engines"] or ()),
+        idle_gpu_jobs=", ".join(each["job"] for each in worker["idle_gpu_jobs"]),
     )
     output.print_fields({key.replace("_", " "): value for key, value in worker.items()})
     print_gpus(gpus)

@@ -38,7 +38,8 @@ def test_a_batch_from_submit_to_logs(daemon):
     assert daemon.cli("why", bad).stdout == "failed (failed): It exited with code 2.\n"
     worker = daemon.cli("workers").stdout.splitlines()[1].split()
     assert worker[1:4] == ["here", "four", "ready"]
-    assert "7,936 MiB" in daemon.cli("workers", "show", worker[0]).stdout
+    shown = daemon.cli("workers", "show", worker[0]).stdout
+    assert "7,936 MiB" in shown and "[]" not in shown and "False" not in shown
 
 
 def test_cancel_takes_a_selection_and_never_everything_by_default(daemon):
