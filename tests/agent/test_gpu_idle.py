@@ -31,11 +31,11 @@ def heard(agent, op):
     return {message["attempt"] for message in agent.heard if message["op"] == op}
 
 
-def outlast(agent, gpus, **spec):
+def outlast(agent, gpus, attempt="control", **spec):
     """Runs an idle job with a longer limit, by whose end any other idle job has been warned."""
-    agent.start(IDLE, attempt="control", gpus=gpus, gpu_idle_timeout=5 * LIMIT, **spec)
+    agent.start(IDLE, attempt=attempt, gpus=gpus, gpu_idle_timeout=5 * LIMIT, **spec)
     result = agent.result()
-    assert (result["attempt"], result["outcome"]) == ("control", "gpu_idle")
+    assert (result["attempt"], result["outcome"]) == (attempt, "gpu_idle")
 
 
 def test_any_sign_of_work_and_any_unknown_reading_keep_a_job(nvidia, watchful):
@@ -84,19 +84,25 @@ def test_without_a_sample_buffer_a_job_that_has_its_gpu_open_is_only_flagged(
     assert flags[0] and not any(flag and flag["is_warning"] for flag in flags)
 
 
-def test_on_a_shared_gpu_a_job_is_idle_only_if_the_work_is_known_to_be_anothers(nvidia, watchful):
+def test_beside_a_neighbour_at_work_a_job_is_flagged_and_stopped_only_once_that_rests(
+    nvidia, watchful
+):
     shared, other = nvidia.install(2)
     nvidia.set(0, utilisation=90)
-    agent = watchful()
-    worker = start(agent, "worker", [shared], gpu_idle_timeout=LIMIT)
+    agent = watchful(**FLAG_SOON)
+    worker = start(agent, "worker", [shared])
     start(agent, "sleeper", [shared], gpu_idle_timeout=LIMIT)
-    nvidia.set(0, working=f"{worker} 1")  # Process 1 is nobody's, as MPS's server would be.
+    nvidia.set(0, working=f"{worker} 50 0\n1 40 0")  # Process 1 is nobody's, like MPS's server.
     outlast(agent, [other])
     assert heard(agent, "gpu_idle") == {"control"}
 
-    nvidia.set(0, working=worker)
+    nvidia.set(0, working=f"{worker} 90 0")
+    agent.until(lambda: "sleeper" in heard(agent, "gpu_idle"))
+    outlast(agent, [other], attempt="second-control")
+    assert "worker" not in heard(agent, "gpu_idle")
+
+    nvidia.set(0, working=f"{worker} 0 0", utilisation=0)
     assert agent.result()["attempt"] == "sleeper"
-    assert heard(agent, "gpu_idle") == {"control", "sleeper"}
 
 
 def test_the_flag_clears_on_work_or_an_unknown_reading_and_a_new_agent_repeats_it(nvidia, watchful):

@@ -60,6 +60,7 @@ def test_a_function_that_an_old_driver_lacks_is_no_fault(tmp_path, monkeypatch):
     old.install()
     (gpu,) = verify()["gpus"]
     assert (gpu["model"], gpu["capability"], gpu["fault"]) == ("NVIDIA A10G", None, None)
+    assert gpu["memory"] == 23028 * 2**20
 
 
 @pytest.mark.parametrize("call", ["handle", "uuid", "memory"])

@@ -37,6 +37,7 @@ CALLS = {
     "GetUUID": (0, "uuid", "", f"{ANY} {REFUSED} INSUFFICIENT_SIZE", LOST),
     "GetName": (0, "model", f"{ANY} INVALID_ARGUMENT INSUFFICIENT_SIZE", "", LOST),
     "GetMemoryInfo": (0, "memory", f"{ANY} {REFUSED} NO_PERMISSION", "", f"{LOST} RESET_REQUIRED"),
+    "GetMemoryInfo_v2": (0, "memory_v2", f"{ANY} {REFUSED} ARGUMENT_VERSION_MISMATCH", "", LOST),
     "GetCudaComputeCapability": (0, "capability", f"{ANY} INVALID_ARGUMENT", "", LOST),
     "GetMinorNumber": (0, "minor", f"{ANY} {REFUSED}", "", LOST),
     "GetTotalEccErrors": (0, "ecc", f"{ANY} {REFUSED} CORRUPTED_INFOROM", "", LOST),

@@ -54,12 +54,18 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) {
     return answer(*device, "handle", NULL, 0);
 }
 
-int nvmlDeviceGetMemoryInfo(long device, unsigned long long *total_free_used) {
+static unsigned long long bytes(long device, const char *name) {
     char text[32] = "0";
-    int code = answer(device, "memory", text, sizeof text);
-    total_free_used[0] = total_free_used[1] = strtoull(text, NULL, 10);
-    total_free_used[2] = look_up(device, "used", "", text, sizeof text) ? strtoull(text, NULL, 10) : 0;
-    return code;
+    look_up(device, name, "", text, sizeof text);
+    return strtoull(text, NULL, 10);
+}
+
+/* Version 1 counts what the driver reserves for itself as used. */
+int nvmlDeviceGetMemoryInfo(long device, unsigned long long *total_free_used) {
+    total_free_used[0] = bytes(device, "memory");
+    total_free_used[2] = bytes(device, "used") + bytes(device, "reserved");
+    total_free_used[1] = total_free_used[0] - total_free_used[2];
+    return answer(device, "memory", NULL, 0);
 }
 
 static int figure(long device, const char *name, unsigned *value) {
@@ -84,7 +90,7 @@ int nvmlDeviceGetEncoderUtilization(long device, unsigned *rate, unsigned *perio
 int nvmlDeviceGetDecoderUtilization(long device, unsigned *rate, unsigned *period) { return figure(device, "decoder", rate); }
 
 /* `samples_KIND` has a line for each sample in that buffer, with its timestamp and its value.
- * A timestamp of 0 stands for a new one at each call. */
+ * A timestamp of 0 stands for a new one at each call, 0.2 s after the last, as an H100 takes them. */
 struct sample { unsigned long long time, value; };
 
 int nvmlDeviceGetSamples(long device, int kind, unsigned long long after, int *type, unsigned *count, struct sample *list) {
@@ -95,22 +101,23 @@ int nvmlDeviceGetSamples(long device, int kind, unsigned long long after, int *t
     struct sample one;
     for (; list && found < *count && sscanf(next, "%llu %llu%n", &one.time, &one.value, &length) == 2; next += length) {
         static unsigned long long now;
-        one.time = one.time ? one.time : ++now;
+        one.time = one.time ? one.time : (now += 200000);
         if (one.time > after) list[found++] = one;
     }
     *type = 1, *count = list ? found : 120;
     return code ? code : *count ? 0 : 6;
 }
 
-/* `working` has the pid of each process that is at work now. */
+/* `working` has a line for each process with a sample: its pid, and its use of the cores and the memory. */
 struct process_sample { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; };
 
 int nvmlDeviceGetProcessUtilization(long device, struct process_sample *list, unsigned *count, unsigned long long after) {
     char text[4096] = "", *next = text;
     int code = answer(device, "working", text, sizeof text), length;
     unsigned found = 0;
-    struct process_sample one = {.time = after + 1, .sm = 50};
-    for (; list && found < *count && sscanf(next, "%u%n", &one.pid, &length) == 1; next += length) list[found++] = one;
+    struct process_sample one = {.time = after + 1};
+    for (; list && found < *count && sscanf(next, "%u %u %u%n", &one.pid, &one.sm, &one.memory, &length) == 3; next += length)
+        list[found++] = one;
     *count = list ? found : 100;
     return code ? code : !list ? 7 : found ? 0 : 6;
 }
@@ -144,6 +151,16 @@ int nvmlEventSetWait_v2(long set, long *event, unsigned wait) {
 }
 
 #ifndef OLD_DRIVER
+struct memory { unsigned version; unsigned long long total, reserved, free, used; };
+
+int nvmlDeviceGetMemoryInfo_v2(long device, struct memory *memory) {
+    memory->total = bytes(device, "memory");
+    memory->reserved = bytes(device, "reserved");
+    memory->used = bytes(device, "used");
+    memory->free = memory->total - memory->reserved - memory->used;
+    return answer(device, "memory_v2", NULL, 0) ?: answer(device, "memory", NULL, 0);
+}
+
 int nvmlDeviceGetGpuInstanceId(long device, unsigned *id) { return figure(device, "instance", id); }
 int nvmlDeviceGetComputeInstanceId(long device, unsigned *id) { return figure(device, "compute", id); }
 int nvmlDeviceGetMigMode(long device, unsigned *now, unsigned *next) { return figure(device, "mig", now); }

@@ -25,7 +25,7 @@ class _Trace:
 
     scanned_at: float
     shares: dict[str, int | None]
-    busy_samples: frozenset[tuple[int, int]]
+    work: nvidia.RecentWork
     newest_process_sample: int = 0
     idle_since: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By attempt, since when no work has been seen, and since when none can have been missed."""
@@ -50,10 +50,10 @@ class ActivityTracker:
         is_nvidia = board.stack == "cuda" and device.uuid == board.id
         work = nvidia.recent_work(board.index) if is_nvidia else nvidia.RecentWork()
         now = device.scanned_at = time.monotonic()
-        trace = _Trace(now, device.shares, work.busy_samples)
+        trace = _Trace(now, device.shares, work)
         if not before or now - before.scanned_at > LONGEST_GAP:
             return trace
-        has_worked = device.utilisation or work.is_coding or work.busy_samples - before.busy_samples
+        has_worked = device.utilisation or work.is_coding or work.has_samples_beyond(before.work)
         working = set(device.shares) if has_worked else set()
         if is_nvidia and len(device.shares) > 1:
             pids, trace.newest_process_sample = nvidia.working_processes(
@@ -69,7 +69,8 @@ class ActivityTracker:
             if attempt in working or memory != before.shares.get(attempt):
                 continue
             seemingly, surely = before.idle_since.get(attempt, (now, now))
-            if not work.is_complete and device.processes != []:
+            # NVML credits short bursts to a busy neighbour, so any work may have been this job's.
+            if has_worked or (not work.is_complete and device.processes != []):
                 surely = now
             trace.idle_since[attempt] = seemingly, surely
             device.idle[attempt] = [now - seemingly, now - surely]

@@ -44,6 +44,9 @@ _SAMPLE_BUFFERS = (
     nvml.NVML_ENC_UTILIZATION_SAMPLES,
     nvml.NVML_DEC_UTILIZATION_SAMPLES,
 )
+_TIMESTAMP_DRIFT = 10_000
+"""The microseconds within which two timestamps name one sample. A sample's timestamp shifts by a
+few from one call to the next, and samples are a sixth of a second or more apart."""
 _CODEC_QUERIES = (
     nvml.nvmlDeviceGetEncoderUtilization,
     nvml.nvmlDeviceGetDecoderUtilization,
@@ -191,13 +194,23 @@ def _divide_shared_memory(slices: list[Device], handles: list[Any]) -> None:
 
 
 def _read_usage(device: Device, handle: Any, queries: _QueryTracker) -> None:
-    if memory := queries.read(nvml.nvmlDeviceGetMemoryInfo, handle):
+    if memory := queries.read(_memory, handle):
         device.set_memory(memory.total, memory.used)
     rates = _optional_reading(nvml.nvmlDeviceGetUtilizationRates, handle)
     if rates and rates.gpu <= 100:
         device.utilisation = rates.gpu / 100
     if (running := _optional_reading(_running_processes, handle)) is not None:
         device.processes = [(each.pid, plausible_bytes(each.usedGpuMemory)) for each in running]
+
+
+def _memory(handle: Any) -> Any:
+    """Read a device's memory as `nvidia-smi` prints it.
+
+    Version 1 of the call counts the driver's own reserve as used, but drivers before 510 have no
+    other.
+    """
+    newer = _optional_reading(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
+    return newer or nvml.nvmlDeviceGetMemoryInfo(handle)
 
 
 def _running_processes(handle: Any) -> Any:
@@ -222,6 +235,16 @@ class RecentWork(NamedTuple):
     """The kind and timestamp of each sample in the driver's buffers that shows work."""
     is_complete: bool = False
     """Whether the buffers could be read, so that they cover the time since the last scan."""
+
+    def has_samples_beyond(self, earlier: RecentWork) -> bool:
+        """Return whether a busy sample has been taken since the `earlier` reading."""
+        return not all(
+            any(
+                kind == old_kind and abs(time - old_time) <= _TIMESTAMP_DRIFT
+                for old_kind, old_time in earlier.busy_samples
+            )
+            for kind, time in self.busy_samples
+        )
 
 
 def recent_work(index: int) -> RecentWork:

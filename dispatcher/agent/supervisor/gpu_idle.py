@@ -96,7 +96,7 @@ class GpuIdleTimer:
     def _warn(self, idle_for: float, period: float) -> None:
         warning = (
             f"Its {self._noun} did nothing for {in_words(idle_for)}, and {self._limit()} will "
-            f"stop it within {in_words(period)}; any work on a GPU keeps it."
+            f"stop it within {in_words(period)}; 1% use of a GPU keeps it."
         )
         self._log.write("stderr", f"dispatcher: {warning}\n".encode())
         self._set_flag({"message": warning, "is_warning": True})
