@@ -11,7 +11,7 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -124,8 +124,28 @@ def _sha256(path: Path, version: str) -> str | None:
         return digest if _version(os.fstat(descriptor)) == version else None
 
 
-_remembered_sha256 = lru_cache(50_000)(_sha256)
-"""The same, for files that stay. A staged file is hashed once, and would only crowd those out."""
+@dataclass(slots=True)
+class _LatestHash:
+    """A file's version when it was last hashed, and that hash."""
+
+    known: tuple[str, str | None] = "", None
+
+
+@lru_cache(50_000)
+def _latest_hash(path: Path) -> _LatestHash:
+    return _LatestHash()
+
+
+def _remembered_sha256(path: Path, version: str) -> str | None:
+    """Return `_sha256`'s answer for a file that stays, which is read again only once it changes.
+
+    A staged file is hashed once, and would only crowd those out.
+    """
+    latest = _latest_hash(path)
+    hashed_version, digest = latest.known
+    if hashed_version != version:
+        latest.known = _, digest = version, _sha256(path, version)
+    return digest
 
 
 class Files:

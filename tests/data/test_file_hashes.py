@@ -2,23 +2,49 @@
 
 import hashlib
 import json
+from unittest.mock import Mock
+
+import pytest
 
 from dispatcher.config import load_config
 from dispatcher.data import files
 from dispatcher.model.urls import parse_url
 
 
-def test_publishing_a_file_leaves_no_hash_in_memory(tmp_path):
+@pytest.fixture
+def root(tmp_path):
     (root := tmp_path / "root").mkdir()
+    return root
+
+
+@pytest.fixture
+def backend(tmp_path, root):
+    files._latest_hash.cache_clear()
     config = {"pools": {"here": {"driver": "local"}}, "storage": {"file_roots": [str(root)]}}
     (path := tmp_path / "config.yaml").write_text(json.dumps({"cluster": "lab", **config}))
-    backend = files.Files(load_config(path).permissions("admin"))
+    return files.Files(load_config(path).permissions("admin"))
+
+
+def test_publishing_a_file_leaves_no_hash_in_memory(root, backend):
     place, digest = parse_url(str(root / "out")), hashlib.sha256(b"result").hexdigest()
-    files._remembered_sha256.cache_clear()
 
     handle = backend.stage(place, digest)
     backend.write(place, handle, 6, 1, b"result")
     backend.publish(place, handle, 6, digest)
 
     assert (root / "out").read_bytes() == b"result"
-    assert files._remembered_sha256.cache_info().currsize == 0
+    assert files._latest_hash.cache_info().currsize == 0
+
+
+def test_each_version_of_a_file_is_read_once_and_only_the_last_is_remembered(
+    root, backend, monkeypatch
+):
+    monkeypatch.setattr(files, "_sha256", reading := Mock(wraps=files._sha256))
+    for content in b"1", b"22", b"333":
+        (root / "in").write_bytes(content)
+        for _ in range(2):
+            found = backend.find(parse_url(str(root / "in")), hashed=True)
+            assert found.sha256 == hashlib.sha256(content).hexdigest()
+
+    assert reading.call_count == 3
+    assert files._latest_hash.cache_info().currsize == 1
