@@ -134,6 +134,13 @@ def cost_of(db: Connection, container: str) -> float:
     return float(last.cost if nodes == 1 else sum(db.scalars(query.limit(nodes))))
 
 
+def primary_job(db: Connection, container: str, user: str) -> str | None:
+    """Return the job for which the container ran, if that is the user's and is still kept."""
+    query = select(jobs.c.id).join(containers, containers.c.origin == jobs.c.id)
+    job: str | None = db.scalar(query.where(containers.c.id == container, jobs.c.user == user))
+    return job
+
+
 def earlier_of_app(
     db: Connection, job: str, app: str | None, user: str | None
 ) -> list[tuple[str, JobState, Pin]]:

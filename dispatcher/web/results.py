@@ -83,10 +83,16 @@ def _file(origin: Origin, with_url: bool) -> replies.GivenFile:
 
 def _reuse(history: History, job: JobRecord, pin: Pin, user: str | None) -> replies.Reuse:
     """Explain whether the job reused a result, and if not, how the nearest candidate differs."""
+
+    def name(container: str) -> str:
+        """Name a container by its job, unless that is another user's or is no longer kept."""
+        own = history.ask(pins.primary_job, container, job.user)
+        return f"job {own}" if own else f"container {container}"
+
     nearest = None
     differs: list[str] = []
-    if job.reused:
-        message = f"It reuses container {job.container}, which an identical job asked for first."
+    if job.reused and job.container:
+        message = f"It reuses the result of {name(job.container)}, which is identical."
     elif pin.problem:
         message = f"It is not reused, since it could not be pinned: {pin.problem}"
     elif not job.container:
@@ -95,13 +101,13 @@ def _reuse(history: History, job: JobRecord, pin: Pin, user: str | None) -> repl
         earlier = history.ask(pins.earlier_of_app, job.id, job.app, user)
         earlier = [each for each in earlier if each[0] != job.container]
         earlier = [each for each in earlier if each[2].versions.owner in (None, job.user)]
-        message = "It is not reused: no earlier container of its app asked for reuse."
+        message = "It is not reused: no earlier job of its app asked for reuse."
         if earlier:
             nearest, state, nearest_pin = min(
                 earlier, key=lambda each: len(pin.differences(each[2]))
             )
             differs = pin.differences(nearest_pin)
-            message = f"It is not reused: {_why_not_reused(nearest, state, differs)}."
+            message = f"It is not reused: {_why_not_reused(name(nearest), state, differs)}."
     return {
         "key": pin.key,
         "images": pin.versions.images,
@@ -111,18 +117,18 @@ def _reuse(history: History, job: JobRecord, pin: Pin, user: str | None) -> repl
     }
 
 
-def _why_not_reused(container: str, state: JobState, differs: list[str]) -> str:
+def _why_not_reused(other: str, state: JobState, differs: list[str]) -> str:
     if differs:
         names = ", ".join(differs[:_MAX_DIFFERENCES_NAMED])
         if len(differs) > _MAX_DIFFERENCES_NAMED:
             names += f" and {len(differs) - _MAX_DIFFERENCES_NAMED:,} more"
-        return f"the nearest earlier container of its app, {container}, differs in {names}"
+        return f"the nearest earlier run of its app, {other}, differs in {names}"
     if state in (JobState.FAILED, JobState.CANCELLED):
-        return f"container {container} was identical, but ended as {state}"
+        return f"{other} was identical, but ended as {state}"
     unshared = (
         "another spot policy, max_runtime, gpu_idle_timeout, stop_grace or requires, or priority 0"
     )
     if state is JobState.SUCCEEDED:
         gone = "its outputs or logs were changed or gone"
-        return f"container {container} was identical, but {gone}, or it still ran with {unshared}"
-    return f"container {container} is identical, but has {unshared}"
+        return f"{other} was identical, but {gone}, or it still ran with {unshared}"
+    return f"{other} is identical, but has {unshared}"

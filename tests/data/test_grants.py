@@ -211,6 +211,13 @@ def test_reuse_copies_no_output_that_its_user_may_not_read(lab):
     assert [run("admin", "ref"), run("bob", "home/bob")] == [False, True]
 
 
+def test_a_reused_result_is_named_by_its_job_only_to_that_jobs_user(lab):
+    script = f"echo {uuid.uuid4().hex}"
+    first, own, other = (lab.run(user, script, reuse=True) for user in ("ann", "ann", "bob"))
+    assert f"result of job {first['id']}," in own["reuse"]["message"]
+    assert f"result of container {first['container']}," in other["reuse"]["message"]
+
+
 def test_one_item_of_an_array_gets_nothing_from_the_grants_of_the_others(lab):
     for number in (0, 2):
         lab.config["users"]["bob"].setdefault("storage", {"read": []})

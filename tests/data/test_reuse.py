@@ -74,8 +74,7 @@ def test_new_bytes_run_again_and_why_names_the_field_while_the_same_bytes_do_not
 
     assert not changed["reused"] and (site.root / "changed").read_text().startswith("other")
     assert (
-        f"{first['container']}, differs in inputs.in."
-        in site.daemon.cli("why", changed["id"]).stdout
+        f"job {first['id']}, differs in inputs.in." in site.daemon.cli("why", changed["id"]).stdout
     )
     inline = job | {"inputs": [{"content": "other", "path": "in"}]}
     assert site.daemon.run(**inline)["container"] == changed["container"]

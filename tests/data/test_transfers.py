@@ -354,4 +354,4 @@ def test_run_takes_data_on_its_command_line(site):
 
     assert (first.returncode, first.stdout, second.stdout) == (0, "13\n", "13\n")
     assert (site.root / "sorted").read_text() == "ACGT\na\nb\n"
-    assert "It reuses container" in second.stderr and "reuses" not in first.stderr
+    assert "It reuses the result of job j-" in second.stderr and "reuses" not in first.stderr
