@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from dispatcher.model.records import Container
-from dispatcher.model.shape import URGENT_LANE, Shape
+from dispatcher.model.shape import URGENT_LANE, GpuNeed, Shape
 from dispatcher.model.states import Reason, WorkerMode, WorkerState
 from dispatcher.model.units import (
     count,
@@ -20,7 +20,7 @@ from dispatcher.planner.cluster.capacity import Group, WorkerCapacity
 from dispatcher.planner.explain_gangs import why as why_gang_waits
 from dispatcher.planner.offers.catalog import CatalogEntry
 from dispatcher.planner.offers.disks import with_disk
-from dispatcher.planner.offers.feasibility import mismatches
+from dispatcher.planner.offers.feasibility import gpu_fits, mismatches
 from dispatcher.planner.offers.launch_limits import Obstacle
 from dispatcher.planner.policy import expiry
 from dispatcher.planner.policy.ranking import Ranking
@@ -409,9 +409,23 @@ def _no_room(capacity: WorkerCapacity, shape: Shape) -> Reason:
     free = amounts(capacity.millicpus, capacity.memory, capacity.disk, capacity.largest_gpu_request)
     needs = amounts(shape.millicpus, shape.memory, shape.disk, shape.gpu_share)
     if shape.gpu:
-        busy = (gpu for gpu in capacity.hardware.gpus if gpu.busy)
-        free += "".join(f" ({gpu.uuid} is used by {gpu.busy})" for gpu in busy)
+        free += "".join(f" ({note})" for note in _gpu_notes(capacity, shape.gpu))
     return Reason("no_room", f"{label} has free: {free}; the job needs {needs}")
+
+
+def _gpu_notes(capacity: WorkerCapacity, need: GpuNeed) -> Iterator[str]:
+    """Yield why the job cannot have a GPU that other jobs have left enough of."""
+    for gpu in capacity.hardware.gpus:
+        if gpu.busy:
+            yield f"{gpu.uuid} is used by {gpu.busy}"
+    for free in capacity.gpus:
+        if free.share < need.share:
+            continue
+        if not gpu_fits(need, free.gpu, capacity.hardware):
+            yield f"{free.gpu.uuid} is not of the kind that the job asks for"
+        elif free.memory < (memory := free.memory_for(need)):
+            left, wanted = format_size(int(max(free.memory, 0))), format_size(int(memory))
+            yield f"{free.gpu.uuid} has {left} of its memory left, and the job needs {wanted}"
 
 
 def _label(worker: Worker) -> str:

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dispatcher.core import events
+from dispatcher.model.hardware import Gpu
 from dispatcher.model.spec import JobSpec
 from dispatcher.model.states import Outcome, WorkerState
 from dispatcher.planner import planner
@@ -190,6 +191,18 @@ def test_a_job_that_waits_for_our_own_machine_is_told_what_is_free(make_world):
         f"Worker {worker.id} (local, pool here) has free: 1 CPU, 6,912 MiB of memory; "
         "the job needs 3 CPUs, 1 GiB of memory."
     )
+
+
+def test_a_job_that_waits_beside_a_free_gpu_is_told_why_it_cannot_have_that(make_world):
+    world = make_world({"here": {"driver": "local"}})
+    large, small = Gpu("GPU-1", memory=80 * 2**30), Gpu("GPU-2", memory=16 * 2**30)
+    world.boot(millicpus=4000, memory=2**33, gpus=(large, small))
+    world.submit(gpu={"count": 0.5, "memory": "40GiB"})
+    waiting = world.submit(gpu={"count": 0.25, "memory": "50GiB"})
+    assert (
+        "1 GPU (GPU-1 has 40 GiB of its memory left, and the job needs 50 GiB) "
+        "(GPU-2 is not of the kind that the job asks for); the job needs"
+    ) in world.why(waiting).message
 
 
 def test_priority_zero_holds_a_job_until_it_is_raised(make_world):
