@@ -107,7 +107,7 @@ def stopped(runs):
     return runs.agent.result()
 
 
-@pytest.mark.parametrize(
+under_each_runner = pytest.mark.parametrize(
     ("under", "any_runs"),
     [
         (None, "root"),
@@ -118,12 +118,26 @@ def stopped(runs):
     ],
     indirect=True,
 )
+
+
+@under_each_runner
 def test_a_program_below_a_shell_and_in_its_own_session_saves_when_cancelled(any_runs, daemon):
     script = 'setsid sh -c "$TRAINER"; echo "the shell went on"'
     any_runs.start(script, {"env": {"TRAINER": SAVES_ON_TERM}}, checkpoint=checkpoint())
     result = stopped(any_runs)
     assert (result["outcome"], result["stdout"]) == ("cancelled", "ready\n")
     assert list(map(contents, daemon.checkpoints)) == [{"f": b"saved\n"}]
+
+
+@under_each_runner
+def test_a_data_loaders_worker_outlives_term_while_its_program_saves(any_runs):
+    worker = "printf pt_data_worker >/proc/self/comm; echo ready; read batch <fifo; echo $batch"
+    script = (
+        "mkfifo fifo; exec 3<>fifo; trap 'echo saved >&3; wait; exit 143' TERM; "
+        'sh -c "$WORKER" & wait'
+    )
+    any_runs.start(script, {"env": {"WORKER": worker}})
+    assert stopped(any_runs)["stdout"] == "ready\nsaved\n"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from ..engine.engines import (
     setup_failure,
 )
 from ..spec import AttemptSpec, Step
-from .termination import Signals, Termination, send_directly
+from .termination import Signals, Termination, recipients, send_directly
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -183,7 +183,7 @@ class ProcessRunner:
         pids = processes.descendants(os.getpid())
         if number == signal.SIGKILL:
             return processes.kill_all(pids).reached > 0
-        return processes.send_signal(pids, number).reached > 0
+        return processes.send_signal(recipients(pids), number).reached > 0
 
     def poll(self) -> None:
         pass
