@@ -21,7 +21,6 @@ from dispatcher.client import ApiError
 
 _MINUTES = 60
 _PERIODS = 6
-_FAULT_INTERVAL = 3.0
 _MOST_QUEUED = 200
 _WARM = 4
 _ENDINGS = (
@@ -34,7 +33,7 @@ _ENDINGS = (
 )
 
 
-def soak(run: Run) -> list[Figure]:
+def soak(run: Run, pause: float = 3) -> list[Figure]:
     """An hour of real and stub jobs, and of a researcher's work, with a fault every 3 s.
 
     Growth is the median of the last quarter over that of the second. Tasks and file descriptors
@@ -68,7 +67,7 @@ def soak(run: Run) -> list[Figure]:
             load.submit()
             user.act()
             load.fault()
-            time.sleep(_FAULT_INTERVAL)
+            time.sleep(pause)
             readings.append(_read(daemon))
         daemon.until(
             lambda: not daemon.client.counts(states=["queued", "running"]).total(), "the end"
@@ -96,6 +95,11 @@ def soak(run: Run) -> list[Figure]:
             figures.append(Figure(f"{name} at rest, before", before[name, unit], unit))
             figures.append(Figure(f"{name} at rest, after", after[name, unit], unit))
     return figures
+
+
+def fast_soak(run: Run) -> list[Figure]:
+    """The soak with hardly a pause between its rounds, so that the daemon's caches fill sooner."""
+    return soak(run, pause=0.25)
 
 
 def _at_rest(daemon: Daemon) -> dict[tuple[str, str], float]:
@@ -207,4 +211,4 @@ def _size(directory: Path) -> int:
     return total
 
 
-ROWS = [Row("soak", soak)]
+ROWS = [Row("soak", soak), Row("soak-fast", fast_soak)]
