@@ -8,27 +8,36 @@ from tests.system.test_torchrun import HOME
 TRAIN = """
 import os, signal, sys, time, torch
 
+start_method, ending = sys.argv[1:]
 stopping = []
-if sys.argv[1] == "saves":
+if ending != "dies":
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
-for batch in torch.utils.data.DataLoader(range(10**6), num_workers=2):
-    if batch == 2:
-        print("training", flush=True)
+options = {"num_workers": 1, "multiprocessing_context": start_method}
+batches = iter(torch.utils.data.DataLoader(range(10**6), **options))
+next(batches)
+print("training", flush=True)
+while not stopping:
     time.sleep(0.1)
-    if stopping:
-        time.sleep(1)  # The rest of a step, in which a worker's death would raise an error.
-        print("saved", flush=True)
-        sys.exit(143)
+time.sleep(1)
+for _ in range(10):  # More than were fetched ahead.
+    next(batches)
+print("saved", flush=True)
+{"exits": sys.exit, "vanishes": os._exit}[ending](143)
 """
 
 
-@pytest.mark.parametrize(("kind", "last_word"), [("saves", "saved"), ("dies", "training")])
-def test_a_program_that_handles_term_keeps_its_workers_until_it_has_saved(serve, kind, last_word):
+@pytest.mark.parametrize(
+    ("start_method", "ending", "last_word"),
+    [("fork", "exits", "saved"), ("forkserver", "vanishes", "saved"), ("fork", "dies", "training")],
+)
+def test_a_program_that_handles_term_keeps_its_workers_until_it_has_saved(
+    serve, start_method, ending, last_word
+):
     if not HOME.exists():
         lacking(f"PyTorch in {HOME}")
     daemon = serve({"pools": {"here": {"driver": "local", "allow_processes": True}}})
     id = daemon.submit(
-        command=[f"{HOME}/bin/python", "-c", TRAIN, kind],
+        command=[f"{HOME}/bin/python", "-c", TRAIN, start_method, ending],
         resources={"memory": "2GiB"},
         stop_grace="1h",
     )

@@ -29,7 +29,8 @@ from ..engine.engines import (
     setup_failure,
 )
 from ..spec import AttemptSpec, Step
-from .termination import Signals, Termination, recipients, send_directly
+from .data_loaders import DataLoaders
+from .termination import Signals, Termination, send_directly
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -140,6 +141,7 @@ class ProcessRunner:
         self._step = step
         self._context = context
         self._home = attempt_dir.file(scratch.HOME)
+        self._data_loaders = DataLoaders()
 
     def prepare(self) -> None:
         return None
@@ -180,13 +182,13 @@ class ProcessRunner:
             ) from None
 
     def signal(self, number: int) -> bool:
-        pids = processes.descendants(os.getpid())
         if number == signal.SIGKILL:
-            return processes.kill_all(pids).reached > 0
-        return processes.send_signal(recipients(pids), number).reached > 0
+            return processes.kill_all(processes.descendants(os.getpid())).reached > 0
+        return processes.send_signal(self._data_loaders.hold_back(os.getpid()), number).reached > 0
 
     def poll(self) -> None:
-        pass
+        if released := self._data_loaders.release():
+            processes.send_signal(released, signal.SIGTERM)
 
     def has_remaining_processes(self) -> bool:
         return processes.has_children()

@@ -1,4 +1,4 @@
-"""Sends TERM to a job's processes, so that each gets the grace period in which to save.
+"""Sends TERM to a container's processes, so that each gets the grace period in which to save.
 
 A container ends with its first process. That is often a shell, which TERM would kill at once, and
 with it the program that is saving. A first process that does not handle TERM is therefore paused,
@@ -11,26 +11,10 @@ import signal
 from collections.abc import Callable, Sequence
 
 from ..base import processes
-
-_DATA_LOADER_WORKER = "pt_data_worker"
-"""The name that PyTorch gives those processes."""
+from .data_loaders import DataLoaders
 
 Signals = Sequence[tuple[signal.Signals, Sequence[int]]]
 """Signals to send in order, each with the pids that it is for."""
-
-
-def recipients(pids: Sequence[int]) -> list[int]:
-    """Return those of a job's processes that get TERM.
-
-    That is all but the workers of a PyTorch DataLoader whose program handles TERM. Their death
-    would raise an error in that program before it has saved, and they end when it does.
-    """
-    return [pid for pid in pids if not _feeds_a_saving_program(pid)]
-
-
-def _feeds_a_saving_program(pid: int) -> bool:
-    fields = processes.name(pid) == _DATA_LOADER_WORKER and processes.stat(pid)
-    return bool(fields and processes.catches_signal(int(fields[1]), signal.SIGTERM))
 
 
 def send_directly(signals: Signals) -> bool:
@@ -44,6 +28,7 @@ class Termination:
 
     def __init__(self, send: Callable[[Signals], bool] = send_directly) -> None:
         self._send = send
+        self._data_loaders = DataLoaders()
         self._paused: tuple[int, int] | None = None
         """The pids of the container's init and of its first process, while that is paused."""
         self._ignoring_term: set[int] = set()
@@ -51,7 +36,7 @@ class Termination:
 
     def begin(self, init: int) -> bool:
         """Send TERM to the processes below `init`. Return False if none was reached."""
-        if not (pids := recipients(processes.descendants(init))):
+        if not (pids := self._data_loaders.hold_back(init)):
             return False
         # The init's other children are adopted orphans, which started later.
         first = min(pids, key=processes.start_time)
@@ -67,7 +52,9 @@ class Termination:
         return self._send([(signal.SIGSTOP, [first]), (signal.SIGTERM, others)])
 
     def poll(self) -> None:
-        """Terminate the paused first process once the others have ended. Call this often."""
+        """Send TERM to each process that has waited long enough for it. Call this often."""
+        if released := self._data_loaders.release():
+            self._send([(signal.SIGTERM, released)])
         if not self._paused:
             return
         init, first = self._paused
