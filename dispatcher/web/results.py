@@ -92,7 +92,8 @@ def _reuse(history: History, job: JobRecord, pin: Pin, user: str | None) -> repl
     nearest = None
     differs: list[str] = []
     if job.reused and job.container:
-        message = f"It reuses the result of {name(job.container)}, which is identical."
+        shares = "reuses the result" if job.state is JobState.SUCCEEDED else "shares the run"
+        message = f"It {shares} of {name(job.container)}, which is identical."
     elif pin.problem:
         message = f"It is not reused, since it could not be pinned: {pin.problem}"
     elif not job.container:
@@ -101,7 +102,7 @@ def _reuse(history: History, job: JobRecord, pin: Pin, user: str | None) -> repl
         earlier = history.ask(pins.earlier_of_app, job.id, job.app, user)
         earlier = [each for each in earlier if each[0] != job.container]
         earlier = [each for each in earlier if each[2].versions.owner in (None, job.user)]
-        message = "It is not reused: no earlier job of its app asked for reuse."
+        message = "It is not reused: no earlier run of its app asked for reuse."
         if earlier:
             nearest, state, nearest_pin = min(
                 earlier, key=lambda each: len(pin.differences(each[2]))

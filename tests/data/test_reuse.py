@@ -172,6 +172,7 @@ def test_when_the_first_is_cancelled_the_second_gets_the_outputs_and_it_none(sit
     assert (ended["state"], len(ended["attempts"])) == ("succeeded", 1)
     assert ended["container"] == daemon.client.job(first)["container"]
     assert not (site.root / "cancelled").exists()
+    assert f"shares the run of job {second}," in daemon.client.job(first)["reuse"]["message"]
 
 
 def test_a_shared_container_keeps_its_checkpoint_when_its_first_job_leaves(site, tmp_path):
