@@ -34,7 +34,7 @@ _ENDINGS = (
 
 
 def soak(run: Run, pause: float = 3) -> list[Figure]:
-    """An hour of real and stub jobs, and of a researcher's work, with a fault every 3 s.
+    """An hour of real and stub jobs, and of a researcher's work, with a fault in each round.
 
     Growth is the median of the last quarter over that of the second. Tasks and file descriptors
     come and go with workers, so they are also counted at rest, before the load and after it.
