@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from dispatcher import file_times
 from dispatcher.agent.rpc import MAX_FILES, MAX_INLINE_BYTES, published_mode
 from dispatcher.config.permissions import Action, Permissions
 from dispatcher.data import audit
@@ -200,6 +201,9 @@ class Files:
                 return None
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{place} is neither a file nor a directory.")
+            if file_times.may_hide_writes(status):
+                with contextlib.suppress(OSError), _opened(path) as file:
+                    file_times.reveal_writes(file)
             sha256 = _remembered_sha256(path, _version(status)) if hashed else None
         if hashed and not sha256:
             raise Transient(f"{place} is being written.")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from dispatcher import file_times
 from dispatcher.model.snapshots import CHUNK_SIZE
 from dispatcher.model.units import MiB
 
@@ -73,6 +74,8 @@ class Hashes:
             digests = []
             with (self._top / name).open("rb") as file:
                 status = os.fstat(file.fileno())
+                if file_times.may_hide_writes(status):
+                    file_times.reveal_writes(file.fileno())
                 for offset in range(0, status.st_size, CHUNK_SIZE):
                     data = file.read(min(CHUNK_SIZE, status.st_size - offset))
                     digests.append(hashlib.sha256(data).hexdigest())

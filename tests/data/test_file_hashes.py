@@ -1,14 +1,18 @@
-"""Which hashes of `file:` URLs the daemon keeps in memory."""
+"""Which hashes of files the daemon and the client remember."""
 
 import hashlib
 import json
+import mmap
+import time
 from unittest.mock import Mock
 
 import pytest
 
 from dispatcher.config import load_config
 from dispatcher.data import files
+from dispatcher.local import hashing
 from dispatcher.model.urls import parse_url
+from tests.support.system import sh
 
 
 @pytest.fixture
@@ -48,3 +52,30 @@ def test_each_version_of_a_file_is_read_once_and_only_the_last_is_remembered(
 
     assert reading.call_count == 3
     assert files._latest_hash.cache_info().currsize == 1
+
+
+@pytest.fixture
+def mapped(root):
+    """The file `in` as a memory map, whose page is already dirty."""
+    if sh("stat", "--file-system", "--format=%T", root).strip() in ("tmpfs", "overlayfs"):
+        pytest.skip("this file system does not write pages back")
+    (root / "in").write_bytes(b"0000")
+    with (root / "in").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        mapping[:] = b"1111"
+        time.sleep(0.05)  # Files' times go by a clock that ticks every few milliseconds.
+        yield mapping
+
+
+def test_a_write_through_a_memory_map_gives_a_new_version(root, backend, mapped):
+    place = parse_url(str(root / "in"))
+    before = backend.find(place, hashed=True)
+    mapped[:] = b"2222"
+    after = backend.find(place, hashed=True)
+    assert after.tag != before.tag
+    assert after.sha256 == hashlib.sha256(b"2222").hexdigest()
+
+
+def test_a_write_through_a_memory_map_outdates_the_clients_hash(root, mapped):
+    status, _ = hashing.Hashes(root).read("in", lambda _: None)
+    mapped[:] = b"2222"
+    assert hashing.stamp((root / "in").stat()) != hashing.stamp(status)
