@@ -1,29 +1,44 @@
-"""Makes a file's times a reliable sign of whether its bytes have changed."""
+"""Makes a file's times a reliable sign of whether its bytes have changed, where that can be done.
+
+A write through a memory map, as by `numpy.memmap`, sets the times only if its page was clean.
+"""
 
 import ctypes
 import os
 import time
 
 _LIBC = ctypes.CDLL(None)
+_TMPFS, _OVERLAYFS = 0x01021994, 0x794C7630
 _WRITE_AND_WAIT = 7
-_MAY_BE_UNFLUSHED = 300.0
+_MAY_BE_DIRTY = 300.0
 """The seconds after a change in which pages may not have been written back. Linux's default is
 about 35."""
 
 
-def may_hide_writes(status: os.stat_result) -> bool:
-    """Return whether the file changed so recently that it could change again and keep its times.
-
-    A write through a memory map, as by `numpy.memmap`, sets the times only if its page was clean.
-    """
-    return time.time() - status.st_ctime < _MAY_BE_UNFLUSHED
+def are_reliable(descriptor: int) -> bool:
+    """Return whether the file's times can show every write. On tmpfs no page is ever clean."""
+    return _file_system(descriptor) != _TMPFS
 
 
-def reveal_writes(descriptor: int) -> None:
+def may_be_dirty(status: os.stat_result) -> bool:
+    """Return whether the file changed so recently that some of its pages may still be dirty."""
+    return time.time() - status.st_ctime < _MAY_BE_DIRTY
+
+
+def write_back(descriptor: int) -> None:
     """Write the file's dirty pages back, so that any later write sets its times.
 
-    Unlike `fsync`, this costs nothing if there are none. It does nothing on tmpfs or overlayfs.
+    Unlike `fsync`, `sync_file_range` costs nothing if there are none, but overlayfs ignores it.
     """
-    if hasattr(_LIBC, "sync_file_range"):
+    if hasattr(_LIBC, "sync_file_range") and _file_system(descriptor) != _OVERLAYFS:
         whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
         _LIBC.sync_file_range(descriptor, *whole_file, _WRITE_AND_WAIT)
+    else:
+        os.fsync(descriptor)
+
+
+def _file_system(descriptor: int) -> int:
+    """Return `f_type`, the first field of `struct statfs`."""
+    fields = (ctypes.c_long * 512)()
+    _LIBC.fstatfs(descriptor, fields)
+    return int(fields[0])

@@ -195,16 +195,20 @@ class Files:
                 path = self.real_path(place)
                 with _opened(path, os.O_PATH) as file:
                     status = os.fstat(file)
+                    has_reliable_times = file_times.are_reliable(file)
             except (FileNotFoundError, NotADirectoryError):
                 return None
             if stat.S_ISDIR(status.st_mode):
                 return None
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{place} is neither a file nor a directory.")
-            if file_times.may_hide_writes(status):
+            if file_times.may_be_dirty(status):
                 with contextlib.suppress(OSError), _opened(path) as file:
-                    file_times.reveal_writes(file)
-            sha256 = _remembered_sha256(path, _version(status)) if hashed else None
+                    file_times.write_back(file)
+            if has_reliable_times:
+                sha256 = _remembered_sha256(path, _version(status)) if hashed else None
+            else:  # Workers' caches need the hash too, since the version may hide a change.
+                sha256 = _sha256(path, _version(status))
         if hashed and not sha256:
             raise Transient(f"{place} is being written.")
         version = _version(status)

@@ -74,8 +74,9 @@ class Hashes:
             digests = []
             with (self._top / name).open("rb") as file:
                 status = os.fstat(file.fileno())
-                if file_times.may_hide_writes(status):
-                    file_times.reveal_writes(file.fileno())
+                if file_times.may_be_dirty(status):
+                    file_times.write_back(file.fileno())
+                has_reliable_times = file_times.are_reliable(file.fileno())
                 for offset in range(0, status.st_size, CHUNK_SIZE):
                     data = file.read(min(CHUNK_SIZE, status.st_size - offset))
                     digests.append(hashlib.sha256(data).hexdigest())
@@ -83,7 +84,7 @@ class Hashes:
                 after = os.fstat(file.fileno())
             self._bytes_read += status.st_size
             if stamp(after) == stamp(status):
-                if status.st_ctime_ns < self._settled_before:
+                if has_reliable_times and status.st_ctime_ns < self._settled_before:
                     self._current[name] = [stamp(status), "".join(digests)]
                 return status, "".join(digests)
             only_grows = only_grows and after.st_size > status.st_size

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import os
 import time
 from unittest.mock import Mock
 
@@ -12,12 +13,22 @@ from dispatcher.config import load_config
 from dispatcher.data import files
 from dispatcher.local import hashing
 from dispatcher.model.urls import parse_url
-from tests.support.system import sh
+from tests.support.system import lacking, sh
 
 
 @pytest.fixture
-def root(tmp_path):
-    (root := tmp_path / "root").mkdir()
+def root(request, tmp_path):
+    """A folder, on the kind of file system that an indirect parameter may name."""
+    kind = getattr(request, "param", None)
+    for name in "root", "lower", "upper", "work":
+        (tmp_path / name).mkdir()
+    root = tmp_path / "root"
+    if kind:
+        if os.geteuid():
+            lacking("root, to mount a file system")
+        layers = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+        sh("mount", "-t", kind, "-o", layers if kind == "overlay" else "size=4m", kind, root)
+        request.addfinalizer(lambda: sh("umount", "--lazy", root))
     return root
 
 
@@ -57,8 +68,6 @@ def test_each_version_of_a_file_is_read_once_and_only_the_last_is_remembered(
 @pytest.fixture
 def mapped(root):
     """The file `in` as a memory map, whose page is already dirty."""
-    if sh("stat", "--file-system", "--format=%T", root).strip() in ("tmpfs", "overlayfs"):
-        pytest.skip("this file system does not write pages back")
     (root / "in").write_bytes(b"0000")
     with (root / "in").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[:] = b"1111"
@@ -66,16 +75,27 @@ def mapped(root):
         yield mapping
 
 
-def test_a_write_through_a_memory_map_gives_a_new_version(root, backend, mapped):
+on_each_file_system = pytest.mark.parametrize("root", [None, "tmpfs", "overlay"], indirect=True)
+
+
+@on_each_file_system
+def test_the_daemon_sees_a_write_through_a_memory_map(root, backend, mapped):
     place = parse_url(str(root / "in"))
-    before = backend.find(place, hashed=True)
+    listed = backend.find(place, hashed=False)
+    backend.find(place, hashed=True)
     mapped[:] = b"2222"
-    after = backend.find(place, hashed=True)
-    assert after.tag != before.tag
-    assert after.sha256 == hashlib.sha256(b"2222").hexdigest()
+    after = backend.find(place, hashed=False)
+    assert (after.sha256 or after.tag) != (listed.sha256 or listed.tag)
+    assert backend.find(place, hashed=True).sha256 == hashlib.sha256(b"2222").hexdigest()
 
 
-def test_a_write_through_a_memory_map_outdates_the_clients_hash(root, mapped):
-    status, _ = hashing.Hashes(root).read("in", lambda _: None)
+@on_each_file_system
+def test_the_client_sees_a_write_through_a_memory_map(root, mapped, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(hashing, "_SETTLING_TIME", 0)
+    monkeypatch.setattr(hashing, "_WORTH_SAVING", 0)
+    hashes = hashing.Hashes(root)
+    hashes.read("in", lambda _: None)
+    assert hashes.save()
     mapped[:] = b"2222"
-    assert hashing.stamp((root / "in").stat()) != hashing.stamp(status)
+    assert hashing.Hashes(root).known("in", (root / "in").stat()) is None
