@@ -3,7 +3,6 @@
 import hashlib
 import json
 import mmap
-import os
 import time
 from unittest.mock import Mock
 
@@ -13,7 +12,7 @@ from dispatcher.config import load_config
 from dispatcher.data import files
 from dispatcher.local import hashing
 from dispatcher.model.urls import parse_url
-from tests.support.system import lacking, sh
+from tests.support.system import need, sh
 
 
 @pytest.fixture
@@ -24,8 +23,7 @@ def root(request, tmp_path):
         (tmp_path / name).mkdir()
     root = tmp_path / "root"
     if kind:
-        if os.geteuid():
-            lacking("root, to mount a file system")
+        need("mount", root=True)
         layers = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
         sh("mount", "-t", kind, "-o", layers if kind == "overlay" else "size=4m", kind, root)
         request.addfinalizer(lambda: sh("umount", "--lazy", root))
