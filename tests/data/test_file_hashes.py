@@ -22,6 +22,8 @@ def root(request, tmp_path):
     for name in "root", "lower", "upper", "work":
         (tmp_path / name).mkdir()
     root = tmp_path / "root"
+    if kind == "overlay" and sh("stat", "-f", "-c%T", tmp_path).strip() in ("tmpfs", "overlayfs"):
+        pytest.skip("the upper layer must be on a disk")
     if kind:
         need("mount", root=True)
         layers = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
