@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 from drivers.contract import (
@@ -44,7 +45,9 @@ class InstantCloud:
             "127.0.0.1", options.port, "stub", options.host_key, options.key_file
         )
         self._read = 0
-        self._launched: dict[str, list[Instance]] = {}
+        self._tokens = Path(f"{options.journal}.tokens")
+        """A file for each launch. In memory, they would count as the daemon's own growth."""
+        self._tokens.mkdir(exist_ok=True)
         self._instances: dict[str, Instance] = {}
         self._lock = threading.RLock()
 
@@ -53,10 +56,10 @@ class InstantCloud:
 
     def launch(self, launch: Launch) -> Sequence[Instance]:
         with self._lock:
-            self._catch_up()
-            if launch.token not in self._launched:
+            if not (seen := self._tokens / launch.token).exists():
                 self._record(token=launch.token, count=launch.count, tags=dict(launch.tags))
-            return self._launched[launch.token]
+                seen.touch()
+            return self._made(launch.token, launch.count, launch.tags)
 
     def instances(self) -> Sequence[Instance]:
         with self._lock:
@@ -81,13 +84,17 @@ class InstantCloud:
             lines, self._read = journal.read().splitlines(), journal.tell()
         for call in map(json.loads, lines):
             if token := call.get("token"):
-                made = [self._instance(f"{token}-{n}", call["tags"]) for n in range(call["count"])]
-                self._launched[token] = made
+                made = self._made(token, call["count"], call["tags"])
                 self._instances.update((instance.id, instance) for instance in made)
             elif known := self._instances.get(call.get("tagged")):
                 self._instances[known.id] = replace(known, tags={**known.tags, **call["tags"]})
             for id in call.get("terminated", ()):
                 self._instances.pop(id, None)
 
-    def _instance(self, id: str, tags: Mapping[str, str]) -> Instance:
-        return Instance(id=id, state=InstanceState.RUNNING, tags=tags, endpoint=self._endpoint)
+    def _made(self, token: str, count: int, tags: Mapping[str, str]) -> list[Instance]:
+        return [
+            Instance(
+                id=f"{token}-{n}", state=InstanceState.RUNNING, tags=tags, endpoint=self._endpoint
+            )
+            for n in range(count)
+        ]
