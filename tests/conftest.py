@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.cloud",
     "tests.support.daemon",
     "tests.support.engines",
+    "tests.support.file_systems",
     "tests.support.lab",
     "tests.support.network",
     "tests.support.nvidia",

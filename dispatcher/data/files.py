@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from dispatcher import file_times
+from dispatcher.agent.base import file_times
 from dispatcher.agent.rpc import MAX_FILES, MAX_INLINE_BYTES, published_mode
 from dispatcher.config.permissions import Action, Permissions
 from dispatcher.data import audit
@@ -195,12 +195,13 @@ class Files:
                 path = self.real_path(place)
                 with _opened(path, os.O_PATH) as file:
                     status = os.fstat(file)
-                    has_reliable_times = file_times.are_reliable(file)
+                    is_file = stat.S_ISREG(status.st_mode)
+                    has_reliable_times = is_file and file_times.are_reliable(file)
             except (FileNotFoundError, NotADirectoryError):
                 return None
             if stat.S_ISDIR(status.st_mode):
                 return None
-            if not stat.S_ISREG(status.st_mode):
+            if not is_file:
                 raise DataError(f"{place} is neither a file nor a directory.")
             if file_times.may_be_dirty(status):
                 with contextlib.suppress(OSError), _opened(path) as file:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dispatcher import file_times
+from dispatcher.agent.base import file_times
 from dispatcher.model.snapshots import CHUNK_SIZE
 from dispatcher.model.units import MiB
 

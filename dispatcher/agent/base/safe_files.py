@@ -6,9 +6,11 @@ import contextlib
 import hashlib
 import os
 import stat
+import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from . import file_times
 from .failures import Failure, describe_error
 
 BUFFER = 256 * 1024
@@ -158,6 +160,21 @@ class SafePath(NamedTuple):
 def stamp(status: os.stat_result) -> list[int]:
     """Return values that differ once a file has been touched. Nobody can set a ctime back."""
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def checksum_unless_times_suffice(path: SafePath, status: os.stat_result) -> int:
+    """Return a CRC of a regular file whose times may hide a write, and 0 for anything else."""
+    if not stat.S_ISREG(status.st_mode):
+        return 0
+    with path.open(os.O_PATH) as handle:
+        if file_times.are_reliable(handle):
+            return 0
+    checksum = 0
+    with path.open() as file:
+        for offset in range(0, status.st_size, BUFFER):
+            data = os.pread(file, min(BUFFER, status.st_size - offset), offset)
+            checksum = zlib.crc32(data, checksum)
+    return checksum
 
 
 def chunks(file: int, offset: int, length: int, check: CancelCheck) -> Iterator[bytes]:

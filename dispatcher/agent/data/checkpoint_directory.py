@@ -6,6 +6,7 @@ written, and each stayed unchanged from the scan until it had been copied.
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -17,7 +18,7 @@ import time
 from collections.abc import Iterable
 from typing import IO, NamedTuple
 
-from ..base import safe_files
+from ..base import file_times, safe_files
 from ..base.failures import Failure
 from ..base.safe_files import CancelCheck, SafePath
 from ..rpc import MAX_FILES
@@ -42,20 +43,25 @@ class FileInfo(NamedTuple):
     inode: int
     size: int
     mtime_ns: int
+    checksum: int = 0
+    """Of the content, only where a write may leave the mtime unchanged."""
 
     @classmethod
-    def of(cls, name: str, status: os.stat_result) -> FileInfo:
+    def of(cls, name: str, path: SafePath, status: os.stat_result) -> FileInfo:
         """Build the record from a `stat` result."""
-        return cls(name, status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns)
+        checksum = safe_files.checksum_unless_times_suffice(path, status)
+        return cls(
+            name, status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, checksum
+        )
 
     @property
-    def stamp(self) -> tuple[int, int, int]:
+    def stamp(self) -> tuple[int, ...]:
         """The fields that show a change of content.
 
         Mode and ctime are left out, because they change when the agent gives itself access to a
         container's files.
         """
-        return self.inode, self.size, self.mtime_ns
+        return self.inode, self.size, self.mtime_ns, self.checksum
 
 
 class Scan(NamedTuple):
@@ -68,7 +74,7 @@ class Scan(NamedTuple):
     databases: frozenset[str] = frozenset()
     """The files of open SQLite databases, which are safe to copy if none changes meanwhile."""
 
-    def stamps(self, exclude: Iterable[str] = ()) -> dict[str, tuple[int, int, int]]:
+    def stamps(self, exclude: Iterable[str] = ()) -> dict[str, tuple[int, ...]]:
         """Return the stamp of each file and symlink, except those in `exclude`."""
         left_out = set(exclude)
         return {
@@ -119,7 +125,7 @@ class CheckpointDirectory:
                                 if os.pread(file, len(_SQLITE_MAGIC), 0) == _SQLITE_MAGIC:
                                     databases.update(name + suffix for suffix in _SQLITE_SUFFIXES)
                     if stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-                        found.items[name] = FileInfo.of(name, status)
+                        found.items[name] = FileInfo.of(name, self._view.safe_path(real), status)
                 if len(found.items) > MAX_FILES:
                     raise Failure(f"it has more than {MAX_FILES:,} files")
         except (FileNotFoundError, BlockingIOError):
@@ -140,6 +146,11 @@ class CheckpointDirectory:
         """Return a hash of the file's first 64 KiB, reading no further than `item.size`."""
         with self._path_of(item).open() as file:
             return hashlib.sha256(os.pread(file, min(item.size, _HEAD_BYTES), 0)).digest()
+
+    def write_back(self, item: FileInfo) -> None:
+        """Make the next write through a memory map of the file set its mtime."""
+        with self._path_of(item).open() as file:
+            file_times.write_back(file)
 
     def pack(
         self,
@@ -174,8 +185,11 @@ class CheckpointDirectory:
     def _has_changed(self, item: FileInfo) -> bool:
         if stat.S_ISDIR(item.mode):
             return False
-        status = self._path_of(item).status()
-        return not status or FileInfo.of(item.name, status).stamp != item.stamp
+        path = self._path_of(item)
+        with contextlib.suppress(FileNotFoundError):
+            if status := path.status():
+                return FileInfo.of(item.name, path, status).stamp != item.stamp
+        return True
 
 
 def _is_being_written(file: int) -> bool:

@@ -195,7 +195,7 @@ class Checkpoints:
         self._was_half_written = True
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
             self._scan_at_signal = scan = self._directory.scan(running=True)
-            self._open_files.observe(scan)
+            self._open_files.observe(scan, is_last=True)
             self._left_out = self._open_files.classify(scan, self._saved_files).stalled
             self._was_half_written = False
 

@@ -36,6 +36,7 @@ class _OldFile(NamedTuple):
 
     stamp: list[int]
     ctime: int
+    checksum: int
     chunks: tuple[tuple[str, int], ...] | None
 
 
@@ -68,6 +69,8 @@ class OldFiles(NamedTuple):
 def _has_changed(path: SafePath, old: _OldFile, check: CancelCheck) -> bool:
     status = path.status()
     if not status or content_stamp(status) != old.stamp:
+        return True
+    if safe_files.checksum_unless_times_suffice(path, status) != old.checksum:
         return True
     if status.st_ctime_ns == old.ctime or old.chunks is None:
         return False
@@ -107,14 +110,16 @@ def find_old_files(
                 if is_passed_on and _is_from_input(path, placed):
                     continue
                 if status and stat.S_ISREG(status.st_mode):
-                    files[name] = _old_file(status, placed.get(path))
+                    files[name] = _old_file(entry, status, placed.get(path))
         if files:
             found[output["path"]] = OldFiles(files, has_project)
     return found
 
 
-def _old_file(status: os.stat_result, placed: PlacedFile | None) -> _OldFile:
-    return _OldFile(content_stamp(status), status.st_ctime_ns, placed.chunks if placed else None)
+def _old_file(path: SafePath, status: os.stat_result, placed: PlacedFile | None) -> _OldFile:
+    checksum = safe_files.checksum_unless_times_suffice(path, status)
+    chunks = placed.chunks if placed else None
+    return _OldFile(content_stamp(status), status.st_ctime_ns, checksum, chunks)
 
 
 def _is_from_input(path: str, placed: Mapping[str, PlacedFile]) -> bool:

@@ -35,6 +35,14 @@ class FileFingerprint(NamedTuple):
         return directory.head_hash(old) == self.head_hash
 
 
+class _OpenFile(NamedTuple):
+    """A file that has stayed open since some time, and has at most been appended to."""
+
+    since: float
+    first_size: int
+    latest: FileFingerprint
+
+
 class OpenFileKinds(NamedTuple):
     """The names of a checkpoint's open files, sorted by how a save treats them."""
 
@@ -53,23 +61,30 @@ class OpenFiles:
     def __init__(self, directory: CheckpointDirectory, every: float) -> None:
         self._directory = directory
         self.log_age = min(every, LOG_AGE)
-        self._first_seen: dict[tuple[str, int], tuple[float, FileFingerprint]] = {}
-        """When each file open at the last scan was first seen, and its state, by name and inode."""
+        self._known: dict[tuple[str, int], _OpenFile] = {}
+        """The files that were open at the last scan, by name and inode."""
 
-    def observe(self, scan: Scan) -> None:
-        """Record the files that are open in `scan`. A rewritten file's age starts again."""
-        now = time.monotonic()
+    def observe(self, scan: Scan, is_last: bool = False) -> None:
+        """Record the files that are open in `scan`. A rewritten file's age starts again.
+
+        Unless the scan `is_last`, a file that is not growing is written back to its disk. The job
+        may have it mapped, and the next scan would otherwise miss what it writes there.
+        """
         seen = {}
         for name in scan.being_written:
             item = scan.items[name]
+            known = self._known.get((item.name, item.inode))
             try:
-                known = self._first_seen.get((item.name, item.inode))
-                if not (known and known[1].has_only_grown(self._directory, item)):
-                    known = now, FileFingerprint(item, self._directory.head_hash(item))
+                if not (is_last or (known and item.size > known.latest.item.size)):
+                    self._directory.write_back(item)
+                latest = FileFingerprint(item, self._directory.head_hash(item))
+                if known and known.latest.has_only_grown(self._directory, item):
+                    seen[item.name, item.inode] = known._replace(latest=latest)
+                else:
+                    seen[item.name, item.inode] = _OpenFile(time.monotonic(), item.size, latest)
             except FileNotFoundError:
                 raise DirectoryBusy from None
-            seen[item.name, item.inode] = known
-        self._first_seen = seen
+        self._known = seen
 
     def classify(self, scan: Scan, saved: Mapping[str, FileFingerprint]) -> OpenFileKinds:
         """Sort the open files of a scan that was passed to `observe`.
@@ -81,17 +96,16 @@ class OpenFiles:
         newest_closed = max((scan.items[name].mtime_ns for name in stamps), default=0)
         for name in scan.being_written:
             item = scan.items[name]
-            first_seen = self._first_seen.get((item.name, item.inode))
-            if not first_seen:
+            known = self._known.get((item.name, item.inode))
+            if not known:
                 raise DirectoryBusy
-            since, first = first_seen
-            age = time.monotonic() - since
-            if age < self.log_age or item.size - first.item.size > _MAX_LOG_RATE * age:
+            age = time.monotonic() - known.since
+            if age < self.log_age or item.size - known.first_size > _MAX_LOG_RATE * age:
                 raise DirectoryBusy
             old = saved.get(item.name)
             if old and not old.has_only_grown(self._directory, item):
                 raise DirectoryBusy
-            is_stalled = item.size == first.item.size and item.mtime_ns >= newest_closed
+            is_stalled = item.size == known.first_size and item.mtime_ns >= newest_closed
             if is_stalled and not old:
                 kinds.stalled.add(item.name)
             else:

@@ -4,11 +4,14 @@ A write through a memory map, as by `numpy.memmap`, sets the times only if its p
 """
 
 import ctypes
+import fcntl
 import os
+import struct
 import time
 
 _LIBC = ctypes.CDLL(None)
-_TMPFS, _OVERLAYFS = 0x01021994, 0x794C7630
+_TMPFS, _RAMFS, _OVERLAYFS = 0x01021994, 0x858458F6, 0x794C7630
+_FS_IOC_FIEMAP = 0xC020660B
 _WRITE_AND_WAIT = 7
 _MAY_BE_DIRTY = 300.0
 """The seconds after a change in which pages may not have been written back. Linux's default is
@@ -16,8 +19,14 @@ about 35."""
 
 
 def are_reliable(descriptor: int) -> bool:
-    """Return whether the file's times can show every write. On tmpfs no page is ever clean."""
-    return _file_system(descriptor) != _TMPFS
+    """Return whether a regular file's times can show every write.
+
+    They cannot if the file is kept only in memory, since none of its pages is then ever clean.
+    """
+    file_system = _file_system(descriptor)
+    if file_system == _OVERLAYFS:
+        return _is_on_a_disk(descriptor)
+    return file_system not in (_TMPFS, _RAMFS)
 
 
 def may_be_dirty(status: os.stat_result) -> bool:
@@ -35,6 +44,17 @@ def write_back(descriptor: int) -> None:
         _LIBC.sync_file_range(descriptor, *whole_file, _WRITE_AND_WAIT)
     else:
         os.fsync(descriptor)
+
+
+def _is_on_a_disk(descriptor: int) -> bool:
+    """Return whether the file's blocks can be listed, which overlayfs asks of the file's layer."""
+    count_in_first_byte = struct.pack("=QQ16x", 0, 1)
+    try:
+        with open(f"/proc/self/fd/{descriptor}", "rb") as file:  # It may have been only `O_PATH`.
+            fcntl.ioctl(file, _FS_IOC_FIEMAP, count_in_first_byte)
+    except OSError:
+        return False
+    return True
 
 
 def _file_system(descriptor: int) -> int:
