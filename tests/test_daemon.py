@@ -101,6 +101,15 @@ def test_this_machines_gpus_are_measured_before_the_first_job_is_judged(nvidia, 
     assert daemon.metric("gpus", model="NVIDIA A10G", state="faulty") == 1
 
 
+def test_jobs_lists_the_part_of_a_gpu_that_a_job_held(nvidia, serve):
+    nvidia.install(1)
+    daemon = serve()
+    for gpus in 0.5, 1:
+        daemon.run("true", resources={"gpu": gpus})
+    header, *rows = map(str.split, daemon.cli("jobs").stdout.splitlines())
+    assert sorted(row[header.index("GPUS")] for row in rows) == ["0.5", "1"]
+
+
 def test_a_pool_runs_images_under_the_engine_that_it_names(podman, docker, serve, monkeypatch):
     for name, value in (podman.env | docker.env).items():
         monkeypatch.setenv(name, value)

@@ -112,6 +112,7 @@ def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
     run = ranks.of_run(job, job["attempts"][-1]["number"]) if job["attempts"] else [{}]
     last = run[0]
     ends = [each.get("ended_at") for each in run]
+    gpus = sum(map(_gpus_held, run))
     reason = None
     if job["reason"]:
         reason = job["reason"]["code"]
@@ -124,11 +125,19 @@ def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
         job["exit_code"],
         last.get("instance_type"),
         f"{last['worker']}+{len(run) - 1}" if len(run) > 1 else last.get("worker"),
-        sum(len(each.get("gpus", ())) for each in run) or None,
+        f"{gpus:g}" if gpus else None,
         elapsed(last.get("started_at"), max(filter(None, ends)) if all(ends) else None),
         dollars(job["cost"]),
         reason,
     )
+
+
+def _gpus_held(attempt: dict[str, Any]) -> float:
+    """Count a shared GPU as the attempt's part of it."""
+    if not attempt.get("gpus"):
+        return 0
+    asked: float = attempt["asked"]["gpus"]
+    return asked if asked < 1 else len(attempt["gpus"])
 
 
 def show(id: JobId, as_json: AsJson = False) -> None:
