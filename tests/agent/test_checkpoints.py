@@ -8,6 +8,7 @@ import tarfile
 
 import pytest
 
+from dispatcher.agent.data.checkpoint_directory import QUIET_SECONDS
 from tests.support.system import barrier, oldest_python
 
 IDLE = "while :; do sleep 0.05; done"
@@ -127,6 +128,45 @@ def test_a_program_below_a_shell_and_in_its_own_session_saves_when_cancelled(any
     result = stopped(any_runs)
     assert (result["outcome"], result["stdout"]) == ("cancelled", "ready\n")
     assert list(map(contents, daemon.checkpoints)) == [{"f": b"saved\n"}]
+
+
+@under_each_runner
+def test_files_finished_just_before_term_are_not_taken_for_a_save_on_term(any_runs, daemon):
+    script = "cd state; touch -d @0 a; exec 3>f; echo half >&3; echo ready; "
+    script += "while :; do i=$((i+1)); ln a $i; done"
+    any_runs.start(script, checkpoint=checkpoint())
+    assert "was stopped while it had f open for writing" in stopped(any_runs)["stderr"]
+    assert daemon.checkpoints == []
+
+
+@under_each_runner
+def test_a_job_that_keeps_renaming_whole_files_into_place_is_saved_at_its_stop(any_runs, daemon):
+    script = "cd state; echo whole >a; touch -d @0 a; echo ready; while :; do mv a b; mv b a; done"
+    any_runs.start(script, checkpoint=checkpoint())
+    stopped(any_runs)
+    assert list(contents(daemon.checkpoints[-1]).values()) == [b"whole\n"]
+
+
+@under_each_runner
+@pytest.mark.parametrize(
+    ("handler", "saved"), [(":", []), ("trap 'echo rest >&3; exit' TERM", [{"f": b"half\nrest\n"}])]
+)
+def test_a_launcher_that_exits_by_itself_does_not_vouch_for_a_killed_writer(
+    any_runs, daemon, handler, saved
+):
+    writer = f"{handler}; exec 3>state/f; echo half >&3; echo ready; {IDLE}"
+    launcher = "trap 'wait; exit 1' TERM; sh -c \"$WRITER\" & wait"
+    any_runs.start(launcher, {"env": {"WRITER": writer}}, checkpoint=checkpoint())
+    assert stopped(any_runs)["exit_code"] == 1
+    assert list(map(contents, daemon.checkpoints)) == saved
+
+
+@pytest.mark.parametrize("under", ["docker"], indirect=True)
+def test_another_users_file_is_known_to_be_open_however_old_its_time(unprivileged, daemon):
+    script = f"exec 3>state/f; echo half >&3; sleep {QUIET_SECONDS + 0.5}; echo ready; {IDLE}"
+    unprivileged.start(script, checkpoint=checkpoint())
+    assert "while it had f open for writing" in stopped(unprivileged)["stderr"]
+    assert daemon.checkpoints == []
 
 
 @under_each_runner

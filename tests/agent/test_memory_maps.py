@@ -10,11 +10,15 @@ import pytest
 
 from dispatcher.agent.base.safe_files import SafePath
 from dispatcher.agent.data import open_files
-from dispatcher.agent.data.checkpoint_directory import CheckpointDirectory, DirectoryBusy
+from dispatcher.agent.data.checkpoint_directory import CheckpointDirectory
 from dispatcher.agent.data.old_files import PlacedFile, find_old_files
 from dispatcher.agent.data.view import JobView
 from dispatcher.agent.spec import PROJECT_PATH
 from tests.support.file_systems import on_each_file_system
+
+where_leases_work = pytest.mark.parametrize(
+    "mounted", ["disk", "tmpfs", "overlay on disk", "overlay on tmpfs"], indirect=True
+)
 
 
 @pytest.fixture
@@ -52,23 +56,23 @@ def look(view, monkeypatch):
         clock.now += seconds
         watcher.observe(scan := directory.scan(running=True))
         tick()
-        with contextlib.suppress(DirectoryBusy):
-            return watcher.classify(scan, {})
-        return "busy"
+        kinds = watcher.classify(scan, {})
+        return {name: kind for kind, names in kinds._asdict().items() for name in names}
 
     return after
 
 
-@on_each_file_system
+@where_leases_work
 def test_a_mapped_file_that_is_being_rewritten_is_not_taken_for_a_log(state, look):
     with mapped(state) as mapping:
         for step in b"12", b"34", b"56":
             mapping[:2] = step
-            assert look(open_files.LOG_AGE) == "busy"
-        assert look(open_files.LOG_AGE) != "busy"
+            assert look(open_files.LOG_AGE) == {"state": "doubtful"}
+        # It may have paused in the middle of an update.
+        assert look(open_files.LOG_AGE) == {"state": "doubtful"}
 
 
-@on_each_file_system
+@where_leases_work
 def test_a_file_that_has_grown_once_and_is_now_rewritten_is_not_taken_for_a_log(state, look):
     with state.open("ab", buffering=0) as file:
         look(0)
@@ -78,7 +82,27 @@ def test_a_file_that_has_grown_once_and_is_now_rewritten_is_not_taken_for_a_log(
             look(1)
             look(1)
             mapping[4:6] = b"22"
-            assert look(open_files.LOG_AGE) == "busy"
+            assert look(open_files.LOG_AGE) == {"state": "doubtful"}
+
+
+def test_a_log_that_was_once_rewritten_is_a_log_again_when_it_grows(state, look):
+    with state.open("r+b", buffering=0) as file:
+        look(0)
+        file.write(b"1111")
+        look(1)
+        file.write(b"2222")
+        assert look(open_files.LOG_AGE) == {"state": "logs"}
+
+
+@where_leases_work
+def test_a_file_that_is_older_than_its_counter_is_never_left_out_of_a_save(state, look):
+    tick()
+    state.with_name("counter").write_text("1")
+    with mapped(state) as mapping, state.with_name("next").open("w"):
+        state.touch()
+        mapping[:2] = b"11"
+        look(0)
+        assert look(open_files.LOG_AGE) == {"state": "doubtful", "next": "stalled"}
 
 
 @on_each_file_system

@@ -3,6 +3,8 @@
 A write through a memory map, as by `numpy.memmap`, sets the times only if its page was clean.
 """
 
+from __future__ import annotations
+
 import ctypes
 import fcntl
 import os
@@ -12,6 +14,7 @@ import time
 _LIBC = ctypes.CDLL(None)
 _TMPFS, _RAMFS, _OVERLAYFS = 0x01021994, 0x858458F6, 0x794C7630
 _FS_IOC_FIEMAP = 0xC020660B
+_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
 _WRITE_AND_WAIT = 7
 _MAY_BE_DIRTY = 300.0
 """The seconds after a change in which pages may not have been written back. Linux's default is
@@ -44,6 +47,16 @@ def write_back(descriptor: int) -> None:
         _LIBC.sync_file_range(descriptor, *whole_file, _WRITE_AND_WAIT)
     else:
         os.fsync(descriptor)
+
+
+def birth_time_ns(descriptor: int) -> int | None:
+    """Return when the file was created, or None if its file system does not record that."""
+    if not hasattr(_LIBC, "statx"):
+        return None
+    fields = ctypes.create_string_buffer(256)
+    _LIBC.statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BTIME, fields)
+    known, seconds, nanoseconds = struct.unpack_from("=I76xqI", fields)
+    return seconds * 10**9 + nanoseconds if known & _STATX_BTIME else None
 
 
 def _is_on_a_disk(descriptor: int) -> bool:

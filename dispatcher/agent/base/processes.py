@@ -222,6 +222,22 @@ def ignores_signal(pid: int, number: int) -> bool:
     return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, "SigIgn"))
 
 
+def dies_of_signal(pid: int, number: int) -> bool:
+    """Return whether the process neither catches, ignores nor blocks the signal."""
+    masks = (mask for field in ("SigCgt", "SigIgn", "SigBlk") for mask in status(pid, field))
+    return not any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def open_paths(pid: int) -> set[str]:
+    """Return the paths of a process's open files, as it sees them. Another user's show none."""
+    paths = set()
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                paths.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+    return paths
+
+
 @functools.cache
 def boot_id() -> str:
     """Return the kernel's random id for this boot."""

@@ -15,13 +15,14 @@ import signal
 import stat
 import tarfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 from ..base import file_times, safe_files
 from ..base.failures import Failure
 from ..base.safe_files import CancelCheck, SafePath
 from ..rpc import MAX_FILES
+from .unclosed_files import UnclosedFiles
 from .view import JobView
 
 QUIET_SECONDS = 2.0
@@ -33,6 +34,10 @@ _SQLITE_SUFFIXES = ("", "-journal", "-wal", "-shm")
 
 class DirectoryBusy(Exception):
     """The job is writing to its checkpoint directory, so a copy could be inconsistent."""
+
+    def __init__(self, open_file: str | None = None) -> None:
+        self.open_file = open_file
+        """The name of a file that may be half written, if that is the cause."""
 
 
 class FileInfo(NamedTuple):
@@ -90,6 +95,7 @@ class CheckpointDirectory:
     def __init__(self, view: JobView, path: str) -> None:
         self._view = view
         self._path = path
+        self._unclosed = UnclosedFiles(is_needed=os.geteuid() != 0 and not view.on_host)
 
     @property
     def safe_path(self) -> SafePath:
@@ -101,36 +107,44 @@ class CheckpointDirectory:
 
         Raises `DirectoryBusy` if a file disappears or is locked meanwhile.
         """
-        top = self._view.resolve(self._path)
         found = Scan({}, set())
         databases: set[str] = set()
-        todo = [""] if self._view.safe_path(top).status() else []
         try:
-            while todo:
-                directory = todo.pop()
-                for basename, status in self._view.safe_path(
-                    posixpath.join(top, directory)
-                ).entries():
-                    name = posixpath.join(directory, basename)
-                    real = posixpath.join(top, name)
-                    mode = status.st_mode
-                    if self._view.is_private(real, status):
+            with self._unclosed.scanning():
+                for item, is_unclosed in self._walk():
+                    found.items[item.name] = item
+                    if len(found.items) > MAX_FILES:
+                        raise Failure(f"it has more than {MAX_FILES:,} files")
+                    if not (running and stat.S_ISREG(item.mode)):
                         continue
-                    if stat.S_ISDIR(mode):
-                        todo.append(name)
-                    elif stat.S_ISREG(mode) and running:
-                        with self._view.safe_path(real).open() as file:
-                            if _is_being_written(file):
-                                found.being_written.add(name)
-                                if os.pread(file, len(_SQLITE_MAGIC), 0) == _SQLITE_MAGIC:
-                                    databases.update(name + suffix for suffix in _SQLITE_SUFFIXES)
-                    if stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-                        found.items[name] = FileInfo.of(name, self._view.safe_path(real), status)
-                if len(found.items) > MAX_FILES:
-                    raise Failure(f"it has more than {MAX_FILES:,} files")
+                    with self._path_of(item).open() as file:
+                        if _is_being_written(file, is_unclosed):
+                            found.being_written.add(item.name)
+                            if os.pread(file, len(_SQLITE_MAGIC), 0) == _SQLITE_MAGIC:
+                                databases.update(item.name + end for end in _SQLITE_SUFFIXES)
         except (FileNotFoundError, BlockingIOError):
             raise DirectoryBusy from None
         return Scan(found.items, found.being_written - databases, frozenset(databases))
+
+    def _walk(self) -> Iterator[tuple[FileInfo, bool]]:
+        """Yield each file, directory and symlink, and whether inotify shows it to be open."""
+        top = self._view.resolve(self._path)
+        todo = [""] if self._view.safe_path(top).status() else []
+        while todo:
+            directory = todo.pop()
+            path = self._view.safe_path(posixpath.join(top, directory))
+            watch = self._unclosed.watch(str(path))
+            for basename, status in path.entries():
+                name = posixpath.join(directory, basename)
+                real = posixpath.join(top, name)
+                mode = status.st_mode
+                if self._view.is_private(real, status):
+                    continue
+                if stat.S_ISDIR(mode):
+                    todo.append(name)
+                if stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                    item = FileInfo.of(name, self._view.safe_path(real), status)
+                    yield item, self._unclosed.is_open((watch, basename), status, item.stamp)
 
     def has_changed_database(self, scan: Scan) -> bool:
         """Return whether any file of an open database has changed or appeared since `scan`."""
@@ -146,6 +160,12 @@ class CheckpointDirectory:
         """Return a hash of the file's first 64 KiB, reading no further than `item.size`."""
         with self._path_of(item).open() as file:
             return hashlib.sha256(os.pread(file, min(item.size, _HEAD_BYTES), 0)).digest()
+
+    def is_created_since(self, item: FileInfo, time_ns: int) -> bool:
+        """Return whether the file is that new. Where that is unknown, an empty file counts."""
+        with self._path_of(item).open(os.O_PATH) as file:
+            born = file_times.birth_time_ns(file)
+        return not item.size if born is None else born >= time_ns
 
     def write_back(self, item: FileInfo) -> None:
         """Make the next write through a memory map of the file set its mtime."""
@@ -192,7 +212,7 @@ class CheckpointDirectory:
         return True
 
 
-def _is_being_written(file: int) -> bool:
+def _is_being_written(file: int, is_unclosed: bool) -> bool:
     """Return whether any process has the file open for writing, by trying for a read lease."""
     try:
         # A writer that opens the file during the lease signals us, by default with a fatal SIGIO.
@@ -201,7 +221,10 @@ def _is_being_written(file: int) -> bool:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
         return True
-    except OSError:
+    except OSError as error:
+        # A network file system has no leases either, but its times may change after a close.
+        if is_unclosed and isinstance(error, PermissionError):
+            return True
         return abs(time.time() - os.fstat(file).st_mtime) < QUIET_SECONDS
     return False
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import signal
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..base import allocation, rpc_client
@@ -19,6 +18,7 @@ from ..protocol import Origin
 from ..rpc import Listing
 from ..spec import Checkpoint
 from . import archives, uploads
+from .at_signal import AtSignal
 from .cache import Cache
 from .checkpoint_directory import CheckpointDirectory, DirectoryBusy, FileInfo, Scan
 from .downloads import Download
@@ -36,7 +36,6 @@ A dying job closes its files, so half-written ones look complete for this long.
 """
 _WARN_IF_BUSY_FOR = 60.0
 _WARN_IF_EMPTY_FOR = 3600.0
-_TERMINATED = 128 + signal.SIGTERM
 
 T = TypeVar("T")
 
@@ -75,8 +74,9 @@ class Checkpoints:
         self._saved = Scan({}, set())
         """The contents of the last save, or before any save, what the job started with."""
         self._saved_files: dict[str, FileFingerprint] = {}
-        self._scan_at_signal: Scan | None = None
-        self._was_half_written = False
+        self._at_signal: AtSignal | None = None
+        self._busy_file: str | None = None
+        """The open file that held up the last save, if one did."""
         self._left_out: set[str] = set()
         """Possibly half-written files that the final save must omit."""
         self._is_as_restored = False
@@ -151,7 +151,9 @@ class Checkpoints:
                 busy_since = busy_since or began
                 if began - busy_since > _WARN_IF_BUSY_FOR:
                     self._warn_not_saved(
-                        "it is always being rewritten; close its files between saves"
+                        f"{self._busy_file} stays open and is not a log; close it between saves"
+                        if self._busy_file
+                        else "it is always being rewritten; close its files between saves"
                     )
 
     def _watch_for(self, task: CancellableTask, seconds: float) -> bool:
@@ -185,46 +187,45 @@ class Checkpoints:
         self._stopped_at = min(self._stopped_at, time.monotonic())
         self._stopped.set()
 
-    def note_signal(self) -> None:
-        """Record which files the job is writing.
+    def note_signal(self, paused: Sequence[int] | None) -> None:
+        """Record which files the job is writing. `paused` has its pids, if they all stand still.
 
         Call this just before signalling the job, because afterwards its files are closed.
         """
         self.stop_periodic_saves()
-        self._scan_at_signal = None
-        self._was_half_written = True
+        self._at_signal = None
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
-            self._scan_at_signal = scan = self._directory.scan(running=True)
+            scan = self._directory.scan(running=True)
             self._open_files.observe(scan, is_last=True)
-            self._left_out = self._open_files.classify(scan, self._saved_files).stalled
-            self._was_half_written = False
+            kinds = self._open_files.classify(scan, self._saved_files)
+            self._at_signal = AtSignal.of(scan, kinds, paused)
 
     def is_consistent_after(self, exit_code: int) -> bool:
         """Return whether the directory is safe to save after the job ended with `exit_code`.
 
         A job that a signal killed may have been in the middle of a file.
         """
-        stalled = self._left_out
-        self._left_out = set()
-        if exit_code < 128:
+        # A batch scheduler's TERM reaches the job before its open files can be noted.
+        at_signal = None if allocation.has_had_term() else self._at_signal
+        if exit_code < 128 and not at_signal:
             return True
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
-            now = self._directory.scan(running=False)
-            at_signal = self._scan_at_signal
-            # A batch scheduler's TERM reaches the job before its open files can be noted.
-            if at_signal and not allocation.has_had_term():
-                unclosed = at_signal.being_written | at_signal.databases
-                changed = now.stamps(exclude=unclosed) != at_signal.stamps(exclude=unclosed)
-                if changed and exit_code == _TERMINATED:
-                    return True  # The job saved on TERM, then re-raised the signal.
-                if not (changed or self._was_half_written):
-                    self._left_out = stalled
-                    return True
+            now = self._with_access(lambda: self._directory.scan(running=False))
+            if exit_code < 128 and at_signal and not at_signal.has_killed_a_writer(now, exit_code):
+                return True
+            left_out = at_signal.left_out_of(now, exit_code) if at_signal else None
+            if left_out is not None:
+                self._left_out = left_out
+                return True
             if now.stamps() == self._saved.stamps():
                 return False
-        self._warn_not_saved(
-            "a signal killed the job while it was writing; any earlier save is kept"
-        )
+        if at_signal and at_signal.kinds.doubtful:
+            name = min(at_signal.kinds.doubtful)
+            why = f"the job was stopped while it had {name} open for writing"
+            why += "; to have that saved, close it on TERM and exit with a code below 128"
+        else:
+            why = "a signal killed the job while it was writing"
+        self._warn_not_saved(why)
         return False
 
     def has_failed_to_resume(self, seconds: float) -> bool:
@@ -263,7 +264,8 @@ class Checkpoints:
         try:
             with self._saving_to(archive):
                 self._save(task, archive, running, always_busy)
-        except DirectoryBusy:
+        except DirectoryBusy as busy:
+            self._busy_file = busy.open_file
             return False
         return True
 
@@ -312,7 +314,9 @@ class Checkpoints:
         scan = self._directory.scan(running)
         began = time.monotonic()
         self._open_files.observe(scan)
-        logs, left_out = self._open_files.classify(scan, self._saved_files)
+        logs, left_out, doubtful = self._open_files.classify(scan, self._saved_files)
+        if doubtful:
+            raise DirectoryBusy(min(doubtful))
         left_out |= self._left_out
         stamps = scan.stamps(exclude=logs | left_out)
         is_new = bool(stamps) and stamps != self._saved.stamps(exclude=logs | left_out)

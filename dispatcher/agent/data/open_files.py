@@ -41,6 +41,8 @@ class _OpenFile(NamedTuple):
     since: float
     first_size: int
     latest: FileFingerprint
+    is_rewritten: bool
+    """Whether the job has changed it in place, and has not appended to it since."""
 
 
 class OpenFileKinds(NamedTuple):
@@ -49,10 +51,12 @@ class OpenFileKinds(NamedTuple):
     logs: set[str]
     """Files that are only appended to. A save includes them."""
     stalled: set[str]
-    """New files, written after all the others, that have not grown since they were first seen.
+    """Files that were created after all the others were finished, and that have not grown.
 
-    The directory was consistent just before they were written, so a save leaves them out.
+    The directory was consistent just before they were created, so a save leaves them out.
     """
+    doubtful: set[str]
+    """Files that may be half written. A save waits for them."""
 
 
 class OpenFiles:
@@ -74,40 +78,47 @@ class OpenFiles:
         for name in scan.being_written:
             item = scan.items[name]
             known = self._known.get((item.name, item.inode))
+            has_grown = known is not None and item.size > known.latest.item.size
             try:
-                if not (is_last or (known and item.size > known.latest.item.size)):
+                if not (is_last or has_grown):
                     self._directory.write_back(item)
                 latest = FileFingerprint(item, self._directory.head_hash(item))
                 if known and known.latest.has_only_grown(self._directory, item):
-                    seen[item.name, item.inode] = known._replace(latest=latest)
+                    is_rewritten = known.is_rewritten and not has_grown
+                    known = known._replace(latest=latest, is_rewritten=is_rewritten)
                 else:
-                    seen[item.name, item.inode] = _OpenFile(time.monotonic(), item.size, latest)
+                    known = _OpenFile(time.monotonic(), item.size, latest, known is not None)
             except FileNotFoundError:
                 raise DirectoryBusy from None
+            seen[item.name, item.inode] = known
         self._known = seen
 
     def classify(self, scan: Scan, saved: Mapping[str, FileFingerprint]) -> OpenFileKinds:
-        """Sort the open files of a scan that was passed to `observe`.
-
-        Raises `DirectoryBusy` if a file may be half written.
-        """
-        kinds = OpenFileKinds(logs=set(), stalled=set())
+        """Sort the open files of a scan that was passed to `observe`."""
+        kinds = OpenFileKinds(logs=set(), stalled=set(), doubtful=set())
         stamps = scan.stamps(exclude=scan.being_written)
         newest_closed = max((scan.items[name].mtime_ns for name in stamps), default=0)
         for name in scan.being_written:
             item = scan.items[name]
             known = self._known.get((item.name, item.inode))
-            if not known:
-                raise DirectoryBusy
-            age = time.monotonic() - known.since
-            if age < self.log_age or item.size - known.first_size > _MAX_LOG_RATE * age:
-                raise DirectoryBusy
-            old = saved.get(item.name)
-            if old and not old.has_only_grown(self._directory, item):
-                raise DirectoryBusy
-            is_stalled = item.size == known.first_size and item.mtime_ns >= newest_closed
-            if is_stalled and not old:
-                kinds.stalled.add(item.name)
-            else:
-                kinds.logs.add(item.name)
+            old = saved.get(name)
+            try:
+                if not (known and self._may_be_log(item, known, old)):
+                    kinds.doubtful.add(name)
+                elif old or item.size > known.first_size or item.mtime_ns < newest_closed:
+                    kinds.logs.add(name)
+                elif self._directory.is_created_since(item, newest_closed):
+                    kinds.stalled.add(name)
+                else:  # The finished files may count on what it holds.
+                    kinds.doubtful.add(name)
+            except FileNotFoundError:
+                raise DirectoryBusy from None
         return kinds
+
+    def _may_be_log(self, item: FileInfo, known: _OpenFile, saved: FileFingerprint | None) -> bool:
+        age = time.monotonic() - known.since
+        if known.is_rewritten or age < self.log_age:
+            return False
+        if item.size - known.first_size > _MAX_LOG_RATE * age:
+            return False
+        return not saved or saved.has_only_grown(self._directory, item)

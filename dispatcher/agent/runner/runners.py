@@ -30,7 +30,8 @@ from ..engine.engines import (
 )
 from ..spec import AttemptSpec, Step
 from .data_loaders import DataLoaders
-from .termination import Signals, Termination, send_directly
+from .pausing import Signals, Witness, pause, send_directly
+from .termination import Termination
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -66,8 +67,11 @@ class Runner(Protocol):
     def exec_context(self) -> ExecContext:
         """Return what `exec` needs to join the step. Call this after `start`."""
 
-    def signal(self, number: int) -> bool:
-        """Signal every process of the step. Return False if there are none, as during startup."""
+    def signal(self, number: int, witness: Witness | None = None) -> bool:
+        """Signal every process of the step. Return False if there are none, as during startup.
+
+        For TERM, the processes are paused while `witness` is called.
+        """
 
     def poll(self) -> None:
         """Advance a graceful stop that is in progress. Called often while the step runs."""
@@ -181,10 +185,13 @@ class ProcessRunner:
                 f"(its PATH is {env['PATH']}).{hint}"
             ) from None
 
-    def signal(self, number: int) -> bool:
+    def signal(self, number: int, witness: Witness | None = None) -> bool:
         if number == signal.SIGKILL:
             return processes.kill_all(processes.descendants(os.getpid())).reached > 0
-        return processes.send_signal(self._data_loaders.hold_back(os.getpid()), number).reached > 0
+        stopped = pause(os.getpid(), witness)
+        sent = processes.send_signal(self._data_loaders.hold_back(os.getpid()), number)
+        processes.send_signal(stopped, signal.SIGCONT)
+        return sent.reached > 0
 
     def poll(self) -> None:
         if released := self._data_loaders.release():
@@ -283,12 +290,14 @@ class ContainerRunner:
             "secrets": [],
         }
 
-    def signal(self, number: int) -> bool:
+    def signal(self, number: int, witness: Witness | None = None) -> bool:
         self._signalled = True
         with contextlib.suppress(EngineError):
             # The engine signals only the container's init. KILL there ends all the rest.
             init = None if number == signal.SIGKILL else init_pid(self._engine.inspect(self._name))
-            if not (init and self._termination.begin(init)):
+            if witness and not init:
+                witness(None)
+            if not (init and self._termination.begin(init, witness)):
                 self._engine.run("kill", f"--signal={int(number)}", self._name)
             return True
         return False
@@ -303,7 +312,8 @@ class ContainerRunner:
         commands = []
         for number, pids in signals:
             inside = [own for pid in pids for own in processes.status(pid, "NSpid")[-1:]]
-            commands.append(f"kill -{int(number)} {' '.join(inside)}")
+            if inside:
+                commands.append(f"kill -{int(number)} {' '.join(inside)}")
         argv = ["sh", "-c", "; ".join([*commands, ":"])]
         pid_option = f"--pid=container:{self._name}"
         try:

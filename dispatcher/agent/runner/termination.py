@@ -8,19 +8,11 @@ and gets its TERM when the others have ended.
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ..base import processes
 from .data_loaders import DataLoaders
-
-Signals = Sequence[tuple[signal.Signals, Sequence[int]]]
-"""Signals to send in order, each with the pids that it is for."""
-
-
-def send_directly(signals: Signals) -> bool:
-    """Send the signals with kill(2). Return whether any was delivered and none was refused."""
-    deliveries = [processes.send_signal(pids, number) for number, pids in signals]
-    return any(each.reached for each in deliveries) and not any(e.refused for e in deliveries)
+from .pausing import Signals, Witness, pause, send_directly
 
 
 class Termination:
@@ -34,8 +26,9 @@ class Termination:
         self._ignoring_term: set[int] = set()
         """The processes that ignore TERM, and their children. None of them is waited for."""
 
-    def begin(self, init: int) -> bool:
+    def begin(self, init: int, witness: Witness | None) -> bool:
         """Send TERM to the processes below `init`. Return False if none was reached."""
+        stopped = pause(init, witness, self._send)
         if not (pids := self._data_loaders.hold_back(init)):
             return False
         # The init's other children are adopted orphans, which started later.
@@ -47,9 +40,12 @@ class Termination:
             or first in self._ignoring_term
             or processes.catches_signal(first, signal.SIGTERM)
         ):
-            return self._send([(signal.SIGTERM, pids)])
+            return self._send([(signal.SIGTERM, pids), (signal.SIGCONT, stopped)])
         self._paused = init, first
-        return self._send([(signal.SIGSTOP, [first]), (signal.SIGTERM, others)])
+        resumed = [pid for pid in stopped if pid != first]
+        return self._send(
+            [(signal.SIGSTOP, [first]), (signal.SIGTERM, others), (signal.SIGCONT, resumed)]
+        )
 
     def poll(self) -> None:
         """Send TERM to each process that has waited long enough for it. Call this often."""

@@ -325,12 +325,16 @@ class StepExecutor:
         checkpoints = self._staging.checkpoints
         if not checkpoints:
             return runner.signal
-        sent: set[int] = set()
+        is_killed = False
 
         def send(number: int) -> bool:
-            if number not in sent:
-                sent.add(number)
-                checkpoints.note_signal()
+            nonlocal is_killed
+            checkpoints.stop_periodic_saves()
+            if number != signal.SIGKILL:
+                return runner.signal(number, checkpoints.note_signal)
+            if not is_killed:
+                is_killed = True
+                checkpoints.note_signal(None)
             return runner.signal(number)
 
         return send

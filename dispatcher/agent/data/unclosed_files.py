@@ -1,0 +1,99 @@
+"""Finds files that a job has written and not closed, where the agent cannot take a lease on them.
+
+A lease needs the file's owner. Under Docker that is the container's user, and often not the agent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_LIBC = ctypes.CDLL(None)
+_IN_ATTRIB, _IN_CLOSE_WRITE, _IN_MOVED_TO = 0x4, 0x8, 0x80
+_IN_Q_OVERFLOW, _IN_EXCL_UNLINK = 0x4000, 0x4000000
+_EVENT = struct.Struct("iIII")
+NEW_FILE_SECONDS = 10.0
+"""How long a new file counts as open if it does not change. It may have been linked into place."""
+
+Name = tuple[int, str]
+"""The inotify watch of a directory, and a name in it."""
+
+
+class _File(NamedTuple):
+    """A file as a scan found it."""
+
+    inode: int
+    stamp: tuple[int, ...]
+    open_until: float
+
+
+class UnclosedFiles:
+    """Compares each scan of some directories with the last, and with what inotify has reported."""
+
+    def __init__(self, is_needed: bool) -> None:
+        """A user has few inotify instances. Unless one `is_needed`, no file is found open."""
+        self._inotify = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if is_needed else -1
+        self._lock = threading.Lock()
+        if self._inotify >= 0:
+            weakref.finalize(self, os.close, self._inotify)
+        self._watches: set[int] = set()
+        self._watched_throughout: set[int] = set()
+        """The directories for which no event has been missed since the last scan."""
+        self._events: dict[Name, int] = {}
+        self._files: dict[Name, _File] = {}
+        self._scanned: dict[Name, _File] = {}
+
+    @contextlib.contextmanager
+    def scanning(self) -> Iterator[None]:
+        """Enclose one scan. The events are read first, so none is used before its change is seen.
+
+        If the scan fails, its events are kept for the next.
+        """
+        with self._lock:
+            self._read_events()
+            self._scanned = {}
+            yield
+            self._files, self._events = self._scanned, {}
+            self._watched_throughout = set(self._watches)
+
+    def watch(self, directory: str) -> int:
+        """Watch a directory before it is listed. Return its watch, or -1 if it cannot have one."""
+        mask = _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_EXCL_UNLINK
+        watch: int = _LIBC.inotify_add_watch(self._inotify, os.fsencode(directory), mask)
+        if watch >= 0:
+            self._watches.add(watch)
+        return watch
+
+    def is_open(self, name: Name, status: os.stat_result, stamp: tuple[int, ...]) -> bool:
+        """Return whether the file has changed with no close to follow. False means unknown."""
+        old = self._files.get(name)
+        events = self._events.get(name, 0)
+        if events & (_IN_CLOSE_WRITE | _IN_MOVED_TO) or name[0] not in self._watched_throughout:
+            open_until = 0.0
+        elif not old or old.inode != status.st_ino:
+            open_until = time.monotonic() + NEW_FILE_SECONDS if status.st_nlink == 1 else 0
+        elif stamp != old.stamp and not events & _IN_ATTRIB:
+            open_until = float("inf")
+        else:
+            open_until = old.open_until
+        self._scanned[name] = _File(status.st_ino, stamp, open_until)
+        return time.monotonic() < open_until
+
+    def _read_events(self) -> None:
+        with contextlib.suppress(OSError):
+            while data := os.read(self._inotify, 2**16):
+                offset = 0
+                while offset < len(data):
+                    watch, mask, _, length = _EVENT.unpack_from(data, offset)
+                    offset += _EVENT.size + length
+                    name = watch, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+                    self._events[name] = self._events.get(name, 0) | mask
+                    if mask & _IN_Q_OVERFLOW:
+                        self._watched_throughout = set()

@@ -1,0 +1,72 @@
+"""Holds a step's processes still, so that its files can be noted exactly as TERM will find them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Optional
+
+from ..base import processes
+
+Signals = Sequence[tuple[signal.Signals, Sequence[int]]]
+"""Signals to send in order, each with the pids that it is for."""
+Witness = Callable[[Optional[Sequence[int]]], None]
+"""A function to call just before a signal, with the step's pids if they are all paused."""
+
+_ROUNDS = 3
+"""A process may fork before STOP reaches it, and its child then needs another round."""
+_SECONDS_PER_ROUND = 1.0
+
+
+def send_directly(signals: Signals) -> bool:
+    """Send the signals with kill(2). Return whether any was delivered and none was refused."""
+    deliveries = [processes.send_signal(pids, number) for number, pids in signals]
+    return any(each.reached for each in deliveries) and not any(e.refused for e in deliveries)
+
+
+def pause(
+    ancestor: int, witness: Witness | None, send: Callable[[Signals], bool] = send_directly
+) -> list[int]:
+    """If there is a witness, stop the processes below `ancestor` and call it.
+
+    Return the pids that need CONT. Children come first, so that no parent finds its child stopped.
+    """
+    if not witness:
+        return []
+    stopped: list[int] = []
+    is_still = False
+    for _ in range(_ROUNDS):
+        if not (pids := _not_yet_stopped(ancestor, stopped)):
+            break
+        stopped += pids
+        is_still = send([(signal.SIGSTOP, pids)]) and _await_stop(stopped)
+    is_still = is_still and not _not_yet_stopped(ancestor, stopped)
+    witness(stopped if is_still else None)
+    return stopped[::-1]
+
+
+def _not_yet_stopped(ancestor: int, stopped: Collection[int]) -> list[int]:
+    """A FUSE server is left running, since the witness may need the files that it serves."""
+    known = set(stopped)
+    pids = (pid for pid in processes.descendants(ancestor) if pid not in known)
+    return [pid for pid in pids if "/dev/fuse" not in processes.open_paths(pid)]
+
+
+def _await_stop(pids: Sequence[int]) -> bool:
+    deadline = time.monotonic() + _SECONDS_PER_ROUND
+    while any(map(_may_run, pids)):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.002)
+    return True
+
+
+def _may_run(pid: int) -> bool:
+    """A thread that waits uninterruptibly, as after `vfork`, stops before it runs any more code."""
+    with contextlib.suppress(OSError):
+        threads = (processes.stat(int(each)) for each in os.listdir(f"/proc/{pid}/task"))
+        return any(fields and fields[0] in "RS" for fields in threads)
+    return False
