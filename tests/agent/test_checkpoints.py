@@ -161,6 +161,53 @@ def test_a_launcher_that_exits_by_itself_does_not_vouch_for_a_killed_writer(
     assert list(map(contents, daemon.checkpoints)) == saved
 
 
+@pytest.mark.parametrize("under", [None, "docker"], indirect=True)
+@pytest.mark.parametrize(
+    ("writer", "is_saved"),
+    [
+        ("exec 3>state/f; echo half >&3; echo ready; sleep 600", False),
+        ("exec 3>>state/f; echo line >&3; echo ready; sleep 600", True),
+        ("(echo ready; sleep 600) | tee state/f", True),
+    ],
+)
+def test_a_save_on_term_is_lost_to_a_write_that_term_cuts_off_unless_that_is_a_log(
+    runs, daemon, writer, is_saved
+):
+    launcher = "trap 'wait; echo saved >state/mine; exit 143' TERM; sh -c \"$WRITER\" & wait"
+    runs.start(launcher, {"env": {"WRITER": writer}}, checkpoint=checkpoint())
+    assert ("while it had f open" in stopped(runs)["stderr"]) != is_saved
+    assert bool(daemon.checkpoints) == is_saved
+
+
+def test_a_python_program_with_threads_runs_its_handler(runs, daemon):
+    program = """if True:
+        import os, pathlib, signal, threading, time
+        def save(*_):
+            pathlib.Path("state/f").write_text("saved")
+            os._exit(0)
+        signal.signal(signal.SIGTERM, save)
+        threads = [threading.Thread(target=time.sleep, args=[600]) for _ in range(16)]
+        for thread in threads:
+            thread.start()
+        threading.Timer(0.2, print, ["ready"], {"flush": True}).start()
+        time.sleep(600)
+    """
+    for count in 1, 2, 3:
+        step = {"env": {"PROGRAM": program}}
+        state = checkpoint(restore=False)
+        runs.start(f'exec {sys.executable} -c "$PROGRAM"', step, checkpoint=state)
+        assert stopped(runs)["exit_code"] == 0
+        assert len(daemon.checkpoints) == count
+
+
+@pytest.mark.parametrize("under", ["docker"], indirect=True)
+def test_another_users_private_file_is_saved_right_after_it_is_closed(unprivileged, daemon):
+    script = "umask 077; echo whole >state/new; mv state/new state/f; sleep 0.1; echo ready"
+    unprivileged.start(f"{script}; {IDLE}", checkpoint=checkpoint())
+    stopped(unprivileged)
+    assert list(map(contents, daemon.checkpoints)) == [{"f": b"whole\n"}]
+
+
 @pytest.mark.parametrize("under", ["docker"], indirect=True)
 def test_another_users_file_is_known_to_be_open_however_old_its_time(unprivileged, daemon):
     script = f"exec 3>state/f; echo half >&3; sleep {QUIET_SECONDS + 0.5}; echo ready; {IDLE}"

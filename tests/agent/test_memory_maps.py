@@ -63,13 +63,18 @@ def look(view, monkeypatch):
 
 
 @where_leases_work
-def test_a_mapped_file_that_is_being_rewritten_is_not_taken_for_a_log(state, look):
+def test_a_mapped_file_is_saved_only_once_the_job_has_gone_on_without_it(state, look):
+    tick()
     with mapped(state) as mapping:
         for step in b"12", b"34", b"56":
             mapping[:2] = step
+            state.with_name("counter").write_bytes(step)
+            mapping[2:] = step
             assert look(open_files.LOG_AGE) == {"state": "doubtful"}
         # It may have paused in the middle of an update.
         assert look(open_files.LOG_AGE) == {"state": "doubtful"}
+        state.with_name("counter").write_bytes(b"78")
+        assert look(1) == {"state": "logs"}
 
 
 @where_leases_work

@@ -20,7 +20,7 @@ def folder(tmp_path):
 @pytest.fixture
 def open_now(folder, monkeypatch):
     """Scan the folder. A new file counts as open for only one scan, unless it changes."""
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, time=time.time)
     monkeypatch.setattr(unclosed_files, "time", clock)
     unclosed = unclosed_files.UnclosedFiles(is_needed=True)
 
@@ -48,6 +48,13 @@ def test_a_mapped_file_is_open_from_its_first_write_until_it_is_unmapped(folder,
     assert open_now() == open_now() == {"old"}
     mapping.close()
     assert open_now() == set()
+
+
+def test_a_file_that_was_closed_and_at_once_opened_again_is_open(folder, open_now):
+    (folder / "old").write_text("whole")
+    with (folder / "old").open("wb", buffering=0) as file:
+        file.write(b"half")
+        assert open_now() == open_now() == {"old"}
 
 
 def test_a_new_file_stays_open_once_it_has_changed(folder, open_now):

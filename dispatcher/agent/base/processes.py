@@ -228,14 +228,24 @@ def dies_of_signal(pid: int, number: int) -> bool:
     return not any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
-def open_paths(pid: int) -> set[str]:
-    """Return the paths of a process's open files, as it sees them. Another user's show none."""
-    paths = set()
+def written_files(pid: int) -> dict[str, bool]:
+    """Return the paths that a process has open or mapped for writing, and whether only to append.
+
+    The paths are as that process sees them. Another user's process shows none.
+    """
+    files = {}
     with contextlib.suppress(OSError):
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(FileNotFoundError):
-                paths.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-    return paths
+            with contextlib.suppress(FileNotFoundError, IndexError):
+                details = read_file(f"/proc/{pid}/fdinfo/{descriptor}")
+                flags = int(details.partition(b"flags:")[2].split()[0], 8)
+                if flags & os.O_ACCMODE != os.O_RDONLY:
+                    files[os.readlink(f"/proc/{pid}/fd/{descriptor}")] = bool(flags & os.O_APPEND)
+        for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
+            fields = line.split(maxsplit=5)
+            if fields[1] == b"rw-s":
+                files[os.fsdecode(fields[-1])] = False
+    return files
 
 
 @functools.cache

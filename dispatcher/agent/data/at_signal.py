@@ -13,39 +13,54 @@ from .open_files import OpenFileKinds
 _TERMINATED = 128 + signal.SIGTERM
 
 
+class Verdict(NamedTuple):
+    """Whether the directory of a job that has ended may be saved."""
+
+    is_whole: bool
+    unfinished: set[str]
+    """The files that the save must leave out, or else those that prevent it."""
+
+
 class AtSignal(NamedTuple):
     """A checkpoint directory just before its job was sent a signal."""
 
     scan: Scan
     kinds: OpenFileKinds
     was_paused: bool
-    """Whether the job stood still until the signal, so that any later change is its answer."""
-    dies_of_term: dict[str, bool]
-    """For each unfinished file whose processes can be seen, whether TERM kills them all."""
+    """Whether any later change must be the work of a process that outlives TERM."""
+    is_cut_off: dict[str, bool]
+    """For each unfinished file whose writers can be seen, whether TERM leaves it half written."""
 
     @classmethod
-    def of(cls, scan: Scan, kinds: OpenFileKinds, paused: Sequence[int] | None) -> AtSignal:
-        """Build the record while the processes in `paused` still stand still."""
-        dies_of_term = _fates(paused or (), kinds.doubtful | kinds.stalled)
-        return cls(scan, kinds, paused is not None, dies_of_term)
+    def of(cls, scan: Scan, kinds: OpenFileKinds, pids: Sequence[int], paused: bool) -> AtSignal:
+        """Build the record while the job's processes are still there."""
+        return cls(scan, kinds, paused, _find_cut_off(pids, kinds.doubtful | kinds.stalled))
 
-    def has_killed_a_writer(self, now: Scan, exit_code: int) -> bool:
-        """Return whether the signal seems to have killed a process with an unfinished file open.
-
-        The exit code need not show that, since a launcher such as `torchrun` outlives its workers.
-        Where those cannot be seen, the sign is a job that fails and has left the file as it was.
-        """
+    def judge(self, now: Scan, exit_code: int) -> Verdict:
+        """Decide on the directory as the job has left it."""
+        doubtful, stalled = self.kinds.doubtful, self.kinds.stalled
+        has_finished_a_file = self._has_finished_a_file(now)
+        if exit_code >= 128:
+            if not has_finished_a_file:
+                return Verdict(not doubtful, doubtful or stalled)
+            if exit_code != _TERMINATED or (doubtful and not self.was_paused):
+                return Verdict(False, doubtful)
+        # The job has ended itself, but that may be a launcher whose worker TERM has killed.
+        # Where the writers cannot be seen, the sign of that is a failure with nothing finished.
+        is_suspect = exit_code != 0 and not has_finished_a_file
         before, after = self.scan.stamps(), now.stamps()
-        return any(
-            self.dies_of_term.get(name, exit_code != 0 and after.get(name) == before[name])
-            for name in self.kinds.doubtful | self.kinds.stalled
-        )
+        cut_off = {
+            name
+            for name in doubtful | stalled
+            if after.get(name) == before[name] and self.is_cut_off.get(name, is_suspect)
+        }
+        return Verdict(not cut_off & doubtful, cut_off & doubtful or cut_off)
 
-    def left_out_of(self, now: Scan, exit_code: int) -> set[str] | None:
-        """Return the files that a save of the ended job must omit, or None if it cannot be saved.
+    def _has_finished_a_file(self, now: Scan) -> bool:
+        """Return whether a file has been written, replaced or deleted, other than an open one.
 
-        A change to a file that was open proves nothing. A runtime such as Java's lets its program
-        write on for a moment after TERM, and then ends it wherever it is.
+        A change to an open file proves nothing. A runtime such as Java's lets its program write on
+        for a moment after TERM, and then ends it wherever it is.
         """
         was_open = {
             name
@@ -53,23 +68,20 @@ class AtSignal(NamedTuple):
             if name not in now.items or now.items[name].inode == self.scan.items[name].inode
         }
         was_open |= self.scan.databases
-        if now.stamps(exclude=was_open) == self.scan.stamps(exclude=was_open):
-            return None if self.kinds.doubtful else self.kinds.stalled
-        has_ended_itself = exit_code < 128 or exit_code == _TERMINATED
-        if has_ended_itself and (self.was_paused or not self.kinds.doubtful):
-            return set()  # The job has saved on TERM.
-        return None
+        return now.stamps(exclude=was_open) != self.scan.stamps(exclude=was_open)
 
 
-def _fates(pids: Sequence[int], names: Collection[str]) -> dict[str, bool]:
-    fates: dict[str, bool] = {}
+def _find_cut_off(pids: Sequence[int], names: Collection[str]) -> dict[str, bool]:
+    """A file is cut off if TERM kills all its writers, unless they write it as a log."""
+    is_cut_off: dict[str, bool] = {}
     if not names:
-        return fates
+        return is_cut_off
     for pid in pids:
         dies = processes.dies_of_signal(pid, signal.SIGTERM)
-        for path in processes.open_paths(pid):
+        for path, only_appends in processes.written_files(pid).items():
             parts = path.split("/")  # A container has the directory at a path of its own.
             for name in ("/".join(parts[start:]) for start in range(1, len(parts))):
                 if name in names:
-                    fates[name] = fates.get(name, True) and dies
-    return fates
+                    is_log = only_appends or processes.name(pid) == "tee"
+                    is_cut_off[name] = is_cut_off.get(name, True) and dies and not is_log
+    return is_cut_off

@@ -126,7 +126,7 @@ class CheckpointDirectory:
             raise DirectoryBusy from None
         return Scan(found.items, found.being_written - databases, frozenset(databases))
 
-    def _walk(self) -> Iterator[tuple[FileInfo, bool]]:
+    def _walk(self) -> Iterator[tuple[FileInfo, bool | None]]:
         """Yield each file, directory and symlink, and whether inotify shows it to be open."""
         top = self._view.resolve(self._path)
         todo = [""] if self._view.safe_path(top).status() else []
@@ -212,7 +212,7 @@ class CheckpointDirectory:
         return True
 
 
-def _is_being_written(file: int, is_unclosed: bool) -> bool:
+def _is_being_written(file: int, is_unclosed: bool | None) -> bool:
     """Return whether any process has the file open for writing, by trying for a read lease."""
     try:
         # A writer that opens the file during the lease signals us, by default with a fatal SIGIO.
@@ -223,8 +223,8 @@ def _is_being_written(file: int, is_unclosed: bool) -> bool:
         return True
     except OSError as error:
         # A network file system has no leases either, but its times may change after a close.
-        if is_unclosed and isinstance(error, PermissionError):
-            return True
+        if is_unclosed is not None and isinstance(error, PermissionError):
+            return is_unclosed
         return abs(time.time() - os.fstat(file).st_mtime) < QUIET_SECONDS
     return False
 

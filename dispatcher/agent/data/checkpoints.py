@@ -187,18 +187,18 @@ class Checkpoints:
         self._stopped_at = min(self._stopped_at, time.monotonic())
         self._stopped.set()
 
-    def note_signal(self, paused: Sequence[int] | None) -> None:
-        """Record which files the job is writing. `paused` has its pids, if they all stand still.
+    def note_signal(self, pids: Sequence[int], is_paused: bool) -> None:
+        """Record which files the job is writing.
 
         Call this just before signalling the job, because afterwards its files are closed.
         """
         self.stop_periodic_saves()
         self._at_signal = None
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
-            scan = self._directory.scan(running=True)
+            scan = self._with_access(lambda: self._directory.scan(running=True))
             self._open_files.observe(scan, is_last=True)
             kinds = self._open_files.classify(scan, self._saved_files)
-            self._at_signal = AtSignal.of(scan, kinds, paused)
+            self._at_signal = AtSignal.of(scan, kinds, pids, is_paused)
 
     def is_consistent_after(self, exit_code: int) -> bool:
         """Return whether the directory is safe to save after the job ended with `exit_code`.
@@ -209,22 +209,21 @@ class Checkpoints:
         at_signal = None if allocation.has_had_term() else self._at_signal
         if exit_code < 128 and not at_signal:
             return True
+        why = "a signal killed the job while it was writing"
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
             now = self._with_access(lambda: self._directory.scan(running=False))
-            if exit_code < 128 and at_signal and not at_signal.has_killed_a_writer(now, exit_code):
-                return True
-            left_out = at_signal.left_out_of(now, exit_code) if at_signal else None
-            if left_out is not None:
-                self._left_out = left_out
-                return True
+            if at_signal:
+                verdict = at_signal.judge(now, exit_code)
+                if verdict.is_whole:
+                    self._left_out = verdict.unfinished
+                    return True
+                if verdict.unfinished:
+                    why = (
+                        f"the job was stopped while it had {min(verdict.unfinished)} open for "
+                        "writing; to have it saved, close it on TERM and then exit with 0"
+                    )
             if now.stamps() == self._saved.stamps():
                 return False
-        if at_signal and at_signal.kinds.doubtful:
-            name = min(at_signal.kinds.doubtful)
-            why = f"the job was stopped while it had {name} open for writing"
-            why += "; to have that saved, close it on TERM and exit with a code below 128"
-        else:
-            why = "a signal killed the job while it was writing"
         self._warn_not_saved(why)
         return False
 

@@ -41,8 +41,8 @@ class _OpenFile(NamedTuple):
     since: float
     first_size: int
     latest: FileFingerprint
-    is_rewritten: bool
-    """Whether the job has changed it in place, and has not appended to it since."""
+    newest_closed: int
+    """The mtime of the newest finished file at that time."""
 
 
 class OpenFileKinds(NamedTuple):
@@ -75,6 +75,7 @@ class OpenFiles:
         may have it mapped, and the next scan would otherwise miss what it writes there.
         """
         seen = {}
+        newest_closed = _newest_closed(scan)
         for name in scan.being_written:
             item = scan.items[name]
             known = self._known.get((item.name, item.inode))
@@ -84,10 +85,9 @@ class OpenFiles:
                     self._directory.write_back(item)
                 latest = FileFingerprint(item, self._directory.head_hash(item))
                 if known and known.latest.has_only_grown(self._directory, item):
-                    is_rewritten = known.is_rewritten and not has_grown
-                    known = known._replace(latest=latest, is_rewritten=is_rewritten)
+                    known = known._replace(latest=latest)
                 else:
-                    known = _OpenFile(time.monotonic(), item.size, latest, known is not None)
+                    known = _OpenFile(time.monotonic(), item.size, latest, newest_closed)
             except FileNotFoundError:
                 raise DirectoryBusy from None
             seen[item.name, item.inode] = known
@@ -96,8 +96,7 @@ class OpenFiles:
     def classify(self, scan: Scan, saved: Mapping[str, FileFingerprint]) -> OpenFileKinds:
         """Sort the open files of a scan that was passed to `observe`."""
         kinds = OpenFileKinds(logs=set(), stalled=set(), doubtful=set())
-        stamps = scan.stamps(exclude=scan.being_written)
-        newest_closed = max((scan.items[name].mtime_ns for name in stamps), default=0)
+        newest_closed = _newest_closed(scan)
         for name in scan.being_written:
             item = scan.items[name]
             known = self._known.get((item.name, item.inode))
@@ -105,7 +104,7 @@ class OpenFiles:
             try:
                 if not (known and self._may_be_log(item, known, old)):
                     kinds.doubtful.add(name)
-                elif old or item.size > known.first_size or item.mtime_ns < newest_closed:
+                elif old or item.size > known.first_size or _is_outdated(known, newest_closed):
                     kinds.logs.add(name)
                 elif self._directory.is_created_since(item, newest_closed):
                     kinds.stalled.add(name)
@@ -117,8 +116,23 @@ class OpenFiles:
 
     def _may_be_log(self, item: FileInfo, known: _OpenFile, saved: FileFingerprint | None) -> bool:
         age = time.monotonic() - known.since
-        if known.is_rewritten or age < self.log_age:
+        if age < self.log_age:
             return False
         if item.size - known.first_size > _MAX_LOG_RATE * age:
             return False
         return not saved or saved.has_only_grown(self._directory, item)
+
+
+def _newest_closed(scan: Scan) -> int:
+    closed = scan.stamps(exclude=scan.being_written)
+    return max((scan.items[name].mtime_ns for name in closed), default=0)
+
+
+def _is_outdated(idle: _OpenFile, newest_closed: int) -> bool:
+    """Return whether the job has finished another file since it last wrote to this one.
+
+    The mtime of a mapped file may be older than its last write, so only an empty file's is trusted.
+    """
+    if not idle.latest.item.size:
+        return idle.latest.item.mtime_ns < newest_closed
+    return idle.newest_closed < newest_closed

@@ -1,4 +1,4 @@
-"""Finds files that a job has written and not closed, where the agent cannot take a lease on them.
+"""Tells whether a job has closed the files that it wrote, where the agent cannot take a lease.
 
 A lease needs the file's owner. Under Docker that is the container's user, and often not the agent.
 """
@@ -16,11 +16,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _LIBC = ctypes.CDLL(None)
-_IN_ATTRIB, _IN_CLOSE_WRITE, _IN_MOVED_TO = 0x4, 0x8, 0x80
+_IN_MODIFY, _IN_ATTRIB, _IN_CLOSE_WRITE, _IN_MOVED_TO = 0x2, 0x4, 0x8, 0x80
 _IN_Q_OVERFLOW, _IN_EXCL_UNLINK = 0x4000, 0x4000000
 _EVENT = struct.Struct("iIII")
 NEW_FILE_SECONDS = 10.0
 """How long a new file counts as open if it does not change. It may have been linked into place."""
+
+_CLOCK_TICK = 0.05
+"""A file's mtime is at most this much earlier than the write that set it."""
 
 Name = tuple[int, str]
 """The inotify watch of a directory, and a name in it."""
@@ -31,14 +34,15 @@ class _File(NamedTuple):
 
     inode: int
     stamp: tuple[int, ...]
-    open_until: float
+    is_open: bool | None
+    new_until: float
 
 
 class UnclosedFiles:
     """Compares each scan of some directories with the last, and with what inotify has reported."""
 
     def __init__(self, is_needed: bool) -> None:
-        """A user has few inotify instances. Unless one `is_needed`, no file is found open."""
+        """A user has few inotify instances. Unless one `is_needed`, nothing is ever known."""
         self._inotify = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if is_needed else -1
         self._lock = threading.Lock()
         if self._inotify >= 0:
@@ -47,6 +51,8 @@ class UnclosedFiles:
         self._watched_throughout: set[int] = set()
         """The directories for which no event has been missed since the last scan."""
         self._events: dict[Name, int] = {}
+        """Each file's last write, close or rename since then, and any change of its attributes."""
+        self._read_at = 0.0
         self._files: dict[Name, _File] = {}
         self._scanned: dict[Name, _File] = {}
 
@@ -65,28 +71,38 @@ class UnclosedFiles:
 
     def watch(self, directory: str) -> int:
         """Watch a directory before it is listed. Return its watch, or -1 if it cannot have one."""
-        mask = _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_EXCL_UNLINK
+        mask = _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_EXCL_UNLINK
         watch: int = _LIBC.inotify_add_watch(self._inotify, os.fsencode(directory), mask)
         if watch >= 0:
             self._watches.add(watch)
         return watch
 
-    def is_open(self, name: Name, status: os.stat_result, stamp: tuple[int, ...]) -> bool:
-        """Return whether the file has changed with no close to follow. False means unknown."""
+    def is_open(self, name: Name, status: os.stat_result, stamp: tuple[int, ...]) -> bool | None:
+        """Return whether the file has changed with no close to follow, or None if that is unknown.
+
+        A write through a memory map makes no event, and shows only in the stamp.
+        """
         old = self._files.get(name)
         events = self._events.get(name, 0)
-        if events & (_IN_CLOSE_WRITE | _IN_MOVED_TO) or name[0] not in self._watched_throughout:
-            open_until = 0.0
+        is_open, new_until = None, 0.0
+        if name[0] not in self._watched_throughout:
+            pass
+        elif events & (_IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVED_TO):
+            is_open = bool(events & _IN_MODIFY)
         elif not old or old.inode != status.st_ino:
-            open_until = time.monotonic() + NEW_FILE_SECONDS if status.st_nlink == 1 else 0
+            new_until = time.monotonic() + NEW_FILE_SECONDS if status.st_nlink == 1 else 0
         elif stamp != old.stamp and not events & _IN_ATTRIB:
-            open_until = float("inf")
+            is_open = True
         else:
-            open_until = old.open_until
-        self._scanned[name] = _File(status.st_ino, stamp, open_until)
-        return time.monotonic() < open_until
+            is_open, new_until = old.is_open, old.new_until
+        self._scanned[name] = _File(status.st_ino, stamp, is_open, new_until)
+        if is_open or time.monotonic() < new_until:
+            return True
+        is_written_since = status.st_mtime > self._read_at - _CLOCK_TICK
+        return None if is_written_since else is_open
 
     def _read_events(self) -> None:
+        self._read_at = time.time()
         with contextlib.suppress(OSError):
             while data := os.read(self._inotify, 2**16):
                 offset = 0
@@ -94,6 +110,7 @@ class UnclosedFiles:
                     watch, mask, _, length = _EVENT.unpack_from(data, offset)
                     offset += _EVENT.size + length
                     name = watch, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                    self._events[name] = self._events.get(name, 0) | mask
+                    kept = -1 if mask & _IN_ATTRIB else _IN_ATTRIB
+                    self._events[name] = self._events.get(name, 0) & kept | mask
                     if mask & _IN_Q_OVERFLOW:
                         self._watched_throughout = set()

@@ -1,4 +1,8 @@
-"""Holds a step's processes still, so that its files can be noted exactly as TERM will find them."""
+"""Holds still the processes that TERM will kill, so that their files can be noted as it finds them.
+
+A process that handles TERM is never paused. After CONT, any of its threads might take the signal,
+and Python runs a handler promptly only if its main thread does.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +11,13 @@ import os
 import signal
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Optional
 
 from ..base import processes
 
 Signals = Sequence[tuple[signal.Signals, Sequence[int]]]
 """Signals to send in order, each with the pids that it is for."""
-Witness = Callable[[Optional[Sequence[int]]], None]
-"""A function to call just before a signal, with the step's pids if they are all paused."""
+Witness = Callable[[Sequence[int], bool], None]
+"""A function to call just before a signal, with the step's pids and whether the pause has held."""
 
 _ROUNDS = 3
 """A process may fork before STOP reaches it, and its child then needs another round."""
@@ -30,29 +33,36 @@ def send_directly(signals: Signals) -> bool:
 def pause(
     ancestor: int, witness: Witness | None, send: Callable[[Signals], bool] = send_directly
 ) -> list[int]:
-    """If there is a witness, stop the processes below `ancestor` and call it.
+    """If there is a witness, pause the processes below `ancestor` and call it.
 
-    Return the pids that need CONT. Children come first, so that no parent finds its child stopped.
+    Return the pids to send CONT, children first. That is all of them, since a program such as `su`
+    stops itself when its child stops.
     """
     if not witness:
         return []
     stopped: list[int] = []
-    is_still = False
+    is_still = True
     for _ in range(_ROUNDS):
         if not (pids := _not_yet_stopped(ancestor, stopped)):
             break
         stopped += pids
         is_still = send([(signal.SIGSTOP, pids)]) and _await_stop(stopped)
     is_still = is_still and not _not_yet_stopped(ancestor, stopped)
-    witness(stopped if is_still else None)
-    return stopped[::-1]
+    pids = processes.descendants(ancestor)
+    witness(pids, is_still)
+    return pids[::-1]
 
 
 def _not_yet_stopped(ancestor: int, stopped: Collection[int]) -> list[int]:
     """A FUSE server is left running, since the witness may need the files that it serves."""
     known = set(stopped)
-    pids = (pid for pid in processes.descendants(ancestor) if pid not in known)
-    return [pid for pid in pids if "/dev/fuse" not in processes.open_paths(pid)]
+    return [
+        pid
+        for pid in processes.descendants(ancestor)
+        if pid not in known
+        and processes.dies_of_signal(pid, signal.SIGTERM)
+        and "/dev/fuse" not in processes.written_files(pid)
+    ]
 
 
 def _await_stop(pids: Sequence[int]) -> bool:

@@ -70,7 +70,7 @@ class Runner(Protocol):
     def signal(self, number: int, witness: Witness | None = None) -> bool:
         """Signal every process of the step. Return False if there are none, as during startup.
 
-        For TERM, the processes are paused while `witness` is called.
+        For TERM, the processes that it will kill are paused while `witness` is called.
         """
 
     def poll(self) -> None:
@@ -296,7 +296,7 @@ class ContainerRunner:
             # The engine signals only the container's init. KILL there ends all the rest.
             init = None if number == signal.SIGKILL else init_pid(self._engine.inspect(self._name))
             if witness and not init:
-                witness(None)
+                witness((), False)
             if not (init and self._termination.begin(init, witness)):
                 self._engine.run("kill", f"--signal={int(number)}", self._name)
             return True

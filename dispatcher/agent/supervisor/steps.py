@@ -334,7 +334,7 @@ class StepExecutor:
                 return runner.signal(number, checkpoints.note_signal)
             if not is_killed:
                 is_killed = True
-                checkpoints.note_signal(None)
+                checkpoints.note_signal((), False)
             return runner.signal(number)
 
         return send
