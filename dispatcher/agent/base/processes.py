@@ -214,18 +214,21 @@ def status(pid: int, field: str) -> list[str]:
 
 def catches_signal(pid: int, number: int) -> bool:
     """Return whether the process has a handler for the signal."""
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, "SigCgt"))
+    return _is_in_mask(pid, "SigCgt", number)
 
 
 def ignores_signal(pid: int, number: int) -> bool:
     """Return whether the process has set the signal to SIG_IGN."""
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, "SigIgn"))
+    return _is_in_mask(pid, "SigIgn", number)
 
 
 def dies_of_signal(pid: int, number: int) -> bool:
     """Return whether the process neither catches, ignores nor blocks the signal."""
-    masks = (mask for field in ("SigCgt", "SigIgn", "SigBlk") for mask in status(pid, field))
-    return not any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return not any(_is_in_mask(pid, field, number) for field in ("SigCgt", "SigIgn", "SigBlk"))
+
+
+def _is_in_mask(pid: int, field: str, number: int) -> bool:
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, field))
 
 
 def written_files(pid: int) -> dict[str, bool]:

@@ -72,7 +72,7 @@ class AtSignal(NamedTuple):
 
 
 def _find_cut_off(pids: Sequence[int], names: Collection[str]) -> dict[str, bool]:
-    """A file is cut off if TERM kills all its writers, unless they write it as a log."""
+    """Return, for each file with writers, whether TERM kills them all and it is not their log."""
     is_cut_off: dict[str, bool] = {}
     if not names:
         return is_cut_off

@@ -111,13 +111,13 @@ class CheckpointDirectory:
         databases: set[str] = set()
         try:
             with self._unclosed.scanning():
-                for item, is_unclosed in self._walk():
+                for item, path, is_unclosed in self._walk():
                     found.items[item.name] = item
                     if len(found.items) > MAX_FILES:
                         raise Failure(f"it has more than {MAX_FILES:,} files")
                     if not (running and stat.S_ISREG(item.mode)):
                         continue
-                    with self._path_of(item).open() as file:
+                    with path.open() as file:
                         if _is_being_written(file, is_unclosed):
                             found.being_written.add(item.name)
                             if os.pread(file, len(_SQLITE_MAGIC), 0) == _SQLITE_MAGIC:
@@ -126,8 +126,8 @@ class CheckpointDirectory:
             raise DirectoryBusy from None
         return Scan(found.items, found.being_written - databases, frozenset(databases))
 
-    def _walk(self) -> Iterator[tuple[FileInfo, bool | None]]:
-        """Yield each file, directory and symlink, and whether inotify shows it to be open."""
+    def _walk(self) -> Iterator[tuple[FileInfo, SafePath, bool | None]]:
+        """Yield each file, directory and symlink, its path, and whether inotify shows it to be open."""
         top = self._view.resolve(self._path)
         todo = [""] if self._view.safe_path(top).status() else []
         while todo:
@@ -143,8 +143,9 @@ class CheckpointDirectory:
                 if stat.S_ISDIR(mode):
                     todo.append(name)
                 if stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-                    item = FileInfo.of(name, self._view.safe_path(real), status)
-                    yield item, self._unclosed.is_open((watch, basename), status, item.stamp)
+                    entry = self._view.safe_path(real)
+                    item = FileInfo.of(name, entry, status)
+                    yield item, entry, self._unclosed.is_open((watch, basename), status, item.stamp)
 
     def has_changed_database(self, scan: Scan) -> bool:
         """Return whether any file of an open database has changed or appeared since `scan`."""

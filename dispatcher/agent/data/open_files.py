@@ -104,7 +104,7 @@ class OpenFiles:
             try:
                 if not (known and self._may_be_log(item, known, old)):
                     kinds.doubtful.add(name)
-                elif old or item.size > known.first_size or _is_outdated(known, newest_closed):
+                elif old or item.size > known.first_size or _has_job_moved_on(known, newest_closed):
                     kinds.logs.add(name)
                 elif self._directory.is_created_since(item, newest_closed):
                     kinds.stalled.add(name)
@@ -128,7 +128,7 @@ def _newest_closed(scan: Scan) -> int:
     return max((scan.items[name].mtime_ns for name in closed), default=0)
 
 
-def _is_outdated(idle: _OpenFile, newest_closed: int) -> bool:
+def _has_job_moved_on(idle: _OpenFile, newest_closed: int) -> bool:
     """Return whether the job has finished another file since it last wrote to this one.
 
     The mtime of a mapped file may be older than its last write, so only an empty file's is trusted.

@@ -27,7 +27,7 @@ from ..engine.engines import (
     memory_limit,
 )
 from ..spec import AttemptSpec, Step
-from .pausing import Witness
+from .pausing import BeforeSignal
 from .runners import ExecContext, exit_code, spawn_step
 from .termination import Termination
 
@@ -126,7 +126,7 @@ class ApptainerRunner:
             options.insert(2, self._engine.mount_option(Mount(str(empty), workdir)))
         return options
 
-    def signal(self, number: int, witness: Witness | None = None) -> bool:
+    def signal(self, number: int, before_signal: BeforeSignal | None = None) -> bool:
         pids = processes.descendants(os.getpid())
         self._signalled = True
         if number == signal.SIGKILL:
@@ -134,7 +134,7 @@ class ApptainerRunner:
         # Signal only below the container's init: the helpers next to it serve the container's
         # files, and must keep running. The init is named appinit once the job has started.
         init = next((pid for pid in pids if processes.name(pid) == "appinit"), None)
-        return init is not None and self._termination.begin(init, witness)
+        return init is not None and self._termination.begin(init, before_signal)
 
     def poll(self) -> None:
         self._termination.poll()

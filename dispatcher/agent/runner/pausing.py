@@ -1,4 +1,4 @@
-"""Holds still the processes that TERM will kill, so that their files can be noted as it finds them.
+"""Pauses the processes that TERM will kill, so that their open files can be recorded first.
 
 A process that handles TERM is never paused. After CONT, any of its threads might take the signal,
 and Python runs a handler promptly only if its main thread does.
@@ -16,7 +16,7 @@ from ..base import processes
 
 Signals = Sequence[tuple[signal.Signals, Sequence[int]]]
 """Signals to send in order, each with the pids that it is for."""
-Witness = Callable[[Sequence[int], bool], None]
+BeforeSignal = Callable[[Sequence[int], bool], None]
 """A function to call just before a signal, with the step's pids and whether the pause has held."""
 
 _ROUNDS = 3
@@ -31,30 +31,35 @@ def send_directly(signals: Signals) -> bool:
 
 
 def pause(
-    ancestor: int, witness: Witness | None, send: Callable[[Signals], bool] = send_directly
+    ancestor: int,
+    before_signal: BeforeSignal | None,
+    send: Callable[[Signals], bool] = send_directly,
 ) -> list[int]:
-    """If there is a witness, pause the processes below `ancestor` and call it.
+    """If there is a callback, pause the processes below `ancestor` and call it.
 
     Return the pids to send CONT, children first. That is all of them, since a program such as `su`
     stops itself when its child stops.
     """
-    if not witness:
+    if not before_signal:
         return []
     stopped: list[int] = []
-    is_still = True
+    is_paused = True
     for _ in range(_ROUNDS):
         if not (pids := _not_yet_stopped(ancestor, stopped)):
             break
         stopped += pids
-        is_still = send([(signal.SIGSTOP, pids)]) and _await_stop(stopped)
-    is_still = is_still and not _not_yet_stopped(ancestor, stopped)
+        is_paused = send([(signal.SIGSTOP, pids)]) and _await_stop(stopped)
+    is_paused = is_paused and not _not_yet_stopped(ancestor, stopped)
     pids = processes.descendants(ancestor)
-    witness(pids, is_still)
+    before_signal(pids, is_paused)
     return pids[::-1]
 
 
 def _not_yet_stopped(ancestor: int, stopped: Collection[int]) -> list[int]:
-    """A FUSE server is left running, since the witness may need the files that it serves."""
+    """Return the processes that still need STOP.
+
+    A FUSE server is left running, since the callback may need the files that it serves.
+    """
     known = set(stopped)
     return [
         pid
@@ -75,7 +80,10 @@ def _await_stop(pids: Sequence[int]) -> bool:
 
 
 def _may_run(pid: int) -> bool:
-    """A thread that waits uninterruptibly, as after `vfork`, stops before it runs any more code."""
+    """Return whether any of the process's threads has yet to stop.
+
+    A thread that waits uninterruptibly, as after `vfork`, stops before it runs any more code.
+    """
     with contextlib.suppress(OSError):
         threads = (processes.stat(int(each)) for each in os.listdir(f"/proc/{pid}/task"))
         return any(fields and fields[0] in "RS" for fields in threads)

@@ -30,7 +30,7 @@ from ..engine.engines import (
 )
 from ..spec import AttemptSpec, Step
 from .data_loaders import DataLoaders
-from .pausing import Signals, Witness, pause, send_directly
+from .pausing import BeforeSignal, Signals, pause, send_directly
 from .termination import Termination
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -67,10 +67,10 @@ class Runner(Protocol):
     def exec_context(self) -> ExecContext:
         """Return what `exec` needs to join the step. Call this after `start`."""
 
-    def signal(self, number: int, witness: Witness | None = None) -> bool:
+    def signal(self, number: int, before_signal: BeforeSignal | None = None) -> bool:
         """Signal every process of the step. Return False if there are none, as during startup.
 
-        For TERM, the processes that it will kill are paused while `witness` is called.
+        For TERM, the processes that it will kill are paused while `before_signal` is called.
         """
 
     def poll(self) -> None:
@@ -185,10 +185,10 @@ class ProcessRunner:
                 f"(its PATH is {env['PATH']}).{hint}"
             ) from None
 
-    def signal(self, number: int, witness: Witness | None = None) -> bool:
+    def signal(self, number: int, before_signal: BeforeSignal | None = None) -> bool:
         if number == signal.SIGKILL:
             return processes.kill_all(processes.descendants(os.getpid())).reached > 0
-        stopped = pause(os.getpid(), witness)
+        stopped = pause(os.getpid(), before_signal)
         sent = processes.send_signal(self._data_loaders.hold_back(os.getpid()), number)
         processes.send_signal(stopped, signal.SIGCONT)
         return sent.reached > 0
@@ -290,14 +290,14 @@ class ContainerRunner:
             "secrets": [],
         }
 
-    def signal(self, number: int, witness: Witness | None = None) -> bool:
+    def signal(self, number: int, before_signal: BeforeSignal | None = None) -> bool:
         self._signalled = True
         with contextlib.suppress(EngineError):
             # The engine signals only the container's init. KILL there ends all the rest.
             init = None if number == signal.SIGKILL else init_pid(self._engine.inspect(self._name))
-            if witness and not init:
-                witness((), False)
-            if not (init and self._termination.begin(init, witness)):
+            if before_signal and not init:
+                before_signal((), False)
+            if not (init and self._termination.begin(init, before_signal)):
                 self._engine.run("kill", f"--signal={int(number)}", self._name)
             return True
         return False

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from ..base import processes
 from .data_loaders import DataLoaders
-from .pausing import Signals, Witness, pause, send_directly
+from .pausing import BeforeSignal, Signals, pause, send_directly
 
 
 class Termination:
@@ -26,9 +26,9 @@ class Termination:
         self._ignoring_term: set[int] = set()
         """The processes that ignore TERM, and their children. None of them is waited for."""
 
-    def begin(self, init: int, witness: Witness | None) -> bool:
+    def begin(self, init: int, before_signal: BeforeSignal | None) -> bool:
         """Send TERM to the processes below `init`. Return False if none was reached."""
-        stopped = pause(init, witness, self._send)
+        stopped = pause(init, before_signal, self._send)
         if not (pids := self._data_loaders.hold_back(init)):
             return False
         # The init's other children are adopted orphans, which started later.

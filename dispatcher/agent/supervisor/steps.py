@@ -329,7 +329,7 @@ class StepExecutor:
 
         def send(number: int) -> bool:
             nonlocal is_killed
-            checkpoints.stop_periodic_saves()
+            checkpoints.stop_periodic_saves()  # Now, since pausing the step takes time.
             if number != signal.SIGKILL:
                 return runner.signal(number, checkpoints.note_signal)
             if not is_killed:
