@@ -151,13 +151,14 @@ def test_a_job_that_keeps_renaming_whole_files_into_place_is_saved_at_its_stop(a
 @pytest.mark.parametrize(
     ("handler", "saved"), [(":", []), ("trap 'echo rest >&3; exit' TERM", [{"f": b"half\nrest\n"}])]
 )
+@pytest.mark.parametrize("code", [0, 1])
 def test_a_launcher_that_exits_by_itself_does_not_vouch_for_a_killed_writer(
-    any_runs, daemon, handler, saved
+    any_runs, daemon, handler, saved, code
 ):
     writer = f"{handler}; exec 3>state/f; echo half >&3; echo ready; {IDLE}"
-    launcher = "trap 'wait; exit 1' TERM; sh -c \"$WRITER\" & wait"
+    launcher = f"trap 'wait; exit {code}' TERM; sh -c \"$WRITER\" & wait"
     any_runs.start(launcher, {"env": {"WRITER": writer}}, checkpoint=checkpoint())
-    assert stopped(any_runs)["exit_code"] == 1
+    assert stopped(any_runs)["exit_code"] == code
     assert list(map(contents, daemon.checkpoints)) == saved
 
 

@@ -28,13 +28,19 @@ class AtSignal(NamedTuple):
     kinds: OpenFileKinds
     was_paused: bool
     """Whether any later change must be the work of a process that outlives TERM."""
+    kills_a_process: bool
+    """Whether any of the job's processes dies of TERM, or they cannot be listed."""
     is_cut_off: dict[str, bool]
     """For each unfinished file whose writers can be seen, whether TERM leaves it half written."""
 
     @classmethod
     def of(cls, scan: Scan, kinds: OpenFileKinds, pids: Sequence[int], paused: bool) -> AtSignal:
         """Build the record while the job's processes are still there."""
-        return cls(scan, kinds, paused, _find_cut_off(pids, kinds.doubtful | kinds.stalled))
+        kills_a_process = not pids or any(
+            processes.dies_of_signal(pid, signal.SIGTERM) for pid in pids
+        )
+        is_cut_off = _find_cut_off(pids, kinds.doubtful | kinds.stalled)
+        return cls(scan, kinds, paused, kills_a_process, is_cut_off)
 
     def judge(self, now: Scan, exit_code: int) -> Verdict:
         """Decide on the directory as the job has left it."""
@@ -46,8 +52,8 @@ class AtSignal(NamedTuple):
             if exit_code != _TERMINATED or (doubtful and not self.was_paused):
                 return Verdict(False, doubtful)
         # The job has ended itself, but that may be a launcher whose worker TERM has killed.
-        # Where the writers cannot be seen, the sign of that is a failure with nothing finished.
-        is_suspect = exit_code != 0 and not has_finished_a_file
+        # Where the writers cannot be seen, any process that TERM has killed may have been one.
+        is_suspect = self.kills_a_process and not has_finished_a_file
         before, after = self.scan.stamps(), now.stamps()
         cut_off = {
             name

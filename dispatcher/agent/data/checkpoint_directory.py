@@ -127,7 +127,7 @@ class CheckpointDirectory:
         return Scan(found.items, found.being_written - databases, frozenset(databases))
 
     def _walk(self) -> Iterator[tuple[FileInfo, SafePath, bool | None]]:
-        """Yield each file, directory and symlink, its path, and whether inotify shows it to be open."""
+        """Yield each file, directory and symlink, its path, and whether inotify shows it open."""
         top = self._view.resolve(self._path)
         todo = [""] if self._view.safe_path(top).status() else []
         while todo:
