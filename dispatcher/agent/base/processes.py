@@ -223,8 +223,11 @@ def ignores_signal(pid: int, number: int) -> bool:
 
 
 def dies_of_signal(pid: int, number: int) -> bool:
-    """Return whether the process neither catches, ignores nor blocks the signal."""
-    return not any(_is_in_mask(pid, field, number) for field in ("SigCgt", "SigIgn", "SigBlk"))
+    """Return whether the process neither catches nor ignores the signal.
+
+    Blocking it does not count, since a shell blocks all signals for a moment as it runs a command.
+    """
+    return not (catches_signal(pid, number) or ignores_signal(pid, number))
 
 
 def _is_in_mask(pid: int, field: str, number: int) -> bool:
