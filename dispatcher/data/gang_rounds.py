@@ -15,11 +15,10 @@ from typing import Any, TypeVar
 from dispatcher.agent.rpc import ROUND_STEPS, Meeting, MeetingState
 from dispatcher.data.gang_checkpoints import GangCheckpoint, Offer, PartGone
 from dispatcher.data.rpc_requests import RpcRequest
+from dispatcher.store import origins
 
 _HOLD_SECONDS = 1.0
 """How long a request waits for the other ranks, before its rank is told to send it again."""
-_MAX_GANGS = 1000
-"""The most gangs that are remembered. One that is forgotten only has to begin a round again."""
 
 T = TypeVar("T")
 
@@ -65,16 +64,16 @@ class Rounds:
 
     def __init__(self) -> None:
         self._gangs: dict[tuple[str, int], _Gang] = {}
-        """By container and run, with the one that was last heard from at the end."""
+        """By container and run."""
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def answer(self, checkpoint: GangCheckpoint, request: RpcRequest) -> Any:
         """Serve one request of the rank that `checkpoint` is for."""
         attempt = checkpoint.attempt
         key = attempt.container, attempt.run
-        self._gangs[key] = gang = self._gangs.pop(key, None) or _Gang()
-        if len(self._gangs) > _MAX_GANGS:
-            del self._gangs[next(iter(self._gangs))]
+        if key not in self._gangs:
+            await self._forget_ended(checkpoint)
+        gang = self._gangs.setdefault(key, _Gang())
         offer = Offer(attempt.id, request.upload, request.version, request.is_new)
         match request.step:
             case "wrote":
@@ -95,6 +94,15 @@ class Rounds:
                 return None
             case step:
                 return await self._meet(gang, checkpoint, step, offer)
+
+    async def _forget_ended(self, checkpoint: GangCheckpoint) -> None:
+        known = list(self._gangs)
+        running = await checkpoint.threads(
+            checkpoint.history.ask, origins.with_unended_attempts, [each for each, _ in known]
+        )
+        for container, run in known:
+            if container not in running:
+                self._gangs.pop((container, run), None)
 
     def _start(self, change: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start a change to a store. It keeps its lock until it is done, even if a link drops."""

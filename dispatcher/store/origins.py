@@ -52,6 +52,16 @@ def unended_attempts(db: Connection, container: str) -> list[int]:
     return list(db.scalars(select(attempts.c.number).where(*theirs)))
 
 
+def with_unended_attempts(db: Connection, containers: Collection[str]) -> set[str]:
+    """Return those of the containers that have an attempt with no outcome yet."""
+    unended = select(attempts.c.container).where(attempts.c.outcome.is_(None))
+    return {
+        container
+        for ids in in_batches(containers)
+        for container in db.scalars(unended.where(attempts.c.container.in_(ids)))
+    }
+
+
 def digest_of(db: Connection, submission: str, name: str) -> str | None:
     """Return the digest to which an image's name is pinned in this submission.
 
