@@ -162,21 +162,36 @@ def test_a_launcher_that_exits_by_itself_does_not_vouch_for_a_killed_writer(
     assert list(map(contents, daemon.checkpoints)) == saved
 
 
-@pytest.mark.parametrize("under", [None, "docker"], indirect=True)
+@pytest.mark.parametrize(
+    ("under", "any_runs"), [(None, "root"), ("docker", "unprivileged")], indirect=True
+)
 @pytest.mark.parametrize(
     ("writer", "is_saved"),
     [
         ("exec 3>state/f; echo half >&3; echo ready; sleep 600", False),
         ("exec 3>>state/f; echo line >&3; echo ready; sleep 600", True),
         ("(echo ready; sleep 600) | tee state/f", True),
+        ("trap exit TERM; exec 3>state/f; (echo half >&3; echo ready; sleep 600)", False),
+        ("trap exit TERM; exec 3>state/f; echo whole >&3; sleep 600 & echo ready; wait", True),
     ],
 )
 def test_a_save_on_term_is_lost_to_a_write_that_term_cuts_off_unless_that_is_a_log(
-    runs, daemon, writer, is_saved
+    any_runs, daemon, writer, is_saved
 ):
     launcher = "trap 'wait; echo saved >state/mine; exit 143' TERM; sh -c \"$WRITER\" & wait"
-    runs.start(launcher, {"env": {"WRITER": writer}}, checkpoint=checkpoint())
-    assert ("while it had f open" in stopped(runs)["stderr"]) != is_saved
+    any_runs.start(launcher, {"env": {"WRITER": writer}}, checkpoint=checkpoint())
+    assert ("while it had f open" in stopped(any_runs)["stderr"]) != is_saved
+    assert bool(daemon.checkpoints) == is_saved
+
+
+@pytest.mark.parametrize(("code", "is_saved"), [(143, False), (0, True)])
+def test_a_job_that_goes_on_with_a_save_after_term_must_not_look_killed(
+    runs, daemon, code, is_saved
+):
+    go_on = f"echo rest >&3; exec 3>state/second; echo more >&3; exit {code}"
+    script = f"trap '{go_on}' TERM; exec 3>state/first; echo half >&3; echo ready; {IDLE}"
+    runs.start(script, checkpoint=checkpoint())
+    assert ("while it had first open" in stopped(runs)["stderr"]) != is_saved
     assert bool(daemon.checkpoints) == is_saved
 
 
@@ -215,6 +230,29 @@ def test_another_users_file_is_known_to_be_open_however_old_its_time(unprivilege
     unprivileged.start(script, checkpoint=checkpoint())
     assert "while it had f open for writing" in stopped(unprivileged)["stderr"]
     assert daemon.checkpoints == []
+
+
+NEW_DIRECTORY = "sleep 0.5; mkdir state/d; echo whole >state/d/a; exec 3>state/d/f; echo half >&3"
+
+
+@pytest.mark.parametrize("under", ["docker"], indirect=True)
+@pytest.mark.parametrize(("close", "is_saved"), [(":", False), ("exec 3>&-", True)])
+def test_another_users_stalled_write_in_a_new_directory_is_not_saved_at_a_stop(
+    unprivileged, daemon, close, is_saved
+):
+    script = f"{NEW_DIRECTORY}; {close}; sleep {QUIET_SECONDS + 0.5}; echo ready; {IDLE}"
+    unprivileged.start(script, checkpoint=checkpoint())
+    assert ("while it had d/f open" in stopped(unprivileged)["stderr"]) != is_saved
+    assert bool(daemon.checkpoints) == is_saved
+
+
+@pytest.mark.parametrize("under", ["docker"], indirect=True)
+def test_another_users_stalled_write_in_a_new_directory_is_left_out_of_a_periodic_save(
+    unprivileged, daemon
+):
+    unprivileged.start(f"{NEW_DIRECTORY}; {IDLE}", checkpoint=checkpoint(3))
+    unprivileged.agent.until(lambda: daemon.checkpoints)
+    assert contents(daemon.checkpoints[0]) == {"d/a": b"whole\n"}
 
 
 @under_each_runner

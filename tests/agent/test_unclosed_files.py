@@ -3,7 +3,6 @@
 import mmap
 import os
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,25 +17,26 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def open_now(folder, monkeypatch):
-    """Scan the folder. A new file counts as open for only one scan, unless it changes."""
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, time=time.time)
-    monkeypatch.setattr(unclosed_files, "time", clock)
-    unclosed = unclosed_files.UnclosedFiles(is_needed=True)
+def unclosed():
+    return unclosed_files.UnclosedFiles(is_needed=True)
 
+
+@pytest.fixture
+def open_now(folder, unclosed):
     def scan():
-        clock.now += unclosed_files.NEW_FILE_SECONDS
         with unclosed.scanning():
             watch = unclosed.watch(str(folder))
             statuses = {path.name: path.stat() for path in folder.iterdir()}
             found = {
                 name
                 for name, status in statuses.items()
-                if unclosed.is_open((watch, name), status, (status.st_size, status.st_mtime_ns))
+                if unclosed.is_open(watch, name, status, (status.st_size, status.st_mtime_ns))
             }
         time.sleep(0.05)  # Files' times go by a clock that ticks every few milliseconds.
         return found
 
+    assert scan() == unclosed.unknown() == {"old"}
+    unclosed.mark_closed({"old"})
     assert scan() == set()
     return scan
 
@@ -65,21 +65,23 @@ def test_a_new_file_stays_open_once_it_has_changed(folder, open_now):
     assert open_now() == set()
 
 
-def test_files_that_were_written_renamed_linked_or_touched_are_not_open(folder, open_now):
+def test_files_that_were_written_renamed_or_touched_are_not_open(folder, open_now):
     (folder / "written").write_text("whole")
     (outside := folder.parent / "outside").write_text("whole")
     outside.rename(folder / "renamed")
-    os.link(folder / "written", folder / "linked")
     os.utime(folder / "old", (1, 1))
     assert open_now() == set()
 
 
-def test_a_file_that_is_linked_into_place_is_not_taken_as_open_for_long(folder, open_now):
+def test_a_file_that_is_linked_into_place_is_open_until_it_is_seen_closed(
+    folder, open_now, unclosed
+):
     with (folder / "partial").open("wb", buffering=0) as file:
         open_now()
         file.write(b"whole")
         open_now()
     os.link(folder / "partial", folder / "model")
     os.unlink(folder / "partial")
-    open_now()
+    assert open_now() == open_now() == unclosed.unknown() == {"model"}
+    unclosed.mark_closed({"model"})
     assert open_now() == set()

@@ -234,26 +234,6 @@ def _is_in_mask(pid: int, field: str, number: int) -> bool:
     return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, field))
 
 
-def written_files(pid: int) -> dict[str, bool]:
-    """Return the paths that a process has open or mapped for writing, and whether only to append.
-
-    The paths are as that process sees them. Another user's process shows none.
-    """
-    files = {}
-    with contextlib.suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(FileNotFoundError, IndexError):
-                details = read_file(f"/proc/{pid}/fdinfo/{descriptor}")
-                flags = int(details.partition(b"flags:")[2].split()[0], 8)
-                if flags & os.O_ACCMODE != os.O_RDONLY:
-                    files[os.readlink(f"/proc/{pid}/fd/{descriptor}")] = bool(flags & os.O_APPEND)
-        for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
-            fields = line.split(maxsplit=5)
-            if fields[1] == b"rw-s":
-                files[os.fsdecode(fields[-1])] = False
-    return files
-
-
 @functools.cache
 def boot_id() -> str:
     """Return the kernel's random id for this boot."""

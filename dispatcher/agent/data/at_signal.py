@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..base import processes
+from ..base.writers import ListWriters, Writer
 from .checkpoint_directory import Scan
 from .open_files import OpenFileKinds
 
@@ -32,15 +34,34 @@ class AtSignal(NamedTuple):
     """Whether any of the job's processes dies of TERM, or they cannot be listed."""
     is_cut_off: dict[str, bool]
     """For each unfinished file whose writers can be seen, whether TERM leaves it half written."""
+    appended: set[str]
+    """The unfinished files that are open as logs."""
 
     @classmethod
-    def of(cls, scan: Scan, kinds: OpenFileKinds, pids: Sequence[int], paused: bool) -> AtSignal:
+    def of(
+        cls,
+        scan: Scan,
+        kinds: OpenFileKinds,
+        pids: Sequence[int],
+        paused: bool,
+        list_writers: ListWriters,
+    ) -> AtSignal:
         """Build the record while the job's processes are still there."""
         kills_a_process = not pids or any(
             processes.dies_of_signal(pid, signal.SIGTERM) for pid in pids
         )
-        is_cut_off = _find_cut_off(pids, kinds.doubtful | kinds.stalled)
-        return cls(scan, kinds, paused, kills_a_process, is_cut_off)
+        unfinished = kinds.doubtful | kinds.stalled
+        holders: dict[str, list[Writer]] = defaultdict(list)
+        appended = set()
+        for writer in (unfinished and list_writers()) or ():
+            for name, is_log in writer.holds(unfinished).items():
+                holders[name].append(writer)
+                if is_log:
+                    appended.add(name)
+        is_cut_off = {
+            name: name not in appended and _kills_the_writer(each) for name, each in holders.items()
+        }
+        return cls(scan, kinds, paused, kills_a_process, is_cut_off, appended)
 
     def judge(self, now: Scan, exit_code: int) -> Verdict:
         """Decide on the directory as the job has left it."""
@@ -51,6 +72,9 @@ class AtSignal(NamedTuple):
                 return Verdict(not doubtful, doubtful or stalled)
             if exit_code != _TERMINATED or (doubtful and not self.was_paused):
                 return Verdict(False, doubtful)
+            # The job was in the middle of a save, and its handler may not have waited for the end.
+            if written_on := self._written_on(now):
+                return Verdict(False, written_on)
         # The job has ended itself, but that may be a launcher whose worker TERM has killed.
         # Where the writers cannot be seen, any process that TERM has killed may have been one.
         is_suspect = self.kills_a_process and not has_finished_a_file
@@ -61,6 +85,17 @@ class AtSignal(NamedTuple):
             if after.get(name) == before[name] and self.is_cut_off.get(name, is_suspect)
         }
         return Verdict(not cut_off & doubtful, cut_off & doubtful or cut_off)
+
+    def _written_on(self, now: Scan) -> set[str]:
+        """Return the unfinished files, other than logs, that have changed in place."""
+        before, after = self.scan.items, now.items
+        return {
+            name
+            for name in (self.kinds.doubtful | self.kinds.stalled) - self.appended
+            if name in after
+            and after[name].inode == before[name].inode
+            and after[name].stamp != before[name].stamp
+        }
 
     def _has_finished_a_file(self, now: Scan) -> bool:
         """Return whether a file has been written, replaced or deleted, other than an open one.
@@ -77,17 +112,7 @@ class AtSignal(NamedTuple):
         return now.stamps(exclude=was_open) != self.scan.stamps(exclude=was_open)
 
 
-def _find_cut_off(pids: Sequence[int], names: Collection[str]) -> dict[str, bool]:
-    """Return, for each file with writers, whether TERM kills them all and it is not their log."""
-    is_cut_off: dict[str, bool] = {}
-    if not names:
-        return is_cut_off
-    for pid in pids:
-        dies = processes.dies_of_signal(pid, signal.SIGTERM)
-        for path, only_appends in processes.written_files(pid).items():
-            parts = path.split("/")  # A container has the directory at a path of its own.
-            for name in ("/".join(parts[start:]) for start in range(1, len(parts))):
-                if name in names:
-                    is_log = only_appends or processes.name(pid) == "tee"
-                    is_cut_off[name] = is_cut_off.get(name, True) and dies and not is_log
-    return is_cut_off
+def _kills_the_writer(holders: Sequence[Writer]) -> bool:
+    """Return whether TERM kills all that have a file open, or one that may have written to it."""
+    killed = [each for each in holders if each.dies_of_term]
+    return len(killed) == len(holders) or any(each.has_written for each in killed)

@@ -21,6 +21,7 @@ from typing import IO, NamedTuple
 from ..base import file_times, safe_files
 from ..base.failures import Failure
 from ..base.safe_files import CancelCheck, SafePath
+from ..base.writers import ListWriters
 from ..rpc import MAX_FILES
 from .unclosed_files import UnclosedFiles
 from .view import JobView
@@ -124,7 +125,21 @@ class CheckpointDirectory:
                                 databases.update(item.name + end for end in _SQLITE_SUFFIXES)
         except (FileNotFoundError, BlockingIOError):
             raise DirectoryBusy from None
+        if not running:
+            self._unclosed.mark_closed(found.items)
         return Scan(found.items, found.being_written - databases, frozenset(databases))
+
+    def scan_with_writers(self, list_writers: ListWriters) -> Scan:
+        """Scan while the job runs, and look among its processes for files that only may be open.
+
+        That look can take a second, so the directory is scanned again after it.
+        """
+        scan = self.scan(running=True)
+        unknown = self._unclosed.unknown() & (scan.being_written | scan.databases)
+        if not unknown or (writers := list_writers()) is None:
+            return scan
+        self._unclosed.mark_closed(unknown.difference(*(each.holds(unknown) for each in writers)))
+        return self.scan(running=True)
 
     def _walk(self) -> Iterator[tuple[FileInfo, SafePath, bool | None]]:
         """Yield each file, directory and symlink, its path, and whether inotify shows it open."""
@@ -145,7 +160,7 @@ class CheckpointDirectory:
                 if stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode):
                     entry = self._view.safe_path(real)
                     item = FileInfo.of(name, entry, status)
-                    yield item, entry, self._unclosed.is_open((watch, basename), status, item.stamp)
+                    yield item, entry, self._unclosed.is_open(watch, name, status, item.stamp)
 
     def has_changed_database(self, scan: Scan) -> bool:
         """Return whether any file of an open database has changed or appeared since `scan`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import stat
 import threading
@@ -14,6 +15,7 @@ from ..base import allocation, rpc_client
 from ..base.cancellable_task import CancellableTask
 from ..base.failures import Failure, TransferFailed, describe_error, reported_as
 from ..base.safe_files import SafePath
+from ..base.writers import ListWriters
 from ..protocol import Origin
 from ..rpc import Listing
 from ..spec import Checkpoint
@@ -82,6 +84,8 @@ class Checkpoints:
         self._is_as_restored = False
         self._stopped = threading.Event()
         self._stopped_at = float("inf")
+        self.list_writers: ListWriters = list
+        """Lists the processes of the step that is running."""
         self.has_fallback = False
         """Whether the dispatcher has an older checkpoint to try if the restored one is bad."""
         self.has_saved = False
@@ -195,10 +199,11 @@ class Checkpoints:
         self.stop_periodic_saves()
         self._at_signal = None
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
-            scan = self._with_access(lambda: self._directory.scan(running=True))
+            list_writers = functools.cache(self.list_writers)
+            scan = self._with_access(lambda: self._directory.scan_with_writers(list_writers))
             self._open_files.observe(scan, is_last=True)
             kinds = self._open_files.classify(scan, self._saved_files)
-            self._at_signal = AtSignal.of(scan, kinds, pids, is_paused)
+            self._at_signal = AtSignal.of(scan, kinds, pids, is_paused, list_writers)
 
     def is_consistent_after(self, exit_code: int) -> bool:
         """Return whether the directory is safe to save after the job ended with `exit_code`.
@@ -310,7 +315,8 @@ class Checkpoints:
 
     def _snapshot(self, running: bool) -> Snapshot:
         """Scan the directory. Raises `DirectoryBusy` if a file may be half written."""
-        scan = self._directory.scan(running)
+        directory = self._directory
+        scan = directory.scan_with_writers(self.list_writers) if running else directory.scan(False)
         began = time.monotonic()
         self._open_files.observe(scan)
         logs, left_out, doubtful = self._open_files.classify(scan, self._saved_files)

@@ -41,8 +41,8 @@ class _OpenFile(NamedTuple):
     since: float
     first_size: int
     latest: FileFingerprint
-    newest_closed: int
-    """The mtime of the newest finished file at that time."""
+    newest: int
+    """The mtime of the newest file at that time."""
 
 
 class OpenFileKinds(NamedTuple):
@@ -75,7 +75,7 @@ class OpenFiles:
         may have it mapped, and the next scan would otherwise miss what it writes there.
         """
         seen = {}
-        newest_closed = _newest_closed(scan)
+        newest = max((scan.items[name].mtime_ns for name in scan.stamps()), default=0)
         for name in scan.being_written:
             item = scan.items[name]
             known = self._known.get((item.name, item.inode))
@@ -87,7 +87,7 @@ class OpenFiles:
                 if known and known.latest.has_only_grown(self._directory, item):
                     known = known._replace(latest=latest)
                 else:
-                    known = _OpenFile(time.monotonic(), item.size, latest, newest_closed)
+                    known = _OpenFile(time.monotonic(), item.size, latest, newest)
             except FileNotFoundError:
                 raise DirectoryBusy from None
             seen[item.name, item.inode] = known
@@ -135,4 +135,4 @@ def _has_job_moved_on(idle: _OpenFile, newest_closed: int) -> bool:
     """
     if not idle.latest.item.size:
         return idle.latest.item.mtime_ns < newest_closed
-    return idle.newest_closed < newest_closed
+    return idle.newest < newest_closed

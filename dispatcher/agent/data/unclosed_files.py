@@ -8,20 +8,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import posixpath
 import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 _LIBC = ctypes.CDLL(None)
 _IN_MODIFY, _IN_ATTRIB, _IN_CLOSE_WRITE, _IN_MOVED_TO = 0x2, 0x4, 0x8, 0x80
 _IN_Q_OVERFLOW, _IN_EXCL_UNLINK = 0x4000, 0x4000000
 _EVENT = struct.Struct("iIII")
-NEW_FILE_SECONDS = 10.0
-"""How long a new file counts as open if it does not change. It may have been linked into place."""
-
 _CLOCK_TICK = 0.05
 """A file's mtime is at most this much earlier than the write that set it."""
 
@@ -32,10 +30,11 @@ Name = tuple[int, str]
 class _File(NamedTuple):
     """A file as a scan found it."""
 
+    path: str
     inode: int
     stamp: tuple[int, ...]
     is_open: bool | None
-    new_until: float
+    """None if it appeared without an event to tell, as in a directory that had no watch yet."""
 
 
 class UnclosedFiles:
@@ -77,29 +76,45 @@ class UnclosedFiles:
             self._watches.add(watch)
         return watch
 
-    def is_open(self, name: Name, status: os.stat_result, stamp: tuple[int, ...]) -> bool | None:
-        """Return whether the file has changed with no close to follow, or None if that is unknown.
+    def is_open(
+        self, watch: int, path: str, status: os.stat_result, stamp: tuple[int, ...]
+    ) -> bool | None:
+        """Return whether the file may have changed with no close to follow.
 
-        A write through a memory map makes no event, and shows only in the stamp.
+        Return None if only its age can tell. A write through a memory map makes no event, and shows
+        only in the stamp.
         """
+        if watch < 0:
+            return None
+        name = watch, posixpath.basename(path)
         old = self._files.get(name)
         events = self._events.get(name, 0)
-        is_open, new_until = None, 0.0
-        if name[0] not in self._watched_throughout:
-            pass
+        if watch not in self._watched_throughout:
+            is_open = None
         elif events & (_IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVED_TO):
             is_open = bool(events & _IN_MODIFY)
         elif not old or old.inode != status.st_ino:
-            new_until = time.monotonic() + NEW_FILE_SECONDS if status.st_nlink == 1 else 0
+            is_open = None
         elif stamp != old.stamp and not events & _IN_ATTRIB:
             is_open = True
         else:
-            is_open, new_until = old.is_open, old.new_until
-        self._scanned[name] = _File(status.st_ino, stamp, is_open, new_until)
-        if is_open or time.monotonic() < new_until:
+            is_open = old.is_open
+        self._scanned[name] = _File(path, status.st_ino, stamp, is_open)
+        if is_open is not False:
             return True
-        is_written_since = status.st_mtime > self._read_at - _CLOCK_TICK
-        return None if is_written_since else is_open
+        return None if status.st_mtime > self._read_at - _CLOCK_TICK else False
+
+    def unknown(self) -> set[str]:
+        """Return the paths that count as open only because no event has told of them."""
+        with self._lock:
+            return {file.path for file in self._files.values() if file.is_open is None}
+
+    def mark_closed(self, paths: Container[str]) -> None:
+        """Record that these `unknown` files were seen closed after the last scan."""
+        with self._lock:
+            for name, file in self._files.items():
+                if file.is_open is None and file.path in paths:
+                    self._files[name] = file._replace(is_open=False)
 
     def _read_events(self) -> None:
         self._read_at = time.time()

@@ -48,6 +48,12 @@ def run_trusted(
     return engine.run(*arguments(engine, _EMPTY_IMAGE, argv, options=options, network=network))
 
 
+def run_in_pid_namespace(engine: type[OciEngine], container: str, script: str) -> str:
+    """Run a shell script that may look at a container's processes in /proc, and return stdout."""
+    options = f"--pid=container:{container}", "--cap-add=SYS_PTRACE"
+    return run_trusted(engine, ["sh", "-c", script], options)
+
+
 def arguments(
     engine: type[OciEngine],
     image: str,

@@ -9,11 +9,12 @@ import signal
 import subprocess
 from pathlib import Path
 
-from ..base import processes, systemd
+from ..base import processes, systemd, writers
 from ..base.attempt_dir import AttemptDir
 from ..base.failures import Failure
 from ..base.safe_files import SafePath
 from ..base.walking import remove_tree
+from ..base.writers import Writer
 from ..data.layout import StepContext
 from ..data.view import is_within
 from ..engine import ranks, sif
@@ -135,6 +136,9 @@ class ApptainerRunner:
         # files, and must keep running. The init is named appinit once the job has started.
         init = next((pid for pid in pids if processes.name(pid) == "appinit"), None)
         return init is not None and self._termination.begin(init, before_signal)
+
+    def writers(self) -> list[Writer]:
+        return writers.below(os.getpid())
 
     def poll(self) -> None:
         self._termination.poll()

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from ..base import processes
+from ..base.writers import Writer
 
 Signals = Sequence[tuple[signal.Signals, Sequence[int]]]
 """Signals to send in order, each with the pids that it is for."""
@@ -66,7 +67,7 @@ def _not_yet_stopped(ancestor: int, stopped: Collection[int]) -> list[int]:
         for pid in processes.descendants(ancestor)
         if pid not in known
         and processes.dies_of_signal(pid, signal.SIGTERM)
-        and "/dev/fuse" not in processes.written_files(pid)
+        and "/dev/fuse" not in Writer.of(pid).files
     ]
 
 

@@ -11,11 +11,12 @@ import tty
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
-from ..base import processes, scratch, systemd, terminals
+from ..base import processes, scratch, systemd, terminals, writers
 from ..base.attempt_dir import AttemptDir
 from ..base.walking import remove_tree
+from ..base.writers import Writer
 from ..data.layout import StepContext
-from ..engine import host_tools, ranks
+from ..engine import hidden_writers, host_tools, ranks
 from ..engine.cleanup import remove_container, retry_removals
 from ..engine.engines import (
     NO_SPACE,
@@ -72,6 +73,9 @@ class Runner(Protocol):
 
         For TERM, the processes that it will kill are paused while `before_signal` is called.
         """
+
+    def writers(self) -> list[Writer] | None:
+        """Return the step's processes with their open files, or None if they cannot be listed."""
 
     def poll(self) -> None:
         """Advance a graceful stop that is in progress. Called often while the step runs."""
@@ -193,6 +197,9 @@ class ProcessRunner:
         processes.send_signal(stopped, signal.SIGCONT)
         return sent.reached > 0
 
+    def writers(self) -> list[Writer]:
+        return writers.below(os.getpid())
+
     def poll(self) -> None:
         if released := self._data_loaders.release():
             processes.send_signal(released, signal.SIGTERM)
@@ -301,6 +308,14 @@ class ContainerRunner:
                 self._engine.run("kill", f"--signal={int(number)}", self._name)
             return True
         return False
+
+    def writers(self) -> list[Writer] | None:
+        with contextlib.suppress(EngineError):
+            init = init_pid(self._engine.inspect(self._name))
+            if init and not writers.are_hidden(processes.descendants(init)):
+                return writers.below(init)
+            return hidden_writers.list_writers(type(self._engine), self._name)
+        return None
 
     def poll(self) -> None:
         self._termination.poll()

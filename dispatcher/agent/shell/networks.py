@@ -221,11 +221,9 @@ def _address(digits: str) -> str:
 
 def sockets_in(engine: type[OciEngine], container: str) -> set[str]:
     """Return the inodes of a container's sockets, for an agent that may not look itself."""
-    argv = ["sh", "-c", "find /proc/[0-9]*/fd -lname 'socket:*' -printf '%l\\n'; :"]
+    script = "find /proc/[0-9]*/fd -lname 'socket:*' -printf '%l\\n'; :"
     try:
-        found = host_tools.run_trusted(
-            engine, argv, [f"--pid=container:{container}", "--cap-add=SYS_PTRACE"]
-        )
+        found = host_tools.run_in_pid_namespace(engine, container, script)
     except EngineError as error:
         raise Unreachable(f"the job's sockets cannot be listed: {error}") from None
     return set(re.findall(r"^socket:\[(\d+)\]$", found, re.M))

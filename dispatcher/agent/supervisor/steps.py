@@ -146,6 +146,8 @@ class StepExecutor:
         image = step["image"] or ""
         while True:
             runner = self._runner(index, step)
+            if checkpoints := self._staging.checkpoints:
+                checkpoints.list_writers = runner.writers
             console = self._console()
             try:
                 with contextlib.ExitStack() as cleanups:
