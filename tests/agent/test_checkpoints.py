@@ -184,11 +184,13 @@ def test_a_save_on_term_is_lost_to_a_write_that_term_cuts_off_unless_that_is_a_l
     assert bool(daemon.checkpoints) == is_saved
 
 
-@pytest.mark.parametrize(("code", "is_saved"), [(143, False), (0, True)])
-def test_a_job_that_goes_on_with_a_save_after_term_must_not_look_killed(
-    runs, daemon, code, is_saved
+@pytest.mark.parametrize(
+    ("rest", "code", "is_saved"), [("1M", 143, False), ("1M", 0, True), ("80", 143, True)]
+)
+def test_a_job_that_adds_more_than_a_logs_lines_to_an_open_file_must_not_look_killed(
+    runs, daemon, rest, code, is_saved
 ):
-    go_on = f"echo rest >&3; exec 3>state/second; echo more >&3; exit {code}"
+    go_on = f"head -c {rest} /dev/zero >&3; exec 3>state/second; echo more >&3; exit {code}"
     script = f"trap '{go_on}' TERM; exec 3>state/first; echo half >&3; echo ready; {IDLE}"
     runs.start(script, checkpoint=checkpoint())
     assert ("while it had first open" in stopped(runs)["stderr"]) != is_saved

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..base import processes
-from ..base.writers import ListWriters, Writer
+from ..base.writers import Writer
 from .checkpoint_directory import Scan
 from .open_files import OpenFileKinds
 
 _TERMINATED = 128 + signal.SIGTERM
+_LAST_WORDS = 64 * 1024
+"""The most bytes by which a file may grow after TERM and still pass for a log."""
 
 
 class Verdict(NamedTuple):
@@ -34,8 +36,6 @@ class AtSignal(NamedTuple):
     """Whether any of the job's processes dies of TERM, or they cannot be listed."""
     is_cut_off: dict[str, bool]
     """For each unfinished file whose writers can be seen, whether TERM leaves it half written."""
-    appended: set[str]
-    """The unfinished files that are open as logs."""
 
     @classmethod
     def of(
@@ -44,24 +44,23 @@ class AtSignal(NamedTuple):
         kinds: OpenFileKinds,
         pids: Sequence[int],
         paused: bool,
-        list_writers: ListWriters,
+        writers: Sequence[Writer],
     ) -> AtSignal:
         """Build the record while the job's processes are still there."""
         kills_a_process = not pids or any(
             processes.dies_of_signal(pid, signal.SIGTERM) for pid in pids
         )
-        unfinished = kinds.doubtful | kinds.stalled
         holders: dict[str, list[Writer]] = defaultdict(list)
-        appended = set()
-        for writer in (unfinished and list_writers()) or ():
-            for name, is_log in writer.holds(unfinished).items():
+        logs = set()
+        for writer in writers:
+            for name, is_log in writer.holds(kinds.doubtful | kinds.stalled).items():
                 holders[name].append(writer)
                 if is_log:
-                    appended.add(name)
+                    logs.add(name)
         is_cut_off = {
-            name: name not in appended and _kills_the_writer(each) for name, each in holders.items()
+            name: name not in logs and _kills_the_writer(each) for name, each in holders.items()
         }
-        return cls(scan, kinds, paused, kills_a_process, is_cut_off, appended)
+        return cls(scan, kinds, paused, kills_a_process, is_cut_off)
 
     def judge(self, now: Scan, exit_code: int) -> Verdict:
         """Decide on the directory as the job has left it."""
@@ -91,10 +90,11 @@ class AtSignal(NamedTuple):
         before, after = self.scan.items, now.items
         return {
             name
-            for name in (self.kinds.doubtful | self.kinds.stalled) - self.appended
+            for name in self.kinds.doubtful | self.kinds.stalled
             if name in after
             and after[name].inode == before[name].inode
             and after[name].stamp != before[name].stamp
+            and not 0 < after[name].size - before[name].size <= _LAST_WORDS
         }
 
     def _has_finished_a_file(self, now: Scan) -> bool:

@@ -201,9 +201,14 @@ class Checkpoints:
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
             list_writers = functools.cache(self.list_writers)
             scan = self._with_access(lambda: self._directory.scan_with_writers(list_writers))
+            writers = None
+            if scan.being_written:
+                writers = list_writers()
+                # That can take a second, in which the processes that handle TERM go on.
+                scan = self._with_access(lambda: self._directory.scan(running=True))
             self._open_files.observe(scan, is_last=True)
             kinds = self._open_files.classify(scan, self._saved_files)
-            self._at_signal = AtSignal.of(scan, kinds, pids, is_paused, list_writers)
+            self._at_signal = AtSignal.of(scan, kinds, pids, is_paused, writers or ())
 
     def is_consistent_after(self, exit_code: int) -> bool:
         """Return whether the directory is safe to save after the job ended with `exit_code`.
@@ -214,7 +219,7 @@ class Checkpoints:
         at_signal = None if allocation.has_had_term() else self._at_signal
         if exit_code < 128 and not at_signal:
             return True
-        why = "a signal killed the job while it was writing"
+        why = "a signal killed the job, which may have been writing"
         with contextlib.suppress(DirectoryBusy, Failure, OSError):
             now = self._with_access(lambda: self._directory.scan(running=False))
             if at_signal:

@@ -56,6 +56,15 @@ def pause(
     return pids[::-1]
 
 
+def without_newcomers(pids: Sequence[int], paused: Collection[int]) -> list[int]:
+    """Leave out the processes that began after what `pause` returned, if it returned any.
+
+    The callback has not seen their files, so they are treated as if they had begun after TERM.
+    """
+    known = set(paused or pids)
+    return [pid for pid in pids if pid in known]
+
+
 def _not_yet_stopped(ancestor: int, stopped: Collection[int]) -> list[int]:
     """Return the processes that still need STOP.
 
