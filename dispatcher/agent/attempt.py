@@ -66,7 +66,7 @@ class Attempt:
         attempt = cls(attempt_dir)
         if not spec.get("data"):
             attempt._unreported_milestones.remove("uploading")
-            attempt._origins_unreported = spec.get("engine") is not None
+            attempt._origins_unreported = any(step["image"] for step in spec["steps"])
         # Open the FIFO before the supervisor starts, so that an immediate stop is not missed.
         control = attempt_dir.open_fifo("control", os.O_RDWR)
         try:
@@ -170,13 +170,14 @@ class Attempt:
         """Return the `origins`, `started` and `uploading` messages that are ready and unsent."""
         messages = b""
         while self._unreported_milestones:
-            reached_at = self.attempt_dir.read(self._unreported_milestones[0])
+            name = self._unreported_milestones[0]
+            reached_at = (self._result or {}).get(name) or self.attempt_dir.read(name)
             if not reached_at:
                 break
             messages += self._origin_messages()
-            milestone = self._unreported_milestones.pop(0)
+            self._unreported_milestones.remove(name)
             ago = max(0, time.time() - reached_at)
-            messages += encode(milestone, attempt=self.attempt_dir.attempt, ago=ago)
+            messages += encode(name, attempt=self.attempt_dir.attempt, ago=ago)
         return messages
 
     def _origin_messages(self) -> bytes:
@@ -210,6 +211,7 @@ class Attempt:
         self._offsets = None
         result = self._result or read_result(self.attempt_dir) or dict(_NO_RESULT)
         self._result = None
+        result.pop("started", None)
         now = time.time()
         ago = max(0, now - result.pop("at", now))
         for step in result.get("steps", ()):

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import functools
 import json
+import math
 import os
 import resource
 import select
@@ -35,7 +36,7 @@ from .supervisor_pool import SupervisorPool
 
 _INPUT = 0
 _OUTPUT = 1
-_NOTICE_INTERVAL_MS = 500
+_NOTICE_INTERVAL = 0.5
 _STALLED_BYTES = 8 * protocol.LOG_CHUNK
 """The unsent bytes at which the link counts as stalled. Logs alone never queue this much."""
 
@@ -96,8 +97,10 @@ class Session:
         self._base = base
         self._home: Path | None = None
         self._attempts: dict[str, Attempt] = {}
-        self._awaiting_space: dict[str, dict[str, Any]] = {}
-        """The `start` of each attempt that waits for space, since a pull may keep the disk full."""
+        self._waiting: dict[str, dict[str, Any]] = {}
+        """The `start` of each attempt that waits for its turn, or for a pull to free the disk."""
+        self._next_turn = math.inf
+        """When, on the monotonic clock, a waiting attempt gets its turn at the latest."""
         self._with_updates: dict[str, Attempt] = {}
         """The attempts that may have messages to send, in round-robin order."""
         self._idle_warnings: dict[str, str | None] = {}
@@ -132,10 +135,12 @@ class Session:
         while True:
             self._sync_uncommitted_results()
             self._report_preemption()
-            self._start_awaiting()
+            self._start_waiting()
             self._queue_messages()
             self._begin_measurement()
             self._report_gpus()
+            if 0 < len(self._unsent) < protocol.LOG_CHUNK:  # With more, the poll must not wait.
+                self._send()
             by_status_fifo = {
                 attempt.status_fifo: attempt
                 for attempt in self._attempts.values()
@@ -156,11 +161,13 @@ class Session:
             if self._measurement_pipe in ready:
                 self._report_measurement()
             if _OUTPUT in ready:
-                with contextlib.suppress(BlockingIOError):
-                    written = os.write(_OUTPUT, self._unsent)
-                    del self._unsent[:written]
+                self._send()
             if _INPUT in ready and not self._receive(os.read(_INPUT, 2**18)):
                 return
+
+    def _send(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: os.write(_OUTPUT, self._unsent)]
 
     def _poll(self, status_fifos: Iterable[int]) -> set[int]:
         """Return the ready descriptors, waiting no longer than the next preemption check."""
@@ -177,7 +184,10 @@ class Session:
                 poller.register(descriptor, events)
         if self._unsent:
             poller.register(_OUTPUT, select.POLLOUT)
-        return {descriptor for descriptor, _ in poller.poll(_NOTICE_INTERVAL_MS)}
+        wait = self._next_turn - time.monotonic()
+        return {
+            descriptor for descriptor, _ in poller.poll(max(0, min(wait, _NOTICE_INTERVAL)) * 1000)
+        }
 
     def _sync_uncommitted_results(self) -> None:
         now = time.monotonic()
@@ -285,10 +295,10 @@ class Session:
             guard.hold(self._home, message["held"])
         elif op == "expiry":
             expiry.record(self._home, expiry.Expiry(message["left"], message["saving_time"]))
-        elif op in ("stop", "close", "forget") and message["attempt"] in self._awaiting_space:
+        elif op in ("stop", "close", "forget") and message["attempt"] in self._waiting:
             self._withdraw(message["attempt"], report=op != "forget")
         elif op == "start" and not attempt:
-            self._start(message)
+            self._accept(message)
         elif op == "follow" and attempt:
             self._follow(attempt, message["offsets"])
         elif op == "stop" and attempt:
@@ -348,29 +358,41 @@ class Session:
         self._gpus.measured(found["gpus"])
         self._unsent += encode("measured", machine=found) + self._cache_message()
 
+    def _accept(self, start: dict[str, Any]) -> None:
+        assert self._boot_mark
+        # Decided now, since the mark may be renewed while the attempt waits.
+        start["may_have_run"] = start.get("again") and self._boot_mark.is_of_earlier_boot
+        is_next = not (self._waiting or self._supervisor_pool.delay())
+        self._waiting.setdefault(validate_id(start["attempt"]), start)
+        if is_next:
+            self._start(start)
+
     def _start(self, start: dict[str, Any]) -> None:
         """Start an attempt. If the disk is full, it waits for as long as images are pulled."""
         assert self._home
-        id = validate_id(start["attempt"])
-        attempt_dir = AttemptDir(self._home / f"attempts/{id}", self._home)
-        self._awaiting_space.pop(id, None)
+        id = start["attempt"]
+        attempt_dir = AttemptDir(f"{self._home}/attempts/{id}")
         error = self._try_to_start(attempt_dir, start)
         if error and error.errno in (errno.ENOSPC, errno.EDQUOT):
             with holding_off_pulls(self._home) as is_quiet:
                 if not is_quiet:
-                    self._awaiting_space[id] = start
                     return
                 error = self._try_to_start(attempt_dir, start)  # A pull may have ended just now.
+        del self._waiting[id]
         if error:
             message = f"The worker could not start the attempt: {error}."
             self._unsent += encode("ended", attempt=id, outcome="lost", message=message)
 
-    def _start_awaiting(self) -> None:
-        for start in list(self._awaiting_space.values()):
+    def _start_waiting(self) -> None:
+        self._next_turn = math.inf
+        for start in list(self._waiting.values()):
+            if delay := self._supervisor_pool.delay():
+                self._next_turn = time.monotonic() + delay
+                return
             self._start(start)
 
     def _withdraw(self, id: str, report: bool) -> None:
-        del self._awaiting_space[id]
+        del self._waiting[id]
         if report:
             message = "It was cancelled."
             self._unsent += encode("ended", attempt=id, outcome="cancelled", message=message)
@@ -379,8 +401,6 @@ class Session:
         assert self._spares and self._boot_mark
         id = attempt_dir.attempt
         spec: AttemptSpec = start["order"]
-        # Decided once, since the mark may be renewed while the attempt waits for space.
-        start.setdefault("may_have_run", start.get("again") and self._boot_mark.is_of_earlier_boot)
         try:
             if start["may_have_run"]:
                 attempt = Attempt.presume_lost(attempt_dir, spec)

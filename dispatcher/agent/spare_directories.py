@@ -23,8 +23,8 @@ from .protocol import STREAMS
 MAX_WAIT = 1.0
 """The seconds for which a directory is kept. It still holds its last attempt's spec."""
 
-_KEPT = {"control", "pulse", "order.json", SPARE_SCRATCH}
-_RECORDS = {"started", "process.json", "result.json"}
+_KEPT = {"control", "pulse", "order.json", "process.json", SPARE_SCRATCH}
+_RECORDS = {"started", "result.json"}
 _DELETED = {"entry.json", *STREAMS}
 """An `exec` or an `attach` that had one of these open must not read the next attempt's."""
 
@@ -50,7 +50,7 @@ class SpareDirectories:
         changed its attributes or those of its scratch directories.
         """
         try:
-            names = set(os.listdir(attempt_dir.path))
+            names = set(os.listdir(attempt_dir.file("")))
             if names - _KEPT - _RECORDS - _DELETED:
                 return False
             inner = (SPARE_SCRATCH, f"{SPARE_SCRATCH}/home") if SPARE_SCRATCH in names else ()
@@ -61,7 +61,7 @@ class SpareDirectories:
             for name in names & _RECORDS:
                 os.rename(attempt_dir.file(name), attempt_dir.file(f"{name}.new"))
             spare = f"{self._directory}/{next(self._numbers)}"
-            os.rename(attempt_dir.path, spare)
+            os.rename(attempt_dir.file(""), spare)
         except OSError:
             return False
         self._spares.append((time.monotonic(), spare))
@@ -72,9 +72,9 @@ class SpareDirectories:
         if self._spares:
             _, spare = self._spares.pop()
             with contextlib.suppress(FileNotFoundError):
-                os.rename(spare, attempt_dir.path)
+                os.rename(spare, attempt_dir.file(""))
                 return
-        os.mkdir(attempt_dir.path)
+        os.mkdir(attempt_dir.file(""))
 
     def trim(self) -> None:
         """Delete the directories that no attempt has needed within `MAX_WAIT`."""

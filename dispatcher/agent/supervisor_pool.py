@@ -13,7 +13,6 @@ import socket
 import threading
 import time
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from .base import guard, processes
 from .base.attempt_dir import AttemptDir
@@ -26,6 +25,8 @@ MAX_IDLE_SUPERVISORS = 16
 _MAX_SURPLUS_WAIT = 1.0
 """The seconds for which any further ones wait for an attempt."""
 _MAX_PATH_BYTES = 4096
+STARTUP_SECONDS = 0.01
+"""How long a new attempt is expected to keep a CPU busy with starting."""
 
 
 class SupervisorPool:
@@ -36,6 +37,9 @@ class SupervisorPool:
         self._idle: list[tuple[float, socket.socket]] = []
         """Since when each supervisor has been idle, and its socket. The oldest comes first."""
         self._busy: dict[int, socket.socket] = {}
+        self._starting: dict[int, float] = {}
+        """When the latest busy supervisors will have had `STARTUP_SECONDS`, the earliest first."""
+        self._max_starting = len(os.sched_getaffinity(0)) + 1
 
     @property
     def busy(self) -> Collection[int]:
@@ -49,6 +53,17 @@ class SupervisorPool:
             channel.close()
         self._idle = []
         self._busy = {}
+        self._starting = {}
+
+    def delay(self) -> float:
+        """Return the most seconds for which the next attempt should wait for its turn.
+
+        Once every CPU is starting an attempt, another would start no sooner. By waiting, it may get
+        the supervisor of a short attempt, which is still in the CPU's cache.
+        """
+        if len(self._starting) < self._max_starting:
+            return 0
+        return max(0, next(iter(self._starting.values())) - time.monotonic())
 
     def assign(self, attempt_dir: AttemptDir, status_fifo: int, control: int) -> None:
         """Hand an attempt and its FIFOs to an idle supervisor, or else to a new one.
@@ -64,6 +79,7 @@ class SupervisorPool:
     def reclaim(self, descriptor: int) -> None:
         """Mark a supervisor as idle, or drop it if it has exited."""
         channel = self._busy.pop(descriptor)
+        self._starting.pop(descriptor, None)
         with contextlib.suppress(ConnectionError):
             if channel.recv(1):
                 self._idle.append((time.monotonic(), channel))
@@ -79,11 +95,14 @@ class SupervisorPool:
 
     def _hand_over(self, channel: socket.socket, attempt_dir: AttemptDir, fifos: list[int]) -> None:
         try:
-            socket.send_fds(channel, [bytes(attempt_dir.path)], fifos)
+            socket.send_fds(channel, [os.fsencode(attempt_dir.file(""))], fifos)
         except OSError:
             channel.close()
             raise
         self._busy[channel.fileno()] = channel
+        self._starting[channel.fileno()] = time.monotonic() + STARTUP_SECONDS
+        if len(self._starting) > self._max_starting:
+            del self._starting[next(iter(self._starting))]
 
     def _fork_supervisor(self) -> socket.socket:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -101,7 +120,7 @@ def _serve(channel: socket.socket, engines: Mapping[str, Engine]) -> None:
             path, fifos, _, _ = socket.recv_fds(channel, _MAX_PATH_BYTES, 2)
             if not path:
                 return
-            attempt_dir = AttemptDir(Path(os.fsdecode(path)))
+            attempt_dir = AttemptDir(os.fsdecode(path).rstrip("/"))
             status_fifo, control = fifos
             spec = attempt_dir.read("order.json")
             engine = engines.get(spec["engine"] or "")

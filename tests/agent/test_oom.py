@@ -4,8 +4,8 @@ import os
 import re
 import shutil
 import uuid
-from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -73,23 +73,24 @@ def test_a_kill_as_a_container_ends_is_in_doubt_unless_something_says_whose_it_w
 ):
     monkeypatch.setattr(oom, "_ONLY_IN_CGROUP_V2", tmp_path)
     monkeypatch.setattr(kernel_log, "_KERNEL_LOG", tmp_path / "kmsg")
-    monkeypatch.setattr(oom.processes, "oom_kills", iter([7, 7, 8]).__next__)
+    monkeypatch.setattr(oom.processes, "oom_kills", Mock(side_effect=[7, 7, 8]))
     if cgroup_is_there:
         (tmp_path / "memory.events").write_text("oom 0\noom_kill 0\n")
     (tmp_path / "kmsg").touch()
     meter = UsageMeter()
     meter.memory_cgroup = lambda: str(tmp_path)
-    with closing(oom.OomDetector(meter, "container", None)) as detector:
-        assert not (detector.check(ended=True) or detector.is_in_doubt())
-        (tmp_path / "kmsg").write_text(logged)
-        assert (detector.check(ended=True), detector.is_in_doubt()) == (False, in_doubt)
-        assert detector.may_have_killed() == in_doubt
+    detector = oom.OomDetector(meter, "container", None)
+    assert not (detector.check(ended=True) or detector.is_in_doubt())
+    (tmp_path / "kmsg").write_text(logged)
+    assert (detector.check(ended=True), detector.is_in_doubt()) == (False, in_doubt)
+    assert detector.may_have_killed() == in_doubt
 
 
 def test_the_kernels_log_is_read_by_position_whatever_its_clock_says(tmp_path, monkeypatch):
     monkeypatch.setattr(kernel_log, "_KERNEL_LOG", tmp_path / "kmsg")
     (tmp_path / "kmsg").write_text(logged_kill("/earlier", microseconds=10**15))
-    with closing(kernel_log.KernelLog()) as log, (tmp_path / "kmsg").open("a") as kernel:
+    log = kernel_log.KernelLog()
+    with (tmp_path / "kmsg").open("a") as kernel:
         print(logged_kill("/later", microseconds=0), file=kernel, flush=True)
         assert [kill.cgroup for kill in log.kills()] == ["/later"]
 
@@ -115,7 +116,7 @@ def test_the_cgroup_of_a_process_that_has_ended_does_not_clear_a_job(tmp_path, m
     monkeypatch.setattr(oom, "_shared_cgroup", lambda: str(tmp_path / "agent"))
     monkeypatch.setattr(oom, "memory_cgroup", lambda pid: str(tmp_path))
     monkeypatch.setattr(oom.processes, "descendants", lambda pid: [pid])
-    monkeypatch.setattr(oom.processes, "oom_kills", iter([7, 8]).__next__)
+    monkeypatch.setattr(oom.processes, "oom_kills", Mock(side_effect=[7, 8]))
     detector = oom.OomDetector(UsageMeter(), None, 2**30)
     assert (detector.check(ended=True), detector.is_in_doubt()) == (False, True)
 
@@ -129,9 +130,9 @@ def test_a_kill_for_a_shortage_outside_the_container_is_not_at_its_limit(
 ):
     (tmp_path / "kmsg").touch()
     monkeypatch.setattr(kernel_log, "_KERNEL_LOG", tmp_path / "kmsg")
-    with closing(oom.OomDetector(UsageMeter(), "c1", None)) as detector:
-        (tmp_path / "kmsg").write_text(logged_kill("/pod/c1", scope))
-        assert detector.was_at_own_limit() == at_own_limit
+    detector = oom.OomDetector(UsageMeter(), "c1", None)
+    (tmp_path / "kmsg").write_text(logged_kill("/pod/c1", scope))
+    assert detector.was_at_own_limit() == at_own_limit
 
 
 @pytest.fixture

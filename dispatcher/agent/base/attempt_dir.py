@@ -5,7 +5,7 @@ control         a FIFO: an unread byte here asks the supervisor to stop, and to 
 pulse           the status FIFO: the supervisor holds it open, and writes to it on any progress
 claimed         created before anything runs; removing it makes the supervisor kill the job
 origins.json    exactly which images and inputs the attempt was given
-started         when the first step began
+started         when the first step began; an attempt that ends unannounced has it in its result
 uploading       when the upload of the outputs began
 process.json    the supervisor's running child, in case the supervisor dies
 tenant.json     how to recognise the attempt's processes on a GPU
@@ -29,20 +29,26 @@ scratch/        the job's own files
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 _RESERVED_BYTES = 4096
+_CHILD_RECORD_BYTES = 100
 
 
 class JsonDir:
     """A directory of small JSON files, each of which is replaced atomically."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path | str) -> None:
         self._prefix = f"{path}/"
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """The directory itself."""
+        return Path(self._prefix)
 
     def file(self, name: str) -> str:
         """Return a file's path as a string. Building `Path`s is a big cost in a short attempt."""
@@ -85,10 +91,10 @@ class JsonDir:
 class AttemptDir(JsonDir):
     """One attempt's directory, which lies at `home`/attempts/ID."""
 
-    def __init__(self, path: Path, home: Path | None = None) -> None:
+    def __init__(self, path: Path | str) -> None:
         super().__init__(path)
-        self.attempt = path.name
-        self.home = home or path.parent.parent
+        attempts, _, self.attempt = str(path).rpartition("/")
+        self.home = _parent(attempts)
 
     def claim(self) -> None:
         """Record that the attempt has begun, so that no later agent runs it again.
@@ -96,6 +102,16 @@ class AttemptDir(JsonDir):
         A power failure may erase the claim, which `boot_mark.py` makes up for.
         """
         os.link(self.file("order.json"), self.file("claimed"))  # A new file would cost more.
+
+    def note_child(self, pid: int, identity: str | None) -> None:
+        """Record the supervisor's running child, if there is space.
+
+        The record is read only once the supervisor has died, and one write of a fixed length
+        replaces it whole. An earlier attempt's record does no harm, as its process has gone.
+        """
+        with contextlib.suppress(OSError):
+            record = json.dumps([pid, identity]).ljust(_CHILD_RECORD_BYTES)
+            _overwrite(self.file("process.json"), record.encode())
 
     def is_claimed(self) -> bool:
         """Return whether the attempt has begun, and is not forgotten. An I/O error is raised."""
@@ -140,6 +156,11 @@ class AttemptDir(JsonDir):
         self.try_write("closed", None)
         if stops and not self.has("closed"):  # The disk is full, so the earlier stop stands.
             self.ask_to_stop()
+
+
+@functools.lru_cache(1)
+def _parent(path: str) -> Path:
+    return Path(path).parent
 
 
 def _overwrite(path: str, data: bytes, durable: bool = False) -> None:

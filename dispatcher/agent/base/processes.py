@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import math
 import os
 import resource
 import select
@@ -341,7 +342,14 @@ def kill_all(pids: Collection[int]) -> SignalCounts:
     return counts
 
 
-def oom_kills() -> int:
-    """Return how many processes the kernel has OOM-killed, anywhere on this machine."""
-    rest = read_file("/proc/vmstat").partition(b"\noom_kill ")[2]
-    return int(rest.partition(b"\n")[0] or 0)
+_oom_count = -math.inf, 0
+"""When the machine's count of OOM kills was last read, and that count."""
+
+
+def oom_kills(max_age: float = 0) -> int:
+    """Return how many processes the kernel had OOM-killed, at most `max_age` seconds ago."""
+    global _oom_count
+    if (now := time.monotonic()) >= _oom_count[0] + max_age:
+        rest = read_file("/proc/vmstat").partition(b"\noom_kill ")[2]
+        _oom_count = now, int(rest.partition(b"\n")[0] or 0)
+    return _oom_count[1]

@@ -100,9 +100,9 @@ class SetupContainer:
         command = [engine.name, *engine.quiet, "start", "--attach", self._name]
         with processes.spawn(command, self._directory) as child:
             try:
-                process = [child.pid, processes.identity(child.pid)]
+                process = child.pid, processes.identity(child.pid)
                 running = {"engine": engine.name, "container": self._name}
-                self._task.attempt_dir.try_write("process.json", process)
+                self._task.attempt_dir.note_child(*process)
                 self._task.attempt_dir.try_write("setup.json", [running, *process])
                 stderr = _relay(child, write, time.monotonic() + setup["timeout"], self._task.check)
             finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -20,18 +21,27 @@ class LoggedKill(NamedTuple):
     """The cgroup that reached its limit, or "" if the whole machine ran out of memory."""
 
 
+@functools.cache
+def _opened(path: str) -> int | None:
+    """Return a descriptor for the life of the process, or None if this user may not read there."""
+    try:
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+
+
 class KernelLog:
-    """The kernel's log from now on.
+    """The kernel's log from now on. A process can follow it only once at a time.
 
     Records are told apart by their position, since the log's clock drifts from every other clock.
     """
 
     def __init__(self) -> None:
         self._kills: list[LoggedKill] = []
-        self._file: int | None = None
-        with contextlib.suppress(OSError):
-            self._file = os.open(_KERNEL_LOG, os.O_RDONLY | os.O_NONBLOCK)
-            os.lseek(self._file, 0, os.SEEK_END)
+        self._file = _opened(_KERNEL_LOG)
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                os.lseek(self._file, 0, os.SEEK_END)
 
     def kills(self) -> list[LoggedKill]:
         """Return the kills so far. The kernel describes only ten kills in five seconds."""
@@ -39,12 +49,6 @@ class KernelLog:
             if found := _KILL.search(record):
                 self._kills.append(LoggedKill(found[2], int(found[3]), found[1] or ""))
         return self._kills
-
-    def close(self) -> None:
-        """Stop reading the log."""
-        if self._file is not None:
-            os.close(self._file)
-            self._file = None
 
     def _next_record(self) -> str:
         while self._file is not None:

@@ -20,6 +20,8 @@ from .usage import UsageMeter
 _CHECK_INTERVAL = 0.2
 _MAX_KILL_DELAY = 3.0
 """The most seconds from when the kernel counts a kill until its victim has gone."""
+_JUST_BEFORE = 0.01
+"""A count of kills from so many seconds before a step will do as its baseline."""
 _NEAR_THE_LIMIT = 0.8
 _ONLY_IN_CGROUP_V2 = "/sys/fs/cgroup/cgroup.controllers"
 
@@ -35,7 +37,7 @@ class OomDetector:
         self._container = container
         self._limit = limit
         self._log = KernelLog()
-        self._machine_kills = self._kills_before = processes.oom_kills()
+        self._machine_kills = self._kills_before = processes.oom_kills(_JUST_BEFORE)
         self._shared_kills = 0 if container else _shared_kills_as_of(self._machine_kills)
         self._next_check = time.monotonic() + _CHECK_INTERVAL
         self._suspicious_until = 0.0
@@ -89,10 +91,6 @@ class OomDetector:
         """
         engine_reports_kills = self._container and not os.path.exists(_ONLY_IN_CGROUP_V2)
         return not engine_reports_kills and self.may_have_killed()
-
-    def close(self) -> None:
-        """Stop watching."""
-        self._log.close()
 
     def was_at_own_limit(self) -> bool:
         """Return whether a step that has a limit, and had an OOM kill, reached that limit.

@@ -88,12 +88,20 @@ class StepExecutor:
         """Whether the attempt was stopped for want of the rest of its stdin."""
         self.started_at: float | None = None
         """When the first step began, on the monotonic clock. None if no step has begun."""
+        self.unrecorded_start: float | None = None
+        """The same moment on the wall clock, until `record_start` has written it."""
         self.step_results: list[StepResult] = []
         """The result of each step that has exited, if the attempt is itemised."""
 
     def usage(self) -> Usage:
         """Return the resource usage of the steps so far."""
         return self._reporter.usage()
+
+    def record_start(self) -> None:
+        """Write when the first step began, if that is still to do."""
+        if began := self.unrecorded_start:
+            self.unrecorded_start = None
+            self._attempt_dir.try_write("started", began)
 
     def run(self, engine: Engine | None) -> Result:
         """Run the steps until the attempt is stopped, or one fails without `ignore_failure`."""
@@ -211,16 +219,18 @@ class StepExecutor:
             return stopped
         if not self.started_at:
             self.started_at = time.monotonic()
-            self._attempt_dir.try_write("started", time.time())
+            self.unrecorded_start = time.time()
+            if self._spec.get("data"):  # The start must precede the requests that data brings.
+                self.record_start()
             self._stop_monitor.start_clock()
         self._log.begin_step()
         limit = runner.memory_limit
         self._meter.begin(container, own_tree=not command, limited=bool(limit))
         self._reporter.begin_step(self._spec["engine"], container)
         try:
-            with contextlib.closing(OomDetector(self._meter, container, limit)) as oom:
-                returncode = self._run_program(step, runner, redirects, console, oom)
-                return self._result_of_step(step, runner, redirects, returncode, oom)
+            oom = OomDetector(self._meter, container, limit)
+            returncode = self._run_program(step, runner, redirects, console, oom)
+            return self._result_of_step(step, runner, redirects, returncode, oom)
         finally:
             self._reporter.end_step()
 

@@ -56,8 +56,9 @@ def _write_result(
     result: Result,
     gpu_readings: list[GpuReading] | None = None,
     durable: bool = True,
+    started: float | None = None,
 ) -> None:
-    extra = {"gpus": gpu_readings} if gpu_readings else {}
+    extra = {"gpus": gpu_readings, "started": started}
     message = shortened(result["message"])  # It must fit in the space that was reserved.
     write_result(attempt_dir, {**result, **extra, "message": message}, durable)
 
@@ -137,7 +138,7 @@ class Supervisor:
         durable = time.monotonic() - began >= _SYNC_AFTER
         if durable:
             self._log.sync()
-        _write_result(self._attempt_dir, result, readings, durable)
+        _write_result(self._attempt_dir, result, readings, durable, self._steps.unrecorded_start)
 
     @contextlib.contextmanager
     def _logging_errors(self, failing: str) -> Iterator[None]:
@@ -311,5 +312,6 @@ class Supervisor:
             task.cancel_and_join()
 
     def _notify_agent(self) -> None:
+        self._steps.record_start()
         with contextlib.suppress(BlockingIOError):  # A full FIFO will wake the agent anyway.
             os.write(self._status_fifo, b".")
