@@ -170,7 +170,7 @@ class Session:
             del self._unsent[: os.write(_OUTPUT, self._unsent)]
 
     def _poll(self, status_fifos: Iterable[int]) -> set[int]:
-        """Return the ready descriptors, waiting no longer than the next preemption check."""
+        """Return the ready descriptors, waiting at most until the next turn or preemption check."""
         readers = [_INPUT, *status_fifos, *self._supervisor_pool.busy]
         if self._measurement_pipe:
             readers.append(self._measurement_pipe)
@@ -184,10 +184,8 @@ class Session:
                 poller.register(descriptor, events)
         if self._unsent:
             poller.register(_OUTPUT, select.POLLOUT)
-        wait = self._next_turn - time.monotonic()
-        return {
-            descriptor for descriptor, _ in poller.poll(max(0, min(wait, _NOTICE_INTERVAL)) * 1000)
-        }
+        wait = max(0, min(self._next_turn - time.monotonic(), _NOTICE_INTERVAL))
+        return {descriptor for descriptor, _ in poller.poll(wait * 1000)}
 
     def _sync_uncommitted_results(self) -> None:
         now = time.monotonic()

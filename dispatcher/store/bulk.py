@@ -1,4 +1,4 @@
-"""Statements that write many rows at once, from tuples.
+"""Statements that write or look up many rows at once, from tuples.
 
 If rows were written one by one, the GIL would pass to the event loop and back for each, which takes
 longer than the writing. SQLite gets the rows as one VALUES list. PostgreSQL gets them as one JSON
@@ -28,7 +28,7 @@ def in_batches(ids: Iterable[str]) -> Iterator[list[str]]:
 
 
 class Bulk:
-    """One INSERT or UPDATE statement that is run for many rows.
+    """One statement that is run for many rows.
 
     `columns` holds the columns' names, separated by spaces. `statement` is given the SQL of a query
     that yields the rows, as column1, column2 and so on, and returns the whole statement.
@@ -40,17 +40,23 @@ class Bulk:
         self._from_json = ""
         self._from_values: dict[int, str] = {}
 
-    def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
-        """Run the statement for these rows, if there are any. A transaction must be open."""
+    def run(self, db: Connection, rows: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """Run the statement for these rows, if there are any, and return the rows that it yields.
+
+        A transaction must be open.
+        """
         remaining = iter(rows)
+        found: list[Any] = []
         if db.dialect.name == "sqlite":
             for some in _batches_of_few_sizes(remaining):
                 # SQLAlchemy would take as long over a small statement as SQLite does.
                 own: Any = db.connection.driver_connection
-                own.execute(self._for_sqlite(len(some)), tuple(chain.from_iterable(some)))
+                found += own.execute(self._for_sqlite(len(some)), tuple(chain.from_iterable(some)))
         else:
             while some := list(islice(remaining, _MOST_JSON_ROWS)):
-                db.exec_driver_sql(self._for_postgresql(db), (_as_json(some),))
+                result = db.exec_driver_sql(self._for_postgresql(db), (_as_json(some),))
+                found += result if result.returns_rows else ()
+        return found
 
     def _for_sqlite(self, count: int) -> str:
         if count not in self._from_values:

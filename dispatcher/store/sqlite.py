@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Engine, NullPool, create_engine, event
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
 
 from dispatcher.store import formats
 from dispatcher.store.errors import translating_errors
@@ -24,7 +24,7 @@ def connect(path: Path) -> Iterator[Engine]:
         pool_use_lifo=True,  # Each connection that is used fills caches of its own.
     )
     event.listen(engine, "connect", _configure)
-    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    event.listen(engine, "begin", _begin)
     try:
         yield engine
     finally:
@@ -46,6 +46,11 @@ def _configure(connection: sqlite3.Connection, _record: Any) -> None:
     connection.isolation_level = None
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")  # A commit must outlast a power cut.
+
+
+def _begin(db: Connection) -> None:
+    own: Any = db.connection.driver_connection
+    own.execute("BEGIN")
 
 
 @contextmanager

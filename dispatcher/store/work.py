@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, select
 
 from dispatcher.model.reuse_key import Pin
 from dispatcher.model.spec import JobSpec
-from dispatcher.store.bulk import in_batches
+from dispatcher.store.bulk import Bulk
 from dispatcher.store.pins import load_pin
 from dispatcher.store.schema import SPEC_OF_JOB, containers, jobs, pins, specs
 
@@ -40,10 +40,11 @@ _WORK = (
     .join(specs, SPEC_OF_JOB)
     .outerjoin(pins, pins.c.job == jobs.c.id)
 )
-_WORK_OF_CONTAINERS = (
-    _WORK.add_columns(containers.c.id.label("container"))
-    .join(containers, containers.c.origin == jobs.c.id)
-    .where(containers.c.id.in_(bindparam("wanted", expanding=True)))
+_WITH_CONTAINER = _WORK.add_columns(containers.c.id).join(
+    containers, containers.c.origin == jobs.c.id
+)
+_WORK_OF_CONTAINERS = Bulk(
+    containers, "id", lambda ids: f"{_WITH_CONTAINER} WHERE containers.id IN ({ids})"
 )
 
 _template = lru_cache(16)(JobSpec.from_stored)
@@ -75,5 +76,4 @@ def of_job(db: Connection, job: str) -> Work:
 
 def of_containers(db: Connection, wanted: Iterable[str]) -> dict[str, Work]:
     """Return, by container, the work of each of these containers' primary job."""
-    parts = (db.execute(_WORK_OF_CONTAINERS, {"wanted": part}).all() for part in in_batches(wanted))
-    return {row.container: _work(row) for rows in parts for row in rows}
+    return {row[-1]: _work(row) for row in _WORK_OF_CONTAINERS.run(db, zip(wanted))}

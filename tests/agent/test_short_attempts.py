@@ -179,3 +179,27 @@ def test_podman_is_asked_for_an_image_again_only_once_its_images_change(under, c
     second = build(2)
     assert version_run("a-3") == second != first
     under("rmi", first, second)
+
+
+def test_attempts_beyond_one_for_each_cpu_wait_their_turn_and_can_be_stopped(connect, tmp_path):
+    agent = connect(tuned={"supervisor_pool.STARTUP_SECONDS": 3600})
+    for number in range(len(os.sched_getaffinity(0)) + 1):
+        agent.start("sleep 600", attempt=f"a-{number}")
+        agent.next("started")
+    agent.start(f"touch {tmp_path}/stopped", attempt="a-stopped")
+    agent.start("true", attempt="a-next")
+    agent.send("stop", attempt="a-stopped")
+    assert agent.result()["outcome"] == "cancelled"
+    assert not (agent.attempts / "a-next").exists()
+
+    agent.send("stop", attempt="a-0")
+    results = {each["attempt"]: each["outcome"] for each in (agent.result(), agent.result())}
+    assert results == {"a-0": "cancelled", "a-next": "succeeded"}
+    assert not (tmp_path / "stopped").exists()
+
+
+def test_long_attempts_hold_up_no_others(agent):
+    names = {f"a-{number}" for number in range(3 * len(os.sched_getaffinity(0)) + 3)}
+    for name in names:
+        agent.start("sleep 600", attempt=name)
+    assert {agent.next("started")["attempt"] for _ in names} == names

@@ -342,14 +342,16 @@ def kill_all(pids: Collection[int]) -> SignalCounts:
     return counts
 
 
-_oom_count = -math.inf, 0
-"""When the machine's count of OOM kills was last read, and that count."""
+class _OomCount:
+    """The machine's count of OOM kills, as this process last read it."""
+
+    read_at = -math.inf
+    kills = 0
 
 
 def oom_kills(max_age: float = 0) -> int:
     """Return how many processes the kernel had OOM-killed, at most `max_age` seconds ago."""
-    global _oom_count
-    if (now := time.monotonic()) >= _oom_count[0] + max_age:
+    if (now := time.monotonic()) >= _OomCount.read_at + max_age:
         rest = read_file("/proc/vmstat").partition(b"\noom_kill ")[2]
-        _oom_count = now, int(rest.partition(b"\n")[0] or 0)
-    return _oom_count[1]
+        _OomCount.read_at, _OomCount.kills = now, int(rest.partition(b"\n")[0] or 0)
+    return _OomCount.kills
