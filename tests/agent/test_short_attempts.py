@@ -4,10 +4,13 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
+import time
 
 import pytest
 
+from dispatcher.agent.base import processes
 from tests.support.engines import IMAGE
 from tests.support.system import alive, barrier, until
 
@@ -203,3 +206,14 @@ def test_long_attempts_hold_up_no_others(agent):
     for name in names:
         agent.start("sleep 600", attempt=name)
     assert {agent.next("started")["attempt"] for _ in names} == names
+
+
+def test_a_childs_record_names_no_later_process_and_none_of_another_boot():
+    earlier = processes.moment()
+    time.sleep(0.03)  # The kernel keeps start times in hundredths of a second.
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert processes.has_had_pid_since(child.pid, now := processes.moment())
+        assert processes.has_had_pid_since(child.pid, processes.identity(child.pid))
+        assert not processes.has_had_pid_since(child.pid, earlier)
+        assert not processes.has_had_pid_since(child.pid, now.replace("-", "_"))
+    assert not processes.has_had_pid_since(child.pid, now)

@@ -103,14 +103,14 @@ class AttemptDir(JsonDir):
         """
         os.link(self.file("order.json"), self.file("claimed"))  # A new file would cost more.
 
-    def note_child(self, pid: int, identity: str | None) -> None:
-        """Record the supervisor's running child, if there is space.
+    def note_child(self, pid: int, moment: str) -> None:
+        """Record the supervisor's running child and a `processes.moment` in its life.
 
         The record is read only once the supervisor has died, and one write of a fixed length
         replaces it whole. An earlier attempt's record does no harm, as its process has gone.
         """
         with contextlib.suppress(OSError):
-            record = json.dumps([pid, identity]).ljust(_CHILD_RECORD_BYTES)
+            record = json.dumps([pid, moment]).ljust(_CHILD_RECORD_BYTES)
             _overwrite(self.file("process.json"), record.encode())
 
     def is_claimed(self) -> bool:

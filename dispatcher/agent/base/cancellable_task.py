@@ -212,7 +212,7 @@ class CancellableTask:
                     processes.send_signal([-child.pid], signal.SIGKILL)
 
             try:
-                self.attempt_dir.note_child(child.pid, processes.identity(child.pid))
+                self.attempt_dir.note_child(child.pid, processes.moment())
                 with self.interrupted_by(kill):
                     yield child
             finally:

@@ -31,6 +31,7 @@ The agent ignores SIGCHLD. `nohup` and a script's `&` ignore the others.
 MAX_TASKS_FRACTION = 0.5
 """The share of the machine's limit on processes and threads that one job may use."""
 _CANCEL_CHECK_INTERVAL = 0.2
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _LIBC = ctypes.CDLL(None)
 
 
@@ -190,6 +191,19 @@ def identity(pid: int) -> str | None:
     """Return a token that tells a process from a later one with its pid, even after a reboot."""
     fields = stat(pid)
     return boot_id() + fields[19] if fields else None
+
+
+def moment() -> str:
+    """Return a token for the present, in the form of `identity`. It costs no look into /proc."""
+    ticks = time.clock_gettime(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND
+    return f"{boot_id()}{math.ceil(ticks)}"
+
+
+def has_had_pid_since(pid: int, token: str) -> bool:
+    """Return whether the process that had this pid at a `moment` still has it."""
+    fields = stat(pid)
+    ticks = token.removeprefix(boot_id())
+    return bool(fields and token.startswith(boot_id()) and int(fields[19]) <= int(ticks))
 
 
 def is_running(pid: int, token: str) -> bool:

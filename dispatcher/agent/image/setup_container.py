@@ -102,7 +102,7 @@ class SetupContainer:
             try:
                 process = child.pid, processes.identity(child.pid)
                 running = {"engine": engine.name, "container": self._name}
-                self._task.attempt_dir.note_child(*process)
+                self._task.attempt_dir.note_child(child.pid, processes.moment())
                 self._task.attempt_dir.try_write("setup.json", [running, *process])
                 stderr = _relay(child, write, time.monotonic() + setup["timeout"], self._task.check)
             finally:

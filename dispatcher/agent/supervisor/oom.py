@@ -20,7 +20,7 @@ from .usage import UsageMeter
 _CHECK_INTERVAL = 0.2
 _MAX_KILL_DELAY = 3.0
 """The most seconds from when the kernel counts a kill until its victim has gone."""
-_JUST_BEFORE = 0.01
+_JUST_BEFORE = 0.1
 """A count of kills from so many seconds before a step will do as its baseline."""
 _NEAR_THE_LIMIT = 0.8
 _ONLY_IN_CGROUP_V2 = "/sys/fs/cgroup/cgroup.controllers"
@@ -54,6 +54,8 @@ class OomDetector:
         now = time.monotonic()
         if self.killed or not (ended or now >= min(self._next_check, self._meter.next_sample)):
             return self.killed
+        if ended and not self._has_anything_to_go_by():
+            return False
         self._next_check = now + _CHECK_INTERVAL
         if self._limit and not self._apptainer_cgroup:
             self._apptainer_cgroup = _find_apptainer_cgroup()
@@ -99,6 +101,10 @@ class OomDetector:
         """
         kills = self._own_logged_kills()
         return not kills or any(self._is_own_cgroup(kill.full_cgroup) for kill in kills)
+
+    def _has_anything_to_go_by(self) -> bool:
+        """Return False for a small plain process that was never sampled, which no kill can name."""
+        return bool(self._container or self._limit or self._meter.pids or self._meter.memory)
 
     def _cgroup_shows_kill(self) -> bool:
         """Check the counter of the step's own cgroup, which the engine removes as the step ends."""

@@ -59,7 +59,7 @@ class StepMonitor:
         """
         streams = {"stdout": child.stdout, "stderr": child.stderr}  # None on a terminal.
         pipes = {pipe.fileno(): name for name, pipe in streams.items() if pipe}
-        self._attempt_dir.note_child(child.pid, processes.identity(child.pid))
+        self._attempt_dir.note_child(child.pid, processes.moment())
         stopping = term_sent = False
         check_at = self._next_check()
         while True:
