@@ -197,6 +197,20 @@ def test_a_job_that_adds_more_than_a_logs_lines_to_an_open_file_must_not_look_ki
     assert bool(daemon.checkpoints) == is_saved
 
 
+def test_a_killed_process_that_wrote_only_through_a_map_has_left_its_file_unfinished(runs, daemon):
+    writer = """if True:
+        import mmap, os, time
+        (mapping := mmap.mmap(3, 0))[:4] = b"half"
+        os.mkdir("written")
+        time.sleep(600)
+    """
+    script = "trap 'wait; exit 0' TERM; echo 00000000 >state/f; exec 3<>state/f; "
+    script += f'{sys.executable} -B -c "$WRITER" & {barrier("written")}; echo ready; wait'
+    runs.start(script, {"env": {"WRITER": writer}}, checkpoint=checkpoint())
+    assert "while it had f open for writing" in stopped(runs)["stderr"]
+    assert daemon.checkpoints == []
+
+
 def test_a_python_program_with_threads_runs_its_handler(runs, daemon):
     program = """if True:
         import os, pathlib, signal, threading, time

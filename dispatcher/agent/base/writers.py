@@ -36,11 +36,10 @@ class Writer(NamedTuple):
                     if flags & os.O_ACCMODE != os.O_RDONLY:
                         path = os.readlink(f"/proc/{pid}/fd/{descriptor}")
                         files[path] = bool(flags & os.O_APPEND)
-            for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
-                fields = line.split(maxsplit=5)
-                if fields[1] == b"rw-s":
-                    files[os.fsdecode(fields[-1])] = False
-            has_written = b"wchar: 0\n" not in read_file(f"/proc/{pid}/io")
+            maps = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
+            mapped = [line.split(maxsplit=5)[-1] for line in maps if line.split()[1] == b"rw-s"]
+            files.update(dict.fromkeys(map(os.fsdecode, mapped), False))
+            has_written = bool(mapped) or b"wchar: 0\n" not in read_file(f"/proc/{pid}/io")
         return cls(
             files, has_written, processes.dies_of_signal(pid, signal.SIGTERM), processes.name(pid)
         )

@@ -28,12 +28,13 @@ def list_writers(engine: type[OciEngine], container: str) -> list[Writer]:
     for link, path in zip(links[::2], links[1::2]):
         flags = int(fields.get(f"{link.replace('/fd/', '/fdinfo/')}:flags", "0"), 8)
         files[link.partition("/")[0]][path] = bool(flags & os.O_APPEND)
+    mapping = {link.partition("/")[0] for link in links[::2] if "/map_files/" in link}
 
     def describe(pid: str) -> Writer:
         masks = (int(fields.get(f"{pid}/status:{each}", "0"), 16) for each in ("SigIgn", "SigCgt"))
         return Writer(
             files[pid],
-            has_written=fields.get(f"{pid}/io:wchar") != "0",
+            has_written=fields.get(f"{pid}/io:wchar") != "0" or pid in mapping,
             dies_of_term=not any(mask >> (signal.SIGTERM - 1) & 1 for mask in masks),
             name=fields.get(f"{pid}/status:Name"),
         )
