@@ -25,7 +25,7 @@ COMMIT_WAIT = 1.0
 """The seconds for which the dispatcher may take to commit a result, before that is synced here."""
 _NO_RESULT = {
     "outcome": "lost",
-    "message": "The attempt's result could not be written; the worker's disk may be full.",
+    "message": "The attempt left no result: its supervisor died, or the worker's disk is full.",
 }
 
 

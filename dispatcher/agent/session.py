@@ -139,7 +139,8 @@ class Session:
             self._queue_messages()
             self._begin_measurement()
             self._report_gpus()
-            if 0 < len(self._unsent) < protocol.LOG_CHUNK:  # With more, the poll must not wait.
+            # A full buffer may have more behind it, so it stays unsent to end the poll at once.
+            if 0 < len(self._unsent) < protocol.LOG_CHUNK:
                 self._send()
             by_status_fifo = {
                 attempt.status_fifo: attempt

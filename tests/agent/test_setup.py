@@ -169,7 +169,7 @@ def test_a_cancel_or_a_crash_leaves_nothing_and_a_waiting_job_takes_over(runs, u
     assert agent.next("ended")["outcome"] == "cancelled"
 
     agent.until(lambda: agent.logs["stderr"].count(b"begun") == 2)
-    client, _ = json.loads((agent.attempts / runs.attempt / "process.json").read_text())
+    client, *_ = json.loads((agent.attempts / runs.attempt / "process.json").read_text())
     with open(f"/proc/{client}/stat") as status:
         supervisor = int(status.read().rpartition(")")[2].split()[1])
     os.kill(supervisor, signal.SIGKILL)

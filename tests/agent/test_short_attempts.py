@@ -217,3 +217,10 @@ def test_a_childs_record_names_no_later_process_and_none_of_another_boot():
         assert not processes.has_had_pid_since(child.pid, earlier)
         assert not processes.has_had_pid_since(child.pid, now.replace("-", "_"))
     assert not processes.has_had_pid_since(child.pid, now)
+
+
+def test_an_attempt_whose_supervisor_dies_at_once_is_still_known_to_have_started(connect):
+    agent = connect(tuned={"supervisor.steps._ANNOUNCE_AFTER": 3600})
+    agent.start("until [ -s ../../process.json ]; do :; done; kill -9 $PPID; sleep 600")
+    assert agent.result()["outcome"] == "lost"
+    assert [message["op"] for message in agent.heard][-2:] == ["started", "ended"]

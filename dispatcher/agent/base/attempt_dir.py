@@ -5,7 +5,7 @@ control         a FIFO: an unread byte here asks the supervisor to stop, and to 
 pulse           the status FIFO: the supervisor holds it open, and writes to it on any progress
 claimed         created before anything runs; removing it makes the supervisor kill the job
 origins.json    exactly which images and inputs the attempt was given
-started         when the first step began; an attempt that ends unannounced has it in its result
+started         when the first step began; a very short attempt has that in its result instead
 uploading       when the upload of the outputs began
 process.json    the supervisor's running child, in case the supervisor dies
 tenant.json     how to recognise the attempt's processes on a GPU
@@ -36,7 +36,7 @@ from pathlib import Path
 from typing import Any
 
 _RESERVED_BYTES = 4096
-_CHILD_RECORD_BYTES = 100
+_CHILD_RECORD_BYTES = 256
 
 
 class JsonDir:
@@ -103,15 +103,22 @@ class AttemptDir(JsonDir):
         """
         os.link(self.file("order.json"), self.file("claimed"))  # A new file would cost more.
 
-    def note_child(self, pid: int, moment: str) -> None:
+    def note_child(self, pid: int, moment: str, started: float | None = None) -> None:
         """Record the supervisor's running child and a `processes.moment` in its life.
+
+        `started` is when the first step began, if that has no file of its own yet.
 
         The record is read only once the supervisor has died, and one write of a fixed length
         replaces it whole. An earlier attempt's record does no harm, as its process has gone.
         """
         with contextlib.suppress(OSError):
-            record = json.dumps([pid, moment]).ljust(_CHILD_RECORD_BYTES)
+            record = json.dumps([pid, moment, {self.attempt: started}]).ljust(_CHILD_RECORD_BYTES)
             _overwrite(self.file("process.json"), record.encode())
+
+    def noted_start(self) -> float | None:
+        """Return the `started` that this attempt last gave to `note_child`, if any."""
+        starts = (self.read("process.json") or [])[2:]
+        return starts[0].get(self.attempt) if starts else None
 
     def is_claimed(self) -> bool:
         """Return whether the attempt has begun, and is not forgotten. An I/O error is raised."""
@@ -160,6 +167,7 @@ class AttemptDir(JsonDir):
 
 @functools.lru_cache(1)
 def _parent(path: str) -> Path:
+    """Return a path's parent. All attempts have the same one, and a new `Path` is slow to build."""
     return Path(path).parent
 
 

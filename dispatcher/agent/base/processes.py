@@ -199,11 +199,11 @@ def moment() -> str:
     return f"{boot_id()}{math.ceil(ticks)}"
 
 
-def has_had_pid_since(pid: int, token: str) -> bool:
-    """Return whether the process that had this pid at a `moment` still has it."""
+def has_had_pid_since(pid: int, moment: str) -> bool:
+    """Return whether the process that had this pid at that moment still has it."""
     fields = stat(pid)
-    ticks = token.removeprefix(boot_id())
-    return bool(fields and token.startswith(boot_id()) and int(fields[19]) <= int(ticks))
+    ticks = moment.removeprefix(boot_id())
+    return bool(fields and moment.startswith(boot_id()) and int(fields[19]) <= int(ticks))
 
 
 def is_running(pid: int, token: str) -> bool:

@@ -78,8 +78,8 @@ def retry_removals(home: Path) -> None:
 
 def kill_orphans(attempt_dir: AttemptDir) -> None:
     """Remove the processes, containers, networks, rules and secrets that a dead supervisor left."""
-    pid, moment = attempt_dir.read("process.json") or (0, "")
-    if processes.has_had_pid_since(pid, moment or ""):
+    pid, moment, *_ = attempt_dir.read("process.json") or (0, "")
+    if processes.has_had_pid_since(pid, moment or ""):  # Release 0.1.0 may have written null.
         processes.send_signal([-pid, *processes.descendants(pid)], signal.SIGKILL)
     spec = attempt_dir.read("order.json") or {}  # Another release may have written it.
     engine = ENGINES.get(spec.get("engine", ""))

@@ -100,10 +100,10 @@ class SetupContainer:
         command = [engine.name, *engine.quiet, "start", "--attach", self._name]
         with processes.spawn(command, self._directory) as child:
             try:
-                process = child.pid, processes.identity(child.pid)
                 running = {"engine": engine.name, "container": self._name}
                 self._task.attempt_dir.note_child(child.pid, processes.moment())
-                self._task.attempt_dir.try_write("setup.json", [running, *process])
+                record = [running, child.pid, processes.identity(child.pid)]
+                self._task.attempt_dir.try_write("setup.json", record)
                 stderr = _relay(child, write, time.monotonic() + setup["timeout"], self._task.check)
             finally:
                 self._stop(child)

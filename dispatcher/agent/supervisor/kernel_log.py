@@ -31,7 +31,7 @@ def _opened(path: str) -> int | None:
 
 
 class KernelLog:
-    """The kernel's log from now on. A process can follow it only once at a time.
+    """The kernel's log from now on. Instances share a descriptor, so read only the newest.
 
     Records are told apart by their position, since the log's clock drifts from every other clock.
     """

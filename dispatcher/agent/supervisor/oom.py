@@ -21,7 +21,7 @@ _CHECK_INTERVAL = 0.2
 _MAX_KILL_DELAY = 3.0
 """The most seconds from when the kernel counts a kill until its victim has gone."""
 _JUST_BEFORE = 0.1
-"""A count of kills from so many seconds before a step will do as its baseline."""
+"""A count of kills from at most this many seconds before a step will do as its baseline."""
 _NEAR_THE_LIMIT = 0.8
 _ONLY_IN_CGROUP_V2 = "/sys/fs/cgroup/cgroup.controllers"
 
@@ -47,14 +47,14 @@ class OomDetector:
         self._apptainer_cgroup: str | None = None
 
     def check(self, ended: bool = False) -> bool:
-        """Return whether a process of the step has been OOM-killed. `ended` forces a fresh check.
+        """Return whether a process of the step has been OOM-killed. `ended` skips the interval.
 
         Call this before each of the meter's samples, which forget a process that has gone.
         """
         now = time.monotonic()
         if self.killed or not (ended or now >= min(self._next_check, self._meter.next_sample)):
             return self.killed
-        if ended and not self._has_anything_to_go_by():
+        if ended and not self._could_be_attributed():
             return False
         self._next_check = now + _CHECK_INTERVAL
         if self._limit and not self._apptainer_cgroup:
@@ -102,8 +102,8 @@ class OomDetector:
         kills = self._own_logged_kills()
         return not kills or any(self._is_own_cgroup(kill.full_cgroup) for kill in kills)
 
-    def _has_anything_to_go_by(self) -> bool:
-        """Return False for a small plain process that was never sampled, which no kill can name."""
+    def _could_be_attributed(self) -> bool:
+        """Return whether a kill could be traced to the step, by a cgroup, a pid or a size."""
         return bool(self._container or self._limit or self._meter.pids or self._meter.memory)
 
     def _cgroup_shows_kill(self) -> bool:

@@ -48,6 +48,7 @@ class StepMonitor:
         on_tick: Callable[[], object] = lambda: None,
         has_background_work: Callable[[], bool] = lambda: False,
         console: Console | None = None,
+        started: float | None = None,
     ) -> None:
         """Pass the child's output to `sink` until it ends, stopping it if the stop monitor says so.
 
@@ -55,11 +56,11 @@ class StepMonitor:
         `on_tick` is called at each check, before the meter takes a sample. Once the child has
         exited, the loop goes on until `kill_at` for processes that it left behind: while
         `has_remaining_processes` is true if it is being stopped, and otherwise while
-        `has_background_work` is.
+        `has_background_work` is. `started` goes into the child's record.
         """
         streams = {"stdout": child.stdout, "stderr": child.stderr}  # None on a terminal.
         pipes = {pipe.fileno(): name for name, pipe in streams.items() if pipe}
-        self._attempt_dir.note_child(child.pid, processes.moment())
+        self._attempt_dir.note_child(child.pid, processes.moment(), started)
         stopping = term_sent = False
         check_at = self._next_check()
         while True:

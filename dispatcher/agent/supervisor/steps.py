@@ -286,6 +286,7 @@ class StepExecutor:
             on_tick=on_tick,
             has_background_work=background_writers.are_writing,
             console=console,
+            started=self.unrecorded_start,
         )
         self._stop_monitor.check_after_exit()
         if child.returncode and not may_go_on:

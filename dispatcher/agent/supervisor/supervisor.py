@@ -67,7 +67,8 @@ def finish_orphaned(attempt_dir: AttemptDir) -> None:
     """Clean up an attempt whose supervisor died, as in a reboot, and record it as lost."""
     cleanup.kill_orphans(attempt_dir)
     cleanup.remove_scratch(attempt_dir, attempt_dir.read("image.json"))
-    _write_result(attempt_dir, make_result("lost", "Its supervisor died, or the worker restarted."))
+    lost = make_result("lost", "Its supervisor died, or the worker restarted.")
+    _write_result(attempt_dir, lost, started=attempt_dir.noted_start())
 
 
 class Supervisor:
