@@ -13,7 +13,7 @@ from .checkpoint_directory import Scan
 from .open_files import OpenFileKinds
 
 _TERMINATED = 128 + signal.SIGTERM
-_LAST_WORDS = 64 * 1024
+_MAX_LOG_GROWTH = 64 * 1024
 """The most bytes by which a file may grow after TERM and still pass for a log."""
 
 
@@ -72,8 +72,8 @@ class AtSignal(NamedTuple):
             if exit_code != _TERMINATED or (doubtful and not self.was_paused):
                 return Verdict(False, doubtful)
             # The job was in the middle of a save, and its handler may not have waited for the end.
-            if written_on := self._written_on(now):
-                return Verdict(False, written_on)
+            if changed := self._changed_in_place(now):
+                return Verdict(False, changed)
         # The job has ended itself, but that may be a launcher whose worker TERM has killed.
         # Where the writers cannot be seen, any process that TERM has killed may have been one.
         is_suspect = self.kills_a_process and not has_finished_a_file
@@ -85,7 +85,7 @@ class AtSignal(NamedTuple):
         }
         return Verdict(not cut_off & doubtful, cut_off & doubtful or cut_off)
 
-    def _written_on(self, now: Scan) -> set[str]:
+    def _changed_in_place(self, now: Scan) -> set[str]:
         """Return the unfinished files, other than logs, that have changed in place."""
         before, after = self.scan.items, now.items
         return {
@@ -94,7 +94,7 @@ class AtSignal(NamedTuple):
             if name in after
             and after[name].inode == before[name].inode
             and after[name].stamp != before[name].stamp
-            and not 0 < after[name].size - before[name].size <= _LAST_WORDS
+            and not 0 < after[name].size - before[name].size <= _MAX_LOG_GROWTH
         }
 
     def _has_finished_a_file(self, now: Scan) -> bool:

@@ -56,12 +56,12 @@ def pause(
     return pids[::-1]
 
 
-def without_newcomers(pids: Sequence[int], paused: Collection[int]) -> list[int]:
-    """Leave out the processes that began after what `pause` returned, if it returned any.
+def without_later_processes(pids: Sequence[int], seen: Collection[int]) -> list[int]:
+    """Leave out the processes that are not among those `seen` by `pause`, if it saw any.
 
     The callback has not seen their files, so they are treated as if they had begun after TERM.
     """
-    known = set(paused or pids)
+    known = set(seen or pids)
     return [pid for pid in pids if pid in known]
 
 

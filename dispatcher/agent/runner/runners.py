@@ -31,7 +31,7 @@ from ..engine.engines import (
 )
 from ..spec import AttemptSpec, Step
 from .data_loaders import DataLoaders
-from .pausing import BeforeSignal, Signals, pause, send_directly, without_newcomers
+from .pausing import BeforeSignal, Signals, pause, send_directly, without_later_processes
 from .termination import Termination
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -193,7 +193,7 @@ class ProcessRunner:
         if number == signal.SIGKILL:
             return processes.kill_all(processes.descendants(os.getpid())).reached > 0
         stopped = pause(os.getpid(), before_signal)
-        pids = without_newcomers(self._data_loaders.hold_back(os.getpid()), stopped)
+        pids = without_later_processes(self._data_loaders.hold_back(os.getpid()), stopped)
         sent = processes.send_signal(pids, number)
         processes.send_signal(stopped, signal.SIGCONT)
         return sent.reached > 0

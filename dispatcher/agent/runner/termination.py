@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from ..base import processes
 from .data_loaders import DataLoaders
-from .pausing import BeforeSignal, Signals, pause, send_directly, without_newcomers
+from .pausing import BeforeSignal, Signals, pause, send_directly, without_later_processes
 
 
 class Termination:
@@ -29,7 +29,7 @@ class Termination:
     def begin(self, init: int, before_signal: BeforeSignal | None) -> bool:
         """Send TERM to the processes below `init`. Return False if none was reached."""
         stopped = pause(init, before_signal, self._send)
-        if not (pids := without_newcomers(self._data_loaders.hold_back(init), stopped)):
+        if not (pids := without_later_processes(self._data_loaders.hold_back(init), stopped)):
             return False
         # The init's other children are adopted orphans, which started later.
         first = min(pids, key=processes.start_time)

@@ -20,7 +20,7 @@ from .usage import UsageMeter
 _CHECK_INTERVAL = 0.2
 _MAX_KILL_DELAY = 3.0
 """The most seconds from when the kernel counts a kill until its victim has gone."""
-_JUST_BEFORE = 0.1
+_MAX_BASELINE_AGE = 0.1
 """A count of kills from at most this many seconds before a step will do as its baseline."""
 _NEAR_THE_LIMIT = 0.8
 _ONLY_IN_CGROUP_V2 = "/sys/fs/cgroup/cgroup.controllers"
@@ -37,7 +37,7 @@ class OomDetector:
         self._container = container
         self._limit = limit
         self._log = KernelLog()
-        self._machine_kills = self._kills_before = processes.oom_kills(_JUST_BEFORE)
+        self._machine_kills = self._kills_before = processes.oom_kills(_MAX_BASELINE_AGE)
         self._shared_kills = 0 if container else _shared_kills_as_of(self._machine_kills)
         self._next_check = time.monotonic() + _CHECK_INTERVAL
         self._suspicious_until = 0.0
