@@ -1,5 +1,6 @@
 """A job has run out of memory if the kernel killed any of its processes, and only then."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from dispatcher.agent.supervisor import kernel_log, oom
 from dispatcher.agent.supervisor.sampling import memory_cgroup
 from dispatcher.agent.supervisor.usage import UsageMeter
 from tests.support.engines import IMAGE
-from tests.support.system import lacking
+from tests.support.system import lacking, until
 
 LIMIT = {"memory": 32 * 2**20}
 PIPE = "dd bs=48M count=1 </dev/zero | wc -c >n"
@@ -151,9 +152,15 @@ def memory_limited_launcher():
         if (file := cgroup / f"memory.{name}").exists():
             file.write_text(value)
     yield ["sh", "-c", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "sh"]
-    for pid in (cgroup / "cgroup.procs").read_text().split():
-        Path(cgroup.parent, "cgroup.procs").write_text(pid)
-    cgroup.rmdir()
+
+    def removed():
+        with contextlib.suppress(OSError):  # The agent's processes are still forking and exiting.
+            for pid in (cgroup / "cgroup.procs").read_text().split():
+                Path(cgroup.parent, "cgroup.procs").write_text(pid)
+            cgroup.rmdir()
+            return True
+
+    until(removed)
 
 
 @pytest.mark.parametrize("under", [None, "apptainer"], indirect=True)
