@@ -16,6 +16,8 @@ from pathlib import Path
 import pytest
 
 from dispatcher.agent import protocol
+from dispatcher.agent.base import processes
+from tests.support import counterpart
 from tests.support.engines import IMAGE
 from tests.support.system import free_port, need, sh, until
 
@@ -124,7 +126,7 @@ def test_stdin_is_exact_across_a_lost_connection_and_ends_only_when_whole(runs, 
     assert runs.agent.result()["stdout"] == f"{hashlib.md5(data).hexdigest()}  -\n"
 
 
-@pytest.mark.parametrize("under", [None, "podman"], indirect=True)
+@EVERY_ENGINE
 def test_a_job_may_leave_its_stdin_unread(runs, visit):
     started(runs, "head -n 1", stdin=True)
     sender = visit(runs, "attach", offsets={})
@@ -133,6 +135,71 @@ def test_a_job_may_leave_its_stdin_unread(runs, visit):
             sender.send("input", offset=at, data=b"y\n" * 2**14)
     result = runs.agent.result()
     assert (result["outcome"], result["stdout"], result["stderr"]) == ("succeeded", "y\n", "")
+
+
+def engine_clients(runs):
+    """The engine's commands that are attached to the attempt's container, by subcommand."""
+    found = {}
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            program, *words = file.read_text().rstrip("\0").split("\0")
+            if program == runs.engine.name and runs.attempt in words[-1]:
+                found |= dict.fromkeys({"start", "attach"} & set(words), int(file.parent.name))
+    return found
+
+
+@pytest.mark.parametrize("under", ["docker", "podman"], indirect=True)
+def test_output_is_whole_if_the_engine_is_behind_when_a_job_exits_with_stdin_unread(runs, tmp_path):
+    """More than the pipe to the job holds, and little enough that the client has sent it all."""
+    unread = counterpart.inline("in", "y\n" * 80_000)
+    (gate := tmp_path / "gate").mkdir()
+    volumes = [{"source": str(gate), "target": "gate", "read_only": False}]
+    script = "read y; sleep 0.5; echo $y; until [ -e gate/open ]; do sleep 0.05; done; seq 3"
+    runs.start(script, {"stdin": "in"}, inputs=[unread], volumes=volumes)
+    runs.agent.line()
+    client = engine_clients(runs)["start"]
+    os.kill(client, signal.SIGSTOP)
+    try:
+        (gate / "open").touch()
+        until(lambda: runs.attempt not in runs.engine("ps", "--format={{.Names}}"))
+    finally:
+        os.kill(client, signal.SIGCONT)
+    result = runs.agent.result()
+    assert (result["outcome"], result["stdout"]) == ("succeeded", "y\n1\n2\n3\n")
+    assert result["stderr"] == ""
+
+
+@pytest.mark.parametrize(
+    ("under", "client"),
+    [("docker", "start"), ("podman", "start"), ("podman", "attach")],
+    indirect=["under"],
+)
+def test_a_job_whose_stdin_the_engine_cut_short_publishes_nothing(runs, visit, daemon, client):
+    """The supervisor learns of it only after the job has exited with 0."""
+    runs.start("read x; echo $x; cat >out", spec={"stdin": True}, outputs=["out"])
+    runs.agent.next("started")
+    visit(runs, "attach", offsets={}).feed(b"x\nhalf", 0, 6)
+    runs.agent.line()
+    clients = engine_clients(runs)
+    supervisor = int(processes.stat(clients["start"])[1])
+    os.kill(supervisor, signal.SIGSTOP)
+    try:
+        os.kill(clients[client], signal.SIGKILL)
+        until(lambda: runs.attempt not in runs.engine("ps", "--format={{.Names}}"))
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
+    assert (runs.agent.result()["outcome"], daemon.uploaded()) == ("lost", {})
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_a_job_does_not_wait_for_a_stdin_that_podman_could_not_attach(new_runs, tmp_path):
+    (wrapper := tmp_path / "podman").write_text(
+        f'#!/bin/sh\n[ "$1" = attach ] && exit 125\nexec {need("podman")} "$@"'
+    )
+    wrapper.chmod(0o755)
+    runs = new_runs(launcher=["env", f"PATH={tmp_path}:{os.environ['PATH']}"])
+    result = runs("cat", spec={"stdin": True})
+    assert (result["outcome"], "passing the job its stdin" in result["message"]) == ("lost", True)
 
 
 @EVERY_ENGINE
@@ -216,6 +283,12 @@ def test_forward_enters_a_rootless_containers_network(rootless, visit):
     assert forward.output.endswith(b"page\n")
     rootless.agent.send("stop", attempt=rootless.attempt)
     assert rootless.agent.result()["outcome"] == "cancelled"
+
+
+def test_a_rootless_container_gets_its_stdin(rootless):
+    data = counterpart.inline("in", "y\n" * 80_000)
+    step = {"image": IMAGE, "stdin": "in"}
+    assert rootless("wc -l", step, {"engine": "podman"}, inputs=[data])["stdout"] == "80000\n"
 
 
 def test_the_last_reply_of_a_job_that_exits_arrives_whole(new_runs, visit):

@@ -32,6 +32,7 @@ from ..engine.engines import (
 from ..spec import AttemptSpec, Step
 from .data_loaders import DataLoaders
 from .pausing import BeforeSignal, Signals, pause, send_directly, without_later_processes
+from .stdin_feeder import StdinFeeder
 from .termination import Termination
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -78,7 +79,7 @@ class Runner(Protocol):
         """Return the step's processes with their open files, or None if they cannot be listed."""
 
     def poll(self) -> None:
-        """Advance a graceful stop that is in progress. Called often while the step runs."""
+        """Advance a graceful stop, or end a step that cannot go on. Called often while it runs."""
 
     def has_remaining_processes(self) -> bool:
         """Return whether any of the step's processes still run, after the child has exited."""
@@ -245,6 +246,8 @@ class ContainerRunner:
         self._image = context.images[step["image"] or ""].name
         self._termination = Termination(self._send)
         self._signalled = False
+        self._feeder: StdinFeeder | None = None
+        self._killed_for_lost_stdin = False
         self._details_at_exit: dict[str, Any] | None = None
 
     def prepare(self) -> list[str]:
@@ -286,6 +289,9 @@ class ContainerRunner:
             self._engine_directory.mkdir(exist_ok=True)
         except OSError as error:
             raise setup_failure(f"Its directory could not be prepared: {error.strerror}.") from None
+        if stdin is not None and self._engine.name == "podman" and not self._spec.get("terminal"):
+            self._feeder = StdinFeeder(self._name, stdin, self._engine_directory)
+            stdin = self._feeder.silent_stdin
         return spawn_step(self._spec, [*command, self._name], self._engine_directory, None, stdin)
 
     def exec_context(self) -> ExecContext:
@@ -320,6 +326,10 @@ class ContainerRunner:
 
     def poll(self) -> None:
         self._termination.poll()
+        if self._feeder and self._feeder.has_failed:
+            with contextlib.suppress(EngineError):  # The job may have ended without its stdin.
+                self._engine.run("kill", self._name)
+                self._killed_for_lost_stdin = True
 
     def _send(self, signals: Signals) -> bool:
         """Send signals directly, or if that is denied, from a helper in the job's pid namespace."""
@@ -347,10 +357,12 @@ class ContainerRunner:
         if state["StartedAt"].startswith("0001"):
             reason = state["Error"] or error_summary(short_stderr)
             raise setup_failure(f"{self._engine.name} could not start the container: {reason}")
-        if state["Running"]:
+        if state["Running"] or returncode < 0:
             raise EngineError(
                 "it detached from the container while the container was still running"
             )
+        if self._killed_for_lost_stdin or (self._feeder and self._feeder.may_have_cut_input):
+            raise EngineError("it stopped passing the job its stdin")
         if not self._signalled:
             cause = self._engine.interruption(details) or self._systemd.cause()
             if cause:
@@ -367,6 +379,9 @@ class ContainerRunner:
 
     def clean_up(self) -> None:
         remove_container(self._attempt_dir, type(self._engine), self._name, self._details_at_exit)
+        if feeder := self._feeder:
+            self._feeder = None
+            feeder.close()
         if self._engine.isolates is not False:
             self._engine.remove_network(self._name)
         remove_tree(self._engine_directory)
