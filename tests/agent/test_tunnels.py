@@ -192,9 +192,11 @@ def test_a_job_whose_stdin_the_engine_cut_short_publishes_nothing(runs, visit, d
 
 
 @pytest.mark.parametrize("under", ["podman"], indirect=True)
-def test_a_job_does_not_wait_for_a_stdin_that_podman_could_not_attach(new_runs, tmp_path):
+@pytest.mark.parametrize("code", [125, 0])
+def test_a_job_does_not_wait_for_a_stdin_that_podman_could_not_attach(new_runs, tmp_path, code):
+    """Podman exits with 0 if it gets TERM as it starts."""
     (wrapper := tmp_path / "podman").write_text(
-        f'#!/bin/sh\n[ "$1" = attach ] && exit 125\nexec {need("podman")} "$@"'
+        f'#!/bin/sh\n[ "$1" = attach ] && exit {code}\nexec {need("podman")} "$@"'
     )
     wrapper.chmod(0o755)
     runs = new_runs(launcher=["env", f"PATH={tmp_path}:{os.environ['PATH']}"])

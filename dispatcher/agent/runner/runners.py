@@ -326,8 +326,8 @@ class ContainerRunner:
 
     def poll(self) -> None:
         self._termination.poll()
-        if self._feeder and self._feeder.has_failed:
-            with contextlib.suppress(EngineError):  # The job may have ended without its stdin.
+        if self._feeder and self._feeder.has_ended:
+            with contextlib.suppress(EngineError):  # As a rule, the job has ended too.
                 self._engine.run("kill", self._name)
                 self._killed_for_lost_stdin = True
 
@@ -357,7 +357,9 @@ class ContainerRunner:
         if state["StartedAt"].startswith("0001"):
             reason = state["Error"] or error_summary(short_stderr)
             raise setup_failure(f"{self._engine.name} could not start the container: {reason}")
-        if state["Running"] or returncode < 0:
+        if returncode < 0:
+            raise EngineError("its client, which carries the job's input and output, was killed")
+        if state["Running"]:
             raise EngineError(
                 "it detached from the container while the container was still running"
             )

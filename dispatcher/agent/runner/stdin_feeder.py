@@ -24,6 +24,7 @@ echo $?
 
 A batch scheduler's TERM to every process must not end it, and with it the job's grace.
 """
+_SUCCEEDED = b"0\n"
 _NEVER_ATTACHED = b"125\n"
 
 
@@ -44,18 +45,18 @@ class StdinFeeder:
         self._printed: bytes | None = None
 
     @property
-    def has_failed(self) -> bool:
-        """Whether the feeder has ended with an error, so that the job can get no more input."""
-        return self._status() not in (None, b"0\n")
+    def has_ended(self) -> bool:
+        """Whether the job can get no more input. A feeder in good order outlasts the job."""
+        return self._status() is not None
 
     @property
     def may_have_cut_input(self) -> bool:
         """Whether it failed once attached, which the job would have taken for the input's end."""
-        return self.has_failed and self._status() != _NEVER_ATTACHED
+        return self._status() not in (None, _SUCCEEDED, _NEVER_ATTACHED)
 
     def close(self) -> None:
         """End the feeder. Call this once the container is gone."""
-        if self._status() is None:
+        if not self.has_ended:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._shell.pid, signal.SIGKILL)
         self._shell.communicate()
