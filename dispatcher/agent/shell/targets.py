@@ -16,7 +16,8 @@ from ..base.attempt_dir import AttemptDir
 from ..engine.engines import EngineError, OciEngine
 from ..engine.supported import ENGINES
 from ..protocol import Refused
-from ..runner.runners import DEFAULT_PATH, ExecContext, init_pid
+from ..runner.container_runner import init_pid
+from ..runner.runners import DEFAULT_PATH, ExecContext
 from . import namespaces
 from .command import TAG_VARIABLE, Command, Launch, environment_of, tagged_processes
 from .networks import HelpedNetwork, Network, sockets_in, sockets_of

@@ -26,9 +26,9 @@ from ..engine.engines import (
 )
 from ..gpu.watch import GpuWatch
 from ..protocol import Result, StepResult, Usage, make_result
-from ..runner import runners
 from ..runner.apptainer_runner import ApptainerRunner
-from ..runner.runners import Runner
+from ..runner.container_runner import ContainerRunner
+from ..runner.runners import ProcessRunner, Runner
 from ..spec import AttemptSpec, Step
 from .allocation_memory import AllocationMemory
 from .console import Console
@@ -199,14 +199,12 @@ class StepExecutor:
     def _runner(self, index: int, step: Step) -> Runner:
         context = self._staging.context
         if not step["image"]:
-            return runners.ProcessRunner(self._attempt_dir, self._spec, step, context)
+            return ProcessRunner(self._attempt_dir, self._spec, step, context)
         if isinstance(self._engine, Apptainer):
             return ApptainerRunner(self._attempt_dir, self._spec, step, context, self._engine)
         assert isinstance(self._engine, OciEngine)
         name = cleanup.container_name(self._attempt_dir, index)
-        return runners.ContainerRunner(
-            self._attempt_dir, self._spec, step, context, self._engine, name
-        )
+        return ContainerRunner(self._attempt_dir, self._spec, step, context, self._engine, name)
 
     def _run_step(
         self, step: Step, runner: Runner, redirects: Redirects, console: Console | None
