@@ -3,6 +3,7 @@ import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -235,6 +236,43 @@ def unprivileged(under, new_runs):
     python = shutil.which("python3", path="/usr/bin") or sys.executable
     yield new_runs(launcher=launcher, python=python, directory=directory)
     shutil.rmtree(directory)
+
+
+@pytest.fixture
+def rootless(new_runs, busybox_tar):
+    """An agent that is `nobody`, with a Podman of its own. It has no subordinate ids."""
+    need("podman", "runc", "catatonit", root=True)
+    home = Path(tempfile.mkdtemp())
+    shutil.copy(busybox_tar, home / "image.tar")
+    (home / "run").mkdir(mode=0o700)
+    (home / "containers.conf").write_text("""
+        [containers]
+        netns = "none"
+        default_ulimits = ["nofile=1024:1024"]
+        [engine]
+        runtime = "runc"
+        cgroup_manager = "cgroupfs"
+        events_logger = "file"
+    """)
+    (home / "storage.conf").write_text(f"""
+        [storage]
+        driver = "vfs"
+        graphroot = "{home}/graph"
+        runroot = "{home}/run/storage"
+    """)
+    sh("chown", "-R", "65534:65534", home)
+    launcher = [need("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
+    launcher += ["env", f"--chdir={home}", f"HOME={home}", f"XDG_RUNTIME_DIR={home}/run"]
+    launcher += [f"CONTAINERS_CONF={home}/containers.conf"]
+    launcher += [f"CONTAINERS_STORAGE_CONF={home}/storage.conf"]
+    try:
+        sh(*launcher, "podman", "import", home / "image.tar", IMAGE)
+        yield new_runs(launcher=launcher, python="/usr/bin/python3", directory=home)
+        sh(*launcher, "podman", "rm", "--all", "--force")
+    finally:
+        for pause in home.glob("run/libpod/tmp/pause.pid"):
+            os.kill(int(pause.read_text()), signal.SIGKILL)
+        shutil.rmtree(home, ignore_errors=True)
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """Commands in a running attempt, under each real engine and none."""
 
 import os
+import signal
 import subprocess
 import uuid
 
 import pytest
 
-from tests.support.system import need, until
+from tests.support.engines import IMAGE
+from tests.support.system import need, sh, until
 
 STATUS = "grep -E '^(Cap|NoNewPrivs)' /proc/self/status"
 PRINT_CONTEXT = f'{STATUS}; echo "$PWD $HOME $PATH $PLAIN $TOKEN" | md5sum; cat made-by-the-job'
@@ -69,6 +71,60 @@ def test_a_command_has_all_that_its_job_has_and_ends_with_its_client_or_its_job(
     assert "the job's program has ended" in outliving.command.result()["message"]
     assert not outliving.is_running()
     assert runs.agent.result()["outcome"] == "cancelled"
+
+
+@pytest.mark.parametrize("under", ["docker", "podman"], indirect=True)
+def test_output_is_whole_if_the_engine_is_behind_when_a_command_exits_with_stdin_unread(runs):
+    """More than the pipe to the command holds, and little enough for a client to send it all."""
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    gate = f"/tmp/{uuid.uuid4()}"
+    script = f"read y; sleep 0.5; echo $y; until [ -e {gate} ]; do sleep 0.05; done; seq 3"
+    command = runs.exec("sh", "-c", script)
+    for _ in range(7):
+        command.type(b"y\n" * 10_000)
+    command.printed(b"y\n")
+    client = int(sh("pgrep", "--oldest", "-f", f"^{runs.engine.name} exec .*{gate}"))
+    os.kill(client, signal.SIGSTOP)
+    try:
+        runs.exec("touch", gate).result()
+        until(lambda: sh("pgrep", "-f", gate).split() == [str(client)])
+    finally:
+        os.kill(client, signal.SIGCONT)
+    assert command.result() == {"op": "exited", "code": 0, "stdout": b"y\n1\n2\n3\n", "stderr": b""}
+
+
+def printed_with_input(command):
+    command.type(b"input\n")
+    command.send("eof")
+    result = command.result()
+    assert (result["code"], result["stderr"]) == (0, b"")
+    return result["stdout"]
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+@pytest.mark.parametrize(("user", "script"), [("1234", "true"), ("0", "rm /bin/sh")])
+def test_a_command_opens_its_stdin_as_any_user_and_with_no_shell(runs, image, user, script):
+    runs.start(f"{script} && echo up; sleep 600", {"image": image({}, user=user)})
+    runs.agent.line()
+    assert printed_with_input(runs.exec("cat", "/dev/stdin")) == b"input\n"
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_a_command_keeps_a_variable_that_the_images_shell_would_drop(runs, image):
+    like_dash = '#!/bin/ash\nexec env -u a.b ash "$@"'
+    made = image({"opt/bin/sh": like_dash}, env=["a.b=c", "PATH=/opt/bin:/bin"])
+    runs.start("", {"image": made, "argv": ["ash", "-c", "chmod +x /opt/bin/sh; echo; sleep 600"]})
+    runs.agent.line()
+    assert b"a.b=c" in runs.exec("env").result()["stdout"].split()
+
+
+def test_a_command_in_a_rootless_container_gets_its_stdin(rootless):
+    rootless.start("echo up; sleep 600", {"image": IMAGE}, {"engine": "podman"})
+    rootless.agent.line()
+    assert printed_with_input(rootless.exec("cat")) == b"input\n"
+    rootless.agent.send("stop", attempt=rootless.attempt)
+    rootless.agent.result()
 
 
 def test_a_dispatcher_that_has_been_replaced_can_neither_open_a_command_nor_keep_one(runs, connect):

@@ -5,12 +5,10 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -19,7 +17,7 @@ from dispatcher.agent import protocol
 from dispatcher.agent.base import processes
 from tests.support import counterpart
 from tests.support.engines import IMAGE
-from tests.support.system import free_port, need, sh, until
+from tests.support.system import free_port, need, until
 
 EVERY_ENGINE = pytest.mark.parametrize(
     "under", [None, "docker", "podman", "apptainer"], indirect=True
@@ -234,43 +232,6 @@ def test_forward_reaches_the_jobs_loopback_and_none_of_the_workers_ports(runs, v
     assert b"the job's program has ended" in forward.process.stdout.read()
     if runs.engine:
         until(lambda: not runs.engine.containers())
-
-
-@pytest.fixture
-def rootless(new_runs, busybox_tar):
-    """An agent that is `nobody`, with a Podman of its own. It has no subordinate ids."""
-    need("podman", "runc", "catatonit", root=True)
-    home = Path(tempfile.mkdtemp())
-    shutil.copy(busybox_tar, home / "image.tar")
-    (home / "run").mkdir(mode=0o700)
-    (home / "containers.conf").write_text("""
-        [containers]
-        netns = "none"
-        default_ulimits = ["nofile=1024:1024"]
-        [engine]
-        runtime = "runc"
-        cgroup_manager = "cgroupfs"
-        events_logger = "file"
-    """)
-    (home / "storage.conf").write_text(f"""
-        [storage]
-        driver = "vfs"
-        graphroot = "{home}/graph"
-        runroot = "{home}/run/storage"
-    """)
-    sh("chown", "-R", "65534:65534", home)
-    launcher = [need("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
-    launcher += ["env", f"--chdir={home}", f"HOME={home}", f"XDG_RUNTIME_DIR={home}/run"]
-    launcher += [f"CONTAINERS_CONF={home}/containers.conf"]
-    launcher += [f"CONTAINERS_STORAGE_CONF={home}/storage.conf"]
-    try:
-        sh(*launcher, "podman", "import", home / "image.tar", IMAGE)
-        yield new_runs(launcher=launcher, python="/usr/bin/python3", directory=home)
-        sh(*launcher, "podman", "rm", "--all", "--force")
-    finally:
-        for pause in home.glob("run/libpod/tmp/pause.pid"):
-            os.kill(int(pause.read_text()), signal.SIGKILL)
-        shutil.rmtree(home, ignore_errors=True)
 
 
 def test_forward_enters_a_rootless_containers_network(rootless, visit):

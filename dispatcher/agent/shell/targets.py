@@ -18,7 +18,7 @@ from ..engine.supported import ENGINES
 from ..protocol import Refused
 from ..runner.container_runner import init_pid
 from ..runner.runners import DEFAULT_PATH, ExecContext
-from . import namespaces
+from . import namespaces, podman_stdin
 from .command import TAG_VARIABLE, Command, Launch, environment_of, tagged_processes
 from .networks import HelpedNetwork, Network, sockets_in, sockets_of
 
@@ -228,15 +228,15 @@ class _Container(RunningStep):
         name = self._context["container"]
         assert name
         env = {TAG_VARIABLE: self._tag, **_terminal_variables(term)}
-        options = ["--interactive"]
+        options = [f"--env={variable}={value}" for variable, value in env.items()]
+        details = self._wait_for_container(self._details)
+        argv = [*self._engine.init_command(details), *argv]
         if term:
             options.append("--tty")
-        options += [f"--env={variable}={value}" for variable, value in env.items()]
-        options.append(f"--detach-keys={self._engine.no_detach_keys}")
-        init = self._engine.init_command(self._wait_for_container(self._details))
-        return Launch(
-            [self._engine.name, "exec", *options, name, *init, *argv], relays_terminal=True
-        )
+        elif self._engine.name == "podman" and podman_stdin.is_possible(details):
+            return Launch(podman_stdin.exec_command(options, name, argv))
+        options += ["--interactive", f"--detach-keys={self._engine.no_detach_keys}"]
+        return Launch([self._engine.name, "exec", *options, name, *argv], relays_terminal=True)
 
     def exec_failure(self, program: str, code: int, output: str) -> str | None:
         # Docker adds a line of its own when a command ends before its terminal has a size.
