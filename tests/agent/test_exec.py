@@ -73,14 +73,33 @@ def test_a_command_has_all_that_its_job_has_and_ends_with_its_client_or_its_job(
     assert runs.agent.result()["outcome"] == "cancelled"
 
 
-@pytest.mark.parametrize("under", ["docker", "podman"], indirect=True)
-def test_output_is_whole_if_the_engine_is_behind_when_a_command_exits_with_stdin_unread(runs):
-    """More than the pipe to the command holds, and little enough for a client to send it all."""
-    runs.start("echo up; sleep 600")
+LIKE_DASH = 'exec env -u a.b ash "$@"'
+LIKE_BASH = 'echo "warning: setlocale" >&2; s=$2; shift 3; exec ash -c "$s" sh env a.b=c "$@"'
+"""For `sh -c SCRIPT NAME PROGRAM...`: it warns as it starts, and keeps `a.b`."""
+
+
+def start_with_shell(runs, image, script):
+    """Starts a job whose `sh` is `script`, and which has the variable `a.b`."""
+    made = image({"opt/bin/sh": f"#!/bin/ash\n{script}"}, env=["a.b=c", "PATH=/opt/bin:/bin"])
+    runs.start("", {"image": made, "argv": ["ash", "-c", "chmod +x /opt/bin/sh; echo; sleep 600"]})
     runs.agent.line()
+
+
+@pytest.mark.parametrize(
+    ("under", "shell"),
+    [("docker", None), ("podman", None), pytest.param("podman", LIKE_BASH, id="podman-like-bash")],
+    indirect=["under"],
+)
+def test_output_is_whole_if_the_engine_lags_when_a_command_leaves_stdin_unread(runs, image, shell):
+    """More than the pipe to the command holds, and little enough for a client to send it all."""
+    if shell:
+        start_with_shell(runs, image, shell)
+    else:
+        runs.start("echo up; sleep 600")
+        runs.agent.line()
     gate = f"/tmp/{uuid.uuid4()}"
     script = f"read y; sleep 0.5; echo $y; until [ -e {gate} ]; do sleep 0.05; done; seq 3"
-    command = runs.exec("sh", "-c", script)
+    command = runs.exec("ash", "-c", script)
     for _ in range(7):
         command.type(b"y\n" * 10_000)
     command.printed(b"y\n")
@@ -104,19 +123,24 @@ def printed_with_input(command):
 
 @pytest.mark.parametrize("under", ["podman"], indirect=True)
 @pytest.mark.parametrize(("user", "script"), [("1234", "true"), ("0", "rm /bin/sh")])
-def test_a_command_opens_its_stdin_as_any_user_and_with_no_shell(runs, image, user, script):
+def test_a_command_opens_its_streams_as_any_user_and_with_no_shell(runs, image, user, script):
     runs.start(f"{script} && echo up; sleep 600", {"image": image({}, user=user)})
     runs.agent.line()
     assert printed_with_input(runs.exec("cat", "/dev/stdin")) == b"input\n"
+    assert runs.exec("ash", "-c", "echo no >/dev/stderr").result()["stderr"] == b"no\n"
 
 
 @pytest.mark.parametrize("under", ["podman"], indirect=True)
 def test_a_command_keeps_a_variable_that_the_images_shell_would_drop(runs, image):
-    like_dash = '#!/bin/ash\nexec env -u a.b ash "$@"'
-    made = image({"opt/bin/sh": like_dash}, env=["a.b=c", "PATH=/opt/bin:/bin"])
-    runs.start("", {"image": made, "argv": ["ash", "-c", "chmod +x /opt/bin/sh; echo; sleep 600"]})
-    runs.agent.line()
+    start_with_shell(runs, image, LIKE_DASH)
     assert b"a.b=c" in runs.exec("env").result()["stdout"].split()
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_what_the_images_shell_prints_as_it_starts_is_no_part_of_a_commands_output(runs, image):
+    start_with_shell(runs, image, LIKE_BASH)
+    assert printed_with_input(runs.exec("cat")) == b"input\n"
+    assert runs.exec("no-such-program").result()["code"] == 127
 
 
 def test_a_command_in_a_rootless_container_gets_its_stdin(rootless):

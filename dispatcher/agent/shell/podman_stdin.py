@@ -3,10 +3,14 @@
 The client drops the last output of a command that leaves input unread, as `runner/stdin_feeder.py`
 explains, and no second client can attach to an `exec`. Podman passes a pipe on as descriptor 3,
 and the image's shell makes that the command's stdin.
+
+Stderr goes the same way, as descriptor 4. The shell's own stderr is discarded, since a shell may
+print as it starts, as bash does for a locale that the image lacks.
 """
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping
@@ -14,27 +18,35 @@ from typing import Any
 
 from ..engine.engines import COMMAND_TIMEOUT
 
-_ON_THE_WORKER = 'chmod a+r /dev/stdin; exec podman exec --preserve-fds=1 "$@" 3<&0 </dev/null'
-"""The `chmod` of the pipe lets any user of the container open /dev/stdin."""
-_IN_THE_CONTAINER = 'exec "$@" <&3 3<&-'
+_ON_THE_WORKER = """
+chmod a+rw /dev/stdin /dev/stderr
+exec podman exec --preserve-fds=2 "$@" 3<&0 4>&2 </dev/null 2>/dev/null
+"""
+"""The `chmod` of the pipes lets any user of the container open them by these names."""
+_IN_THE_CONTAINER = 'exec "$@" <&3 2>&4 3<&- 4>&-'
+_TRIAL_INPUT = b"input\0"
+_PLAIN_VARIABLE = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 
 
 def exec_command(options: list[str], container: str, argv: list[str]) -> list[str]:
-    """Return a `podman exec` of `argv` that passes its own stdin on, which must be a pipe."""
+    """Return a `podman exec` of `argv` that passes on its stdin and stderr, which must be pipes."""
     inside = ["sh", "-c", _IN_THE_CONTAINER, "sh", *argv]
     return ["sh", "-c", _ON_THE_WORKER, "sh", *options, container, *inside]
 
 
-def is_possible(details: Mapping[str, Any]) -> bool:
-    """Return whether `exec_command` works in an inspected container, and keeps its variables.
+def passes_trial(details: Mapping[str, Any]) -> bool:
+    """Try `exec_command` in an inspected container, and return whether it can be used there.
 
-    The image may have no shell, and SELinux may withhold the pipe.
+    The image may have no shell, its shell may drop a variable such as `a.b`, and SELinux may
+    withhold the pipes.
     """
-    if not all(re.match(r"[A-Za-z_]\w*=", entry, re.ASCII) for entry in details["Config"]["Env"]):
-        return False  # Some shells drop a variable such as `a.b`.
-    trial = exec_command([], details["Id"], ["sh", "-c", "read line"])
+    trial = exec_command([], details["Id"], ["cat", "-", "/proc/self/environ"])
     try:
-        subprocess.run(trial, input=b"\n", capture_output=True, timeout=COMMAND_TIMEOUT, check=True)
+        output = subprocess.run(
+            trial, input=_TRIAL_INPUT, capture_output=True, timeout=COMMAND_TIMEOUT, check=True
+        ).stdout
     except subprocess.SubprocessError:
         return False
-    return True
+    # Only odd names are compared, since Podman itself keeps HOSTNAME from an `exec`.
+    odd = {each for each in details["Config"]["Env"] if not _PLAIN_VARIABLE.match(each)}
+    return output.startswith(_TRIAL_INPUT) and odd <= set(os.fsdecode(output).split("\0"))

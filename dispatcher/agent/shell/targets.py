@@ -233,7 +233,7 @@ class _Container(RunningStep):
         argv = [*self._engine.init_command(details), *argv]
         if term:
             options.append("--tty")
-        elif self._engine.name == "podman" and podman_stdin.is_possible(details):
+        elif self._engine.name == "podman" and podman_stdin.passes_trial(details):
             return Launch(podman_stdin.exec_command(options, name, argv))
         options += ["--interactive", f"--detach-keys={self._engine.no_detach_keys}"]
         return Launch([self._engine.name, "exec", *options, name, *argv], relays_terminal=True)
