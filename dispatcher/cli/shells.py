@@ -4,6 +4,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from dispatcher.agent.base.failures import printable
 from dispatcher.cli.following import NO_EXIT_CODE
 from dispatcher.cli.output import fail
 from dispatcher.cli.views import JobId
@@ -48,6 +49,9 @@ def _without_dashes(command: list[str] | None) -> list[str]:
 def _open(kind: str, id: str, action: str, command: list[str], rank: int = 0) -> NoReturn:
     from dispatcher.cli import relay  # aiohttp would slow the start of every other command.
 
+    for word in command:
+        if printable(word) != word:
+            fail(f"the argument {printable(word)} is not UTF-8", NO_EXIT_CODE)
     try:
         code, message = relay.run(Client().socket(kind, id, action, rank=rank), command)
     except ClientError as error:

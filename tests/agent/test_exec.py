@@ -1,5 +1,6 @@
 """Commands in a running attempt, under each real engine and none."""
 
+import json
 import os
 import signal
 import subprocess
@@ -143,10 +144,49 @@ def test_what_the_images_shell_prints_as_it_starts_is_no_part_of_a_commands_outp
     assert runs.exec("no-such-program").result()["code"] == 127
 
 
+def exec_after(runs, directory, script):
+    """Runs a command, with `script` just before the real engine's `exec` of it."""
+    (wrapper := directory / runs.engine.name).write_text(
+        f"#!/bin/sh\nengine={need(runs.engine.name)}\n"
+        f'case "$*" in *the-command) {script} ;; esac\nexec $engine "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    launcher = ["env", f"PATH={directory}:{os.environ['PATH']}"]
+    return runs.exec("echo", "the-command", launcher=launcher).result()
+
+
+@pytest.mark.parametrize("under", ["docker", "podman"], indirect=True)
+def test_a_container_that_ends_just_before_a_command_starts_gives_no_exit_code(runs, tmp_path):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    entry = runs.agent.attempts / runs.attempt / "entry.json"
+    context, client, _ = json.loads(until(lambda: entry.exists() and entry.read_text()))
+    name = context["container"]
+    os.kill(client, signal.SIGSTOP)  # The step's client has yet to notice the end.
+    try:
+        result = exec_after(runs, tmp_path, f"$engine stop --time=0 {name} >/dev/null")
+    finally:
+        os.kill(client, signal.SIGCONT)
+    assert (result["op"], result["message"]) == ("refused", "the job's program has ended")
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_podmans_own_failure_is_told_from_a_commands(runs, tmp_path):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    result = exec_after(runs, tmp_path, 'shift; set -- exec --user=absent "$@"')
+    assert result["op"] == "refused"
+    assert result["message"].startswith("Podman could not run the command: ")
+    assert "absent" in result["message"]
+    result = runs.exec("sh", "-c", "echo 'Error: mine' >&2; exit 255").result()
+    assert result == {"op": "exited", "code": 255, "stdout": b"", "stderr": b"Error: mine\n"}
+
+
 def test_a_command_in_a_rootless_container_gets_its_stdin(rootless):
     rootless.start("echo up; sleep 600", {"image": IMAGE}, {"engine": "podman"})
     rootless.agent.line()
     assert printed_with_input(rootless.exec("cat")) == b"input\n"
+    assert rootless.exec("sh", "-c", "exit 3").result()["code"] == 3
     rootless.agent.send("stop", attempt=rootless.attempt)
     rootless.agent.result()
 

@@ -94,6 +94,12 @@ def test_exec_carries_bytes_words_and_the_exit_code(daemon):
     carries_bytes_and_words(daemon, "exec", running_job(daemon))
 
 
+def test_an_argument_that_is_not_utf8_is_named(daemon):
+    done = daemon.cli("exec", running_job(daemon), "--", "ls", os.fsdecode(b"caf\xe9"))
+    assert done.returncode == 125
+    assert r"the argument caf\xe9 is not UTF-8" in done.stderr
+
+
 async def test_a_user_enters_their_own_running_job_and_that_is_logged(daemon):
     ada, job = Client(daemon.url, ADA), {"command": ["sh", "-c", "echo up; sleep 600"]}
     own, held = ada.submit([job, job | {"priority": 0}]).ids

@@ -4,8 +4,8 @@ The client drops the last output of a command that leaves input unread, as `runn
 explains, and no second client can attach to an `exec`. Podman passes a pipe on as descriptor 3,
 and the image's shell makes that the command's stdin.
 
-Stderr goes the same way, as descriptor 4. The shell's own stderr is discarded, since a shell may
-print as it starts, as bash does for a locale that the image lacks.
+Stderr goes the same way, as descriptor 4. The client's own stderr is kept apart, since it carries
+what the shell prints as it starts, as bash does for a locale that the image lacks.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from ..engine.engines import COMMAND_TIMEOUT
 
 _ON_THE_WORKER = """
 chmod a+rw /dev/stdin /dev/stderr
-exec podman exec --preserve-fds=2 "$@" 3<&0 4>&2 </dev/null 2>/dev/null
+errors=$1; shift
+exec podman exec --preserve-fds=2 "$@" 3<&0 4>&2 </dev/null 2>"$errors"
 """
 """The `chmod` of the pipes lets any user of the container open them by these names."""
 _IN_THE_CONTAINER = 'exec "$@" <&3 2>&4 3<&- 4>&-'
@@ -28,10 +29,32 @@ _TRIAL_INPUT = b"input\0"
 _PLAIN_VARIABLE = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 
 
-def exec_command(options: list[str], container: str, argv: list[str]) -> list[str]:
-    """Return a `podman exec` of `argv` that passes on its stdin and stderr, which must be pipes."""
+class ClientErrors:
+    """A pipe for the client's own stderr. It stays open until this process exits."""
+
+    def __init__(self) -> None:
+        self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.path = f"/proc/{os.getpid()}/fd/{writer}"
+
+    def read(self) -> str | None:
+        """Return the error that a client which has exited gave, if it gave one."""
+        try:
+            printed = os.read(self._reader, 2**16).decode(errors="replace")
+        except BlockingIOError:
+            return None
+        match = re.search(r"^Error: (.*)", printed, re.MULTILINE)
+        return match[1] if match else None
+
+
+def exec_command(
+    options: list[str], container: str, argv: list[str], errors: str = os.devnull
+) -> list[str]:
+    """Return a `podman exec` of `argv` that passes on its stdin and stderr, which must be pipes.
+
+    The client's own stderr goes to the path `errors`.
+    """
     inside = ["sh", "-c", _IN_THE_CONTAINER, "sh", *argv]
-    return ["sh", "-c", _ON_THE_WORKER, "sh", *options, container, *inside]
+    return ["sh", "-c", _ON_THE_WORKER, "sh", errors, *options, container, *inside]
 
 
 def passes_trial(details: Mapping[str, Any]) -> bool:

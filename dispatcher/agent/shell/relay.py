@@ -76,6 +76,8 @@ class _Relay:
         output = self._first_output.decode(errors="replace")
         if reason := self._target.exec_failure(program, code, output):
             return _could_not_run(program, reason)
+        if code:
+            self._target.check_engine()
         return {"code": code}
 
     def _relay_until_exit(self, command: Command) -> int:

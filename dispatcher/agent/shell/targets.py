@@ -76,6 +76,9 @@ class ExecTarget:
         """Return why the program could not be run, for targets where only its output tells."""
         return None
 
+    def check_engine(self) -> None:
+        """Raise `Refused` if an exit code other than 0 may be the engine's, not the command's."""
+
     def kill(self, command: Command) -> None:
         """Kill the command and every process that it started."""
         processes.kill_descendants()
@@ -194,6 +197,8 @@ class _Container(RunningStep):
     The command runs below a second copy of the container's init, which keeps the tag variable.
     """
 
+    _client_errors: podman_stdin.ClientErrors | None = None
+
     @property
     def _engine(self) -> type[OciEngine]:
         engine = ENGINES[self._context["engine"] or ""]
@@ -234,7 +239,8 @@ class _Container(RunningStep):
         if term:
             options.append("--tty")
         elif self._engine.name == "podman" and podman_stdin.passes_trial(details):
-            return Launch(podman_stdin.exec_command(options, name, argv))
+            self._client_errors = podman_stdin.ClientErrors()
+            return Launch(podman_stdin.exec_command(options, name, argv, self._client_errors.path))
         options += ["--interactive", f"--detach-keys={self._engine.no_detach_keys}"]
         return Launch([self._engine.name, "exec", *options, name, *argv], relays_terminal=True)
 
@@ -242,6 +248,13 @@ class _Container(RunningStep):
         # Docker adds a line of its own when a command ends before its terminal has a size.
         lines = [line for line in output.splitlines() if not line.startswith("failed to resize")]
         return self._engine.exec_failure(program, code, "".join(f"{line}\n" for line in lines))
+
+    def check_engine(self) -> None:
+        # `has_ended` watches the step's client, which outlasts the container by a moment.
+        if not self._details():
+            raise Refused("the job's program has ended")
+        if self._client_errors and (error := self._client_errors.read()):
+            raise Refused(f"Podman could not run the command: {error}")
 
     def kill(self, command: Command) -> None:
         """Kill the tagged processes, repeatedly, until the engine's client has exited.
