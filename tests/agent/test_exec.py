@@ -4,15 +4,20 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 import uuid
+from hashlib import md5
+from pathlib import Path
 
 import pytest
 
+from dispatcher.agent.base import processes
 from tests.support.engines import IMAGE
 from tests.support.system import need, sh, until
 
 STATUS = "grep -E '^(Cap|NoNewPrivs)' /proc/self/status"
 PRINT_CONTEXT = f'{STATUS}; echo "$PWD $HOME $PATH $PLAIN $TOKEN" | md5sum; cat made-by-the-job'
+TERMINAL = {"name": "vt220", "rows": 30, "columns": 100}
 
 
 class StubbornCommand:
@@ -30,8 +35,7 @@ class StubbornCommand:
 def assert_terminal_follows_window_size(runs):
     sized = "until [ \"$(stty size)\" = '{}' ]; do sleep 0.02; done; echo {}"
     script = f"{sized.format('30 100', '$TERM')}; {sized.format('40 120', 'resized')}; read x"
-    terminal = {"name": "vt220", "rows": 30, "columns": 100}
-    shell = runs.exec("sh", "-c", f"{script}; exit $x", terminal=terminal)
+    shell = runs.exec("sh", "-c", f"{script}; exit $x", terminal=TERMINAL)
     shell.printed(b"vt220\r\n")
     shell.send("resize", rows=40, columns=120)
     shell.printed(b"resized\r\n")
@@ -74,44 +78,84 @@ def test_a_command_has_all_that_its_job_has_and_ends_with_its_client_or_its_job(
     assert runs.agent.result()["outcome"] == "cancelled"
 
 
-LIKE_DASH = 'exec env -u a.b ash "$@"'
-LIKE_BASH = 'echo "warning: setlocale" >&2; s=$2; shift 3; exec ash -c "$s" sh env a.b=c "$@"'
-"""For `sh -c SCRIPT NAME PROGRAM...`: it warns as it starts, and keeps `a.b`."""
+def end_with_input_unread(runs, engine, terminal=None):
+    """Has a command print and exit while the engine's client is stopped, and returns its result.
 
-
-def start_with_shell(runs, image, script):
-    """Starts a job whose `sh` is `script`, and which has the variable `a.b`."""
-    made = image({"opt/bin/sh": f"#!/bin/ash\n{script}"}, env=["a.b=c", "PATH=/opt/bin:/bin"])
-    runs.start("", {"image": made, "argv": ["ash", "-c", "chmod +x /opt/bin/sh; echo; sleep 600"]})
-    runs.agent.line()
-
-
-@pytest.mark.parametrize(
-    ("under", "shell"),
-    [("docker", None), ("podman", None), pytest.param("podman", LIKE_BASH, id="podman-like-bash")],
-    indirect=["under"],
-)
-def test_output_is_whole_if_the_engine_lags_when_a_command_leaves_stdin_unread(runs, image, shell):
-    """More than the pipe to the command holds, and little enough for a client to send it all."""
-    if shell:
-        start_with_shell(runs, image, shell)
-    else:
-        runs.start("echo up; sleep 600")
-        runs.agent.line()
+    The input is more than the command's stdin holds, and little enough for a client to send it all.
+    """
     gate = f"/tmp/{uuid.uuid4()}"
     script = f"read y; sleep 0.5; echo $y; until [ -e {gate} ]; do sleep 0.05; done; seq 3"
-    command = runs.exec("ash", "-c", script)
+    command = runs.exec("ash", "-c", f"stty raw -echo 2>&-; echo up; {script}", terminal=terminal)
+    command.printed(b"up\n")
     for _ in range(7):
         command.type(b"y\n" * 10_000)
     command.printed(b"y\n")
-    client = int(sh("pgrep", "--oldest", "-f", f"^{runs.engine.name} exec .*{gate}"))
-    os.kill(client, signal.SIGSTOP)
+    clients = sh("pgrep", "-f", f"^{engine} exec .*{gate}").split()  # Two, if it is rootless.
+    processes.send_signal(map(int, clients), signal.SIGSTOP)
     try:
         runs.exec("touch", gate).result()
-        until(lambda: sh("pgrep", "-f", gate).split() == [str(client)])
+        until(lambda: sh("pgrep", "-f", gate).split() == clients)
     finally:
-        os.kill(client, signal.SIGCONT)
-    assert command.result() == {"op": "exited", "code": 0, "stdout": b"y\n1\n2\n3\n", "stderr": b""}
+        processes.send_signal(map(int, clients), signal.SIGCONT)
+    return command.result()
+
+
+WHOLE = {"op": "exited", "code": 0, "stdout": b"up\ny\n1\n2\n3\n", "stderr": b""}
+
+
+@pytest.mark.parametrize("under", ["docker", "podman"], indirect=True)
+def test_output_is_whole_if_the_engine_lags_when_a_command_leaves_stdin_unread(runs):
+    runs.start("rm /bin/sh /bin/cat && echo up; sleep 600")
+    runs.agent.line()
+    assert end_with_input_unread(runs, runs.engine.name) == WHOLE
+    assert end_with_input_unread(runs, runs.engine.name, TERMINAL) == WHOLE
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_a_command_copies_more_than_any_buffer_holds(runs):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    command = runs.exec("sh", "-c", "read x; head -c 3000000 /dev/zero >&2; echo up; md5sum")
+    command.type(b"go\n")
+    command.printed(b"up\n")
+    data = os.urandom(3_000_000)
+    for start in range(0, len(data), 60_000):
+        command.type(data[start : start + 60_000])
+    command.send("eof")
+    result = command.result()
+    assert result["stdout"].split()[1].decode() == md5(data).hexdigest()
+    assert result["stderr"] == bytes(3_000_000)
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_a_command_that_floods_its_output_leaves_nothing_behind_when_its_client_goes(runs):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    command = runs.exec("sh", "-c", "read x; yes")
+    command.type(b"go\n")
+    command.printed(b"y\n")
+    started = {pid: processes.identity(pid) for pid in processes.descendants(command.process.pid)}
+    assert "conmon" in map(processes.name, started)
+    command.process.communicate()
+    until(lambda: not any(processes.is_running(*each) for each in started.items()))
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_input_typed_ahead_and_never_read_does_not_hold_up_a_terminals_output(runs, tmp_path):
+    """The runtime is slow, so the input is there before the terminal is."""
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    (runtime := tmp_path / "runc").write_text(f'#!/bin/sh\nsleep 0.5; exec {need("runc")} "$@"\n')
+    runtime.chmod(0o755)
+    usual = Path(os.environ["CONTAINERS_CONF"]).read_text()
+    (config := tmp_path / "conf").write_text(f'{usual}\n[engine.runtimes]\nrunc = ["{runtime}"]\n')
+    launcher = ["env", f"CONTAINERS_CONF={config}"]
+    script = "stty raw -echo; sleep 0.5; head -c 1000000 /dev/zero"
+    command = runs.exec("sh", "-c", script, terminal=TERMINAL, launcher=launcher)
+    for _ in range(7):
+        command.type(b"y\n" * 10_000)
+    result = command.result()
+    assert (result["code"], result["stdout"].count(0)) == (0, 1_000_000)
 
 
 def printed_with_input(command):
@@ -132,16 +176,27 @@ def test_a_command_opens_its_streams_as_any_user_and_with_no_shell(runs, image, 
 
 
 @pytest.mark.parametrize("under", ["podman"], indirect=True)
-def test_a_command_keeps_a_variable_that_the_images_shell_would_drop(runs, image):
-    start_with_shell(runs, image, LIKE_DASH)
-    assert b"a.b=c" in runs.exec("env").result()["stdout"].split()
+def test_a_command_keeps_the_variables_that_a_shell_would_drop_or_reset(runs, image):
+    runs.start("echo up; sleep 600", {"image": image({}, env=["a.b=c", "IFS=:"])})
+    runs.agent.line()
+    assert {b"a.b=c", b"IFS=:"} <= set(runs.exec("env").result()["stdout"].split())
 
 
 @pytest.mark.parametrize("under", ["podman"], indirect=True)
-def test_what_the_images_shell_prints_as_it_starts_is_no_part_of_a_commands_output(runs, image):
-    start_with_shell(runs, image, LIKE_BASH)
-    assert printed_with_input(runs.exec("cat")) == b"input\n"
-    assert runs.exec("no-such-program").result()["code"] == 127
+def test_a_command_gets_its_stdin_through_podmans_service(runs):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    with tempfile.TemporaryDirectory() as directory:
+        host = f"unix://{directory}/socket"
+        with subprocess.Popen(["podman", "system", "service", "--time=0", host]) as service:
+            try:
+                until(lambda: os.listdir(directory))
+                command = runs.exec("cat", launcher=["env", f"CONTAINER_HOST={host}"])
+                assert printed_with_input(command) == b"input\n"
+            finally:
+                service.terminate()
+                # The service has conmon stay for five minutes after the command's end.
+                subprocess.call(["pkill", "-KILL", "-f", f"conmon .*{runs.attempt}.*--exit-delay"])
 
 
 def exec_after(runs, directory, script):
@@ -181,12 +236,17 @@ def test_podmans_own_failure_is_told_from_a_commands(runs, tmp_path):
     result = runs.exec("sh", "-c", "echo 'Error: mine' >&2; exit 255").result()
     assert result == {"op": "exited", "code": 255, "stdout": b"", "stderr": b"Error: mine\n"}
 
+    result = exec_after(runs, tmp_path, 'shift; set -- exec --workdir=/absent "$@"')
+    assert result["op"] == "refused"
+    assert "/absent" in result["message"]
+
 
 def test_a_command_in_a_rootless_container_gets_its_stdin(rootless):
     rootless.start("echo up; sleep 600", {"image": IMAGE}, {"engine": "podman"})
     rootless.agent.line()
     assert printed_with_input(rootless.exec("cat")) == b"input\n"
     assert rootless.exec("sh", "-c", "exit 3").result()["code"] == 3
+    assert end_with_input_unread(rootless, "podman") == WHOLE
     rootless.agent.send("stop", attempt=rootless.attempt)
     rootless.agent.result()
 

@@ -187,6 +187,18 @@ def stat(pid: int) -> list[str] | None:
         return None
 
 
+def parent(pid: int) -> int:
+    """Return the pid of a process's parent, or 0 if the process has gone."""
+    fields = stat(pid)
+    return int(fields[1]) if fields else 0
+
+
+def has_ended(pid: int) -> bool:
+    """Return whether the process has exited, even if it has yet to be reaped."""
+    fields = stat(pid)
+    return not fields or fields[0] in "ZX"
+
+
 def identity(pid: int) -> str | None:
     """Return a token that tells a process from a later one with its pid, even after a reboot."""
     fields = stat(pid)

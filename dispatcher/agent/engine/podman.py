@@ -89,6 +89,11 @@ class Podman(OciEngine):
         )
 
     @classmethod
+    def is_remote(cls) -> bool:
+        """Return whether the `podman` command is only the client of a service."""
+        return bool(json.loads(cls.run("version", "--format=json")).get("Server"))
+
+    @classmethod
     def _shares_a_bridge(cls) -> bool:
         """Return whether containers share a bridge by default.
 

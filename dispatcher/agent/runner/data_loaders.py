@@ -29,34 +29,24 @@ class DataLoaders:
         pids = processes.descendants(ancestor)
         for worker in (pid for pid in pids if processes.name(pid) == _WORKER):
             feeders = [worker]
-            if _is_fork_server(parent := _parent(worker)):  # Its workers end when it does.
+            if _is_fork_server(parent := processes.parent(worker)):  # Its workers end when it does.
                 feeders.append(parent)
-            program = _parent(feeders[-1])
+            program = processes.parent(feeders[-1])
             if program in pids and processes.catches_signal(program, signal.SIGTERM):
                 self._programs.update(dict.fromkeys(feeders, program))
         return [pid for pid in pids if pid not in self._programs]
 
     def release(self) -> list[int]:
         """Return the processes whose program has ended since the last call, and which still run."""
-        due = [pid for pid, program in self._programs.items() if _has_ended(program)]
+        due = [pid for pid, program in self._programs.items() if processes.has_ended(program)]
         for pid in due:
             del self._programs[pid]
         return [pid for pid in processes.descendants(self._ancestor) if pid in due] if due else []
 
 
-def _parent(pid: int) -> int:
-    fields = processes.stat(pid)
-    return int(fields[1]) if fields else 0
-
-
-def _has_ended(pid: int) -> bool:
-    fields = processes.stat(pid)
-    return not fields or fields[0] in "ZX"
-
-
 def _is_fork_server(pid: int) -> bool:
     """Return whether this is the process that starts the workers, by default from Python 3.14."""
-    return _has_fork_servers_command(pid) and not _has_fork_servers_command(_parent(pid))
+    return _has_fork_servers_command(pid) and not _has_fork_servers_command(processes.parent(pid))
 
 
 def _has_fork_servers_command(pid: int) -> bool:

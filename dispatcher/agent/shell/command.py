@@ -34,8 +34,11 @@ class Command:
     def __init__(self, launch: Launch, terminal: Terminal | None) -> None:
         self.has_terminal = terminal is not None
         self.input: int | None
+        self.outputs: dict[int, str | None]
+        """The name of the stream that each descriptor carries, or None if it is only drained."""
         if terminal:
             ours, theirs = os.openpty()
+            self._terminal = os.dup(ours)
             self.input = os.dup(ours)
             self.outputs = {ours: "stdout"}
             self.resize(terminal["rows"], terminal["columns"])
@@ -74,8 +77,16 @@ class Command:
 
     def resize(self, rows: int, columns: int) -> None:
         """Set the size of the command's terminal, if it has one."""
-        if self.has_terminal and self.input is not None:
-            terminals.resize(self.input, rows, columns)
+        if self.has_terminal:
+            terminals.resize(self._terminal, rows, columns)
+
+    def open_input(self) -> None:
+        """Try to open `input`, for a kind of command that starts without it. This never waits."""
+
+    def write(self, data: bytearray) -> int:
+        """Write to the open `input`, and return how many bytes it took."""
+        assert self.input is not None
+        return os.write(self.input, data)
 
     def close_input(self) -> None:
         """Close the command's input, unless it is closed already."""
@@ -107,10 +118,5 @@ def tagged_processes(tag: str) -> list[int]:
     """Return the processes whose `TAG_VARIABLE` is `tag`, and all their descendants."""
     pids = map(int, filter(str.isdigit, os.listdir("/proc")))
     tagged = [pid for pid in pids if environment_of(pid).get(TAG_VARIABLE) == tag]
-    roots = [pid for pid in tagged if _parent_of(pid) not in tagged]
+    roots = [pid for pid in tagged if processes.parent(pid) not in tagged]
     return roots + [pid for root in roots for pid in processes.descendants(root)]
-
-
-def _parent_of(pid: int) -> int:
-    fields = processes.stat(pid)
-    return int(fields[1]) if fields else 0

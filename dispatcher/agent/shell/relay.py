@@ -61,7 +61,7 @@ class _Relay:
         launch = self._target.launch(argv, term)
         program = (argv or launch.argv)[0]
         try:
-            command = Command(launch, terminal)
+            command = self._target.start(launch, terminal)
         except OSError as error:
             if error.filename == launch.argv[0] == program:
                 return _could_not_run(program, error.strerror or "")
@@ -77,7 +77,7 @@ class _Relay:
         if reason := self._target.exec_failure(program, code, output):
             return _could_not_run(program, reason)
         if code:
-            self._target.check_engine()
+            self._target.check_engine(command, output)
         return {"code": code}
 
     def _relay_until_exit(self, command: Command) -> int:
@@ -112,6 +112,8 @@ class _Relay:
                 self._input += b"\x04"
             elif message["op"] == "eof":
                 self._input_ended = True
+        if self._input or self._input_ended:
+            command.open_input()
         if self._input_ended and not self._input:
             command.close_input()
 
@@ -123,15 +125,15 @@ class _Relay:
             wanted[command.input] = select.POLLOUT
         ready = self._wire.wait(wanted, reading=len(self._input) < SHELL_CHUNK)
         if command.input is not None and command.input in ready:
-            self._write_input(command.input, ready[command.input])
+            self._write_input(command, ready[command.input])
         for descriptor in ready.keys() & command.outputs.keys():
             self._read(command, descriptor)
 
-    def _write_input(self, descriptor: int, events: int) -> None:
+    def _write_input(self, command: Command, events: int) -> None:
         with contextlib.suppress(BlockingIOError):
             if not events & HUNG_UP:
-                with contextlib.suppress(BrokenPipeError):
-                    del self._input[: os.write(descriptor, self._input)]
+                with contextlib.suppress(ConnectionError):
+                    del self._input[: command.write(self._input)]
                     return
             self._input.clear()  # The command wants no more.
             self._input_ended = True
@@ -147,7 +149,7 @@ class _Relay:
         if not data:
             command.close_output(descriptor)
             return False
-        self._first_output += data[: _MAX_STARTUP_ERROR_BYTES - len(self._first_output)]
-        text = base64.b64encode(data).decode()
-        self._wire.send("output", stream=command.outputs[descriptor], data=text)
+        if stream := command.outputs[descriptor]:
+            self._first_output += data[: _MAX_STARTUP_ERROR_BYTES - len(self._first_output)]
+            self._wire.send("output", stream=stream, data=base64.b64encode(data).decode())
         return True

@@ -14,13 +14,16 @@ from typing import Any, TypeVar
 from ..base import processes
 from ..base.attempt_dir import AttemptDir
 from ..engine.engines import EngineError, OciEngine
+from ..engine.podman import Podman
 from ..engine.supported import ENGINES
 from ..protocol import Refused
 from ..runner.container_runner import init_pid
 from ..runner.runners import DEFAULT_PATH, ExecContext
-from . import namespaces, podman_stdin
+from ..spec import Terminal
+from . import namespaces
 from .command import TAG_VARIABLE, Command, Launch, environment_of, tagged_processes
 from .networks import HelpedNetwork, Network, sockets_in, sockets_of
+from .podman_command import PodmanCommand
 
 T = TypeVar("T")
 
@@ -68,6 +71,10 @@ class ExecTarget:
         processes.set_subreaper()
         return Launch(argv or [shell, "-l"], home, {**env, **_terminal_variables(term)})
 
+    def start(self, launch: Launch, terminal: Terminal | None) -> Command:
+        """Start what `launch` describes."""
+        return Command(launch, terminal)
+
     def has_ended(self) -> bool:
         """Return whether the step that the command runs in has ended. The worker never does."""
         return False
@@ -76,7 +83,7 @@ class ExecTarget:
         """Return why the program could not be run, for targets where only its output tells."""
         return None
 
-    def check_engine(self) -> None:
+    def check_engine(self, command: Command, output: str) -> None:
         """Raise `Refused` if an exit code other than 0 may be the engine's, not the command's."""
 
     def kill(self, command: Command) -> None:
@@ -197,8 +204,6 @@ class _Container(RunningStep):
     The command runs below a second copy of the container's init, which keeps the tag variable.
     """
 
-    _client_errors: podman_stdin.ClientErrors | None = None
-
     @property
     def _engine(self) -> type[OciEngine]:
         engine = ENGINES[self._context["engine"] or ""]
@@ -238,22 +243,24 @@ class _Container(RunningStep):
         argv = [*self._engine.init_command(details), *argv]
         if term:
             options.append("--tty")
-        elif self._engine.name == "podman" and podman_stdin.passes_trial(details):
-            self._client_errors = podman_stdin.ClientErrors()
-            return Launch(podman_stdin.exec_command(options, name, argv, self._client_errors.path))
         options += ["--interactive", f"--detach-keys={self._engine.no_detach_keys}"]
         return Launch([self._engine.name, "exec", *options, name, *argv], relays_terminal=True)
+
+    def start(self, launch: Launch, terminal: Terminal | None) -> Command:
+        if self._engine is Podman and not Podman.is_remote():
+            return PodmanCommand(launch, terminal)
+        return Command(launch, terminal)
 
     def exec_failure(self, program: str, code: int, output: str) -> str | None:
         # Docker adds a line of its own when a command ends before its terminal has a size.
         lines = [line for line in output.splitlines() if not line.startswith("failed to resize")]
         return self._engine.exec_failure(program, code, "".join(f"{line}\n" for line in lines))
 
-    def check_engine(self) -> None:
+    def check_engine(self, command: Command, output: str) -> None:
         # `has_ended` watches the step's client, which outlasts the container by a moment.
         if not self._details():
             raise Refused("the job's program has ended")
-        if self._client_errors and (error := self._client_errors.read()):
+        if isinstance(command, PodmanCommand) and (error := command.failure(output)):
             raise Refused(f"Podman could not run the command: {error}")
 
     def kill(self, command: Command) -> None:

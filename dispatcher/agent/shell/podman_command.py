@@ -1,0 +1,99 @@
+"""A `podman exec` whose input goes straight to conmon, the process that holds its streams.
+
+Podman's client drops the last output of a command that leaves input unread, as
+`runner/stdin_feeder.py` explains. Podman has no way to attach a second client to an `exec`, but
+conmon takes any number of connections on the socket `attach` in its working directory.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import time
+from pathlib import Path
+
+from ..base import processes
+from ..engine.engines import COMMAND_TIMEOUT
+from ..protocol import Refused
+from ..spec import Terminal
+from .command import Command, Launch
+
+_MAX_PACKET = 32768
+"""conmon cuts a longer packet short."""
+_ERROR = re.compile(r"^Error: (.*)\n\Z", re.MULTILINE)
+_RUNTIME_FAILURE = re.compile(r"Error: .*: OCI (runtime|permission) .*\n")
+
+
+class PodmanCommand(Command):
+    """A running `podman exec --interactive`. It has no `input` until `open_input` finds conmon."""
+
+    def __init__(self, launch: Launch, terminal: Terminal | None) -> None:
+        processes.set_subreaper()  # conmon daemonises, and so becomes our child.
+        super().__init__(launch, terminal)
+        # The client's own stdin stays open and silent, since its end would also end the command's.
+        self._silent_stdin, self.input = self.input, None
+        self._socket: socket.socket | None = None
+        self._deadline: float | None = None
+
+    def failure(self, output: str) -> str | None:
+        """Return Podman's own error, if that is why the client has exited with this `output`."""
+        if _conmon() and not _RUNTIME_FAILURE.fullmatch(output):
+            return None
+        error = _ERROR.search(output)
+        return error[1].strip() if error else "it gave no reason"
+
+    def open_input(self) -> None:
+        if self._socket:
+            return
+        self._deadline = self._deadline or time.monotonic() + COMMAND_TIMEOUT
+        conmon = _conmon()
+        try:
+            self._socket = _connect(conmon, self.has_terminal)
+        except OSError as error:
+            # As a rule conmon is not yet ready, or the command has already ended.
+            if time.monotonic() > self._deadline and not (conmon and processes.has_ended(conmon)):
+                raise Refused(f"the command cannot be sent its input: {error}") from None
+            return
+        self.input = os.dup(self._socket.fileno())
+        # conmon sends every connection a copy of the output, and waits until that is taken.
+        self.outputs[os.dup(self._socket.fileno())] = None
+
+    def write(self, data: bytearray) -> int:
+        return super().write(data[:_MAX_PACKET])
+
+    def close_input(self) -> None:
+        if self._socket and self.input is not None:
+            self._socket.shutdown(socket.SHUT_WR)
+        super().close_input()
+
+    def close_output(self, descriptor: int) -> None:
+        if self._socket and self.outputs[descriptor] is None:
+            self._socket.shutdown(socket.SHUT_RD)
+        super().close_output(descriptor)
+
+
+def _conmon() -> int | None:
+    """Return the pid of the command's conmon, even after its exit, or None if none has started."""
+    ours = os.getpid()
+    children = (pid for pid in processes.descendants(ours) if processes.parent(pid) == ours)
+    return next(filter(processes.is_container_shim, children), None)
+
+
+def _connect(conmon: int | None, has_terminal: bool) -> socket.socket:
+    """Connect to conmon, or raise `OSError` if it is not ready."""
+    if not conmon:
+        raise OSError("Podman has started no conmon")
+    # A connection makes conmon's end of the terminal non-blocking, but only if that exists by then.
+    # Otherwise unread input would block conmon, and with it the output.
+    descriptors = Path(f"/proc/{conmon}/fd")
+    if has_terminal and all(each.readlink().name != "ptmx" for each in descriptors.iterdir()):
+        raise OSError("conmon has no terminal")
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        connection.connect(f"/proc/{conmon}/cwd/attach")  # The real path is too long for a socket.
+    except OSError:
+        connection.close()
+        raise
+    connection.setblocking(False)
+    return connection
