@@ -127,29 +127,60 @@ def test_a_command_copies_more_than_any_buffer_holds(runs):
     assert result["stderr"] == bytes(3_000_000)
 
 
-@pytest.mark.parametrize("under", ["podman"], indirect=True)
-def test_a_command_that_floods_its_output_leaves_nothing_behind_when_its_client_goes(runs):
+@pytest.mark.parametrize(
+    ("under", "is_root"),
+    [("docker", True), ("docker", False), ("podman", True)],
+    indirect=["under"],
+)
+def test_a_command_whose_client_goes_is_killed_before_its_input_ends(runs, is_root):
     runs.start("echo up; sleep 600")
     runs.agent.line()
-    command = runs.exec("sh", "-c", "read x; yes")
+    launcher = () if is_root else [need("setpriv"), "--bounding-set=-all"]
+    ended = f"/tmp/{uuid.uuid4()}"
+    command = runs.exec("sh", "-c", f"read x; yes & read x; : >{ended}; wait", launcher=launcher)
     command.type(b"go\n")
     command.printed(b"y\n")
     started = {pid: processes.identity(pid) for pid in processes.descendants(command.process.pid)}
-    assert "conmon" in map(processes.name, started)
+    assert started
     command.process.communicate()
     until(lambda: not any(processes.is_running(*each) for each in started.items()))
+    until(lambda: subprocess.call(["pgrep", "-f", ended], stdout=subprocess.DEVNULL))
+    assert runs.exec("test", "-e", ended).result()["code"] == 1
+
+
+def slow_podman(directory, conmon=":", before_runc=":", after_runc=":"):
+    """Returns a launcher under which Podman runs these scripts around its real helpers."""
+    (directory / "monitor").write_text(
+        f'#!/bin/sh\ncase "$*" in *--exec-attach*) {conmon} ;; esac\nexec {need("conmon")} "$@"\n'
+    )
+    (directory / "runc").write_text(
+        f'#!/bin/sh\n{before_runc}\n{need("runc")} "$@" && {after_runc}\n'
+    )
+    sh("chmod", "+x", directory / "monitor", directory / "runc")
+    (directory / "conf").write_text(f"""
+        {Path(os.environ["CONTAINERS_CONF"]).read_text()}
+        conmon_path = ["{directory}/monitor"]
+        [engine.runtimes]
+        runc = ["{directory}/runc"]
+    """)
+    return ["env", f"CONTAINERS_CONF={directory}/conf"]
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_the_first_output_is_kept_if_podmans_client_is_slow_to_attach(runs, tmp_path):
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    pause_client = "sleep 0.3; kill -STOP $PPID; { sleep 1; kill -CONT $PPID; } &"
+    launcher = slow_podman(tmp_path, conmon=pause_client, after_runc="sleep 0.3")
+    command = runs.exec("sh", "-c", "echo first; cat", launcher=launcher)
+    assert printed_with_input(command) == b"first\ninput\n"
 
 
 @pytest.mark.parametrize("under", ["podman"], indirect=True)
 def test_input_typed_ahead_and_never_read_does_not_hold_up_a_terminals_output(runs, tmp_path):
-    """The runtime is slow, so the input is there before the terminal is."""
     runs.start("echo up; sleep 600")
     runs.agent.line()
-    (runtime := tmp_path / "runc").write_text(f'#!/bin/sh\nsleep 0.5; exec {need("runc")} "$@"\n')
-    runtime.chmod(0o755)
-    usual = Path(os.environ["CONTAINERS_CONF"]).read_text()
-    (config := tmp_path / "conf").write_text(f'{usual}\n[engine.runtimes]\nrunc = ["{runtime}"]\n')
-    launcher = ["env", f"CONTAINERS_CONF={config}"]
+    launcher = slow_podman(tmp_path, before_runc="sleep 0.5")
     script = "stty raw -echo; sleep 0.5; head -c 1000000 /dev/zero"
     command = runs.exec("sh", "-c", script, terminal=TERMINAL, launcher=launcher)
     for _ in range(7):
@@ -229,16 +260,14 @@ def test_a_container_that_ends_just_before_a_command_starts_gives_no_exit_code(r
 def test_podmans_own_failure_is_told_from_a_commands(runs, tmp_path):
     runs.start("echo up; sleep 600")
     runs.agent.line()
-    result = exec_after(runs, tmp_path, 'shift; set -- exec --user=absent "$@"')
-    assert result["op"] == "refused"
-    assert result["message"].startswith("Podman could not run the command: ")
-    assert "absent" in result["message"]
-    result = runs.exec("sh", "-c", "echo 'Error: mine' >&2; exit 255").result()
-    assert result == {"op": "exited", "code": 255, "stdout": b"", "stderr": b"Error: mine\n"}
-
-    result = exec_after(runs, tmp_path, 'shift; set -- exec --workdir=/absent "$@"')
-    assert result["op"] == "refused"
-    assert "/absent" in result["message"]
+    for option in "--user=absent", "--workdir=/absent":
+        result = exec_after(runs, tmp_path, f'shift; set -- exec {option} "$@"')
+        assert result["op"] == "refused"
+        assert result["message"] == "the engine could not run the command"
+        assert b"absent" in result["stderr"]
+    for error, code in (b"Error: mine\n", 255), (b"Error: crun: OCI runtime error\n", 3):
+        result = runs.exec("sh", "-c", f"printf '{error.decode()}' >&2; exit {code}").result()
+        assert result == {"op": "exited", "code": code, "stdout": b"", "stderr": error}
 
 
 def test_a_command_in_a_rootless_container_gets_its_stdin(rootless):

@@ -80,6 +80,10 @@ class Command:
         if self.has_terminal:
             terminals.resize(self._terminal, rows, columns)
 
+    def has_failed_to_start(self, output: str) -> bool:
+        """Return whether the process, which has failed with `output`, never ran the command."""
+        return False
+
     def open_input(self) -> None:
         """Try to open `input`, for a kind of command that starts without it. This never waits."""
 
@@ -98,6 +102,14 @@ class Command:
         """Close one of `outputs`, and remove it from there."""
         del self.outputs[descriptor]
         os.close(descriptor)
+
+    def discard_output(self) -> None:
+        """Drop all further output, in a way that neither blocks the process nor ends it."""
+        null = subprocess.DEVNULL
+        for descriptor in list(self.outputs):
+            os.set_blocking(descriptor, True)
+            subprocess.Popen(["cat"], stdin=descriptor, stdout=null, stderr=null)
+            self.close_output(descriptor)
 
 
 def environment_of(pid: int) -> dict[str, str]:

@@ -21,7 +21,7 @@ from .command import Command, Launch
 
 _MAX_PACKET = 32768
 """conmon cuts a longer packet short."""
-_ERROR = re.compile(r"^Error: (.*)\n\Z", re.MULTILINE)
+_PODMANS_CODES = 125, 126, 127, 255
 _RUNTIME_FAILURE = re.compile(r"Error: .*: OCI (runtime|permission) .*\n")
 
 
@@ -32,27 +32,26 @@ class PodmanCommand(Command):
         processes.set_subreaper()  # conmon daemonises, and so becomes our child.
         super().__init__(launch, terminal)
         # The client's own stdin stays open and silent, since its end would also end the command's.
-        self._silent_stdin, self.input = self.input, None
+        self.input = None
         self._socket: socket.socket | None = None
-        self._deadline: float | None = None
+        self._connect_by: float | None = None
 
-    def failure(self, output: str) -> str | None:
-        """Return Podman's own error, if that is why the client has exited with this `output`."""
-        if _conmon() and not _RUNTIME_FAILURE.fullmatch(output):
-            return None
-        error = _ERROR.search(output)
-        return error[1].strip() if error else "it gave no reason"
+    def has_failed_to_start(self, output: str) -> bool:
+        """Podman has failed if it started no conmon, or gave the runtime's error and its code."""
+        has_podmans_code = self.process.returncode in _PODMANS_CODES
+        return not _conmon() or (has_podmans_code and bool(_RUNTIME_FAILURE.fullmatch(output)))
 
     def open_input(self) -> None:
         if self._socket:
             return
-        self._deadline = self._deadline or time.monotonic() + COMMAND_TIMEOUT
+        self._connect_by = self._connect_by or time.monotonic() + COMMAND_TIMEOUT
         conmon = _conmon()
         try:
             self._socket = _connect(conmon, self.has_terminal)
         except OSError as error:
             # As a rule conmon is not yet ready, or the command has already ended.
-            if time.monotonic() > self._deadline and not (conmon and processes.has_ended(conmon)):
+            has_ended = conmon and processes.has_ended(conmon)
+            if time.monotonic() > self._connect_by and not has_ended:
                 raise Refused(f"the command cannot be sent its input: {error}") from None
             return
         self.input = os.dup(self._socket.fileno())
@@ -67,11 +66,6 @@ class PodmanCommand(Command):
             self._socket.shutdown(socket.SHUT_WR)
         super().close_input()
 
-    def close_output(self, descriptor: int) -> None:
-        if self._socket and self.outputs[descriptor] is None:
-            self._socket.shutdown(socket.SHUT_RD)
-        super().close_output(descriptor)
-
 
 def _conmon() -> int | None:
     """Return the pid of the command's conmon, even after its exit, or None if none has started."""
@@ -84,6 +78,10 @@ def _connect(conmon: int | None, has_terminal: bool) -> socket.socket:
     """Connect to conmon, or raise `OSError` if it is not ready."""
     if not conmon:
         raise OSError("Podman has started no conmon")
+    # Podman's client must connect first, or ours alone may get the first output. conmon's child
+    # waits for that before it executes the runtime.
+    if all(processes.name(pid) in ("conmon", None) for pid in processes.descendants(conmon)):
+        raise OSError("conmon has not started the command")
     # A connection makes conmon's end of the terminal non-blocking, but only if that exists by then.
     # Otherwise unread input would block conmon, and with it the output.
     descriptors = Path(f"/proc/{conmon}/fd")

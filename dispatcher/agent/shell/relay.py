@@ -77,7 +77,9 @@ class _Relay:
         if reason := self._target.exec_failure(program, code, output):
             return _could_not_run(program, reason)
         if code:
-            self._target.check_engine(command, output)
+            self._target.check_engine()
+            if command.has_failed_to_start(output):
+                raise Refused("the engine could not run the command")
         return {"code": code}
 
     def _relay_until_exit(self, command: Command) -> int:

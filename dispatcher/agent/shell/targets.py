@@ -46,6 +46,7 @@ _KILL_TAGGED_SCRIPT = """
             [ "$ours" ] && found="$found$pid "
         done
     done
+    kill -STOP $found
     kill -9 $found
 """
 """Kills what `tagged_processes` would find, from inside a container with only a shell."""
@@ -83,7 +84,7 @@ class ExecTarget:
         """Return why the program could not be run, for targets where only its output tells."""
         return None
 
-    def check_engine(self, command: Command, output: str) -> None:
+    def check_engine(self) -> None:
         """Raise `Refused` if an exit code other than 0 may be the engine's, not the command's."""
 
     def kill(self, command: Command) -> None:
@@ -244,6 +245,7 @@ class _Container(RunningStep):
         if term:
             options.append("--tty")
         options += ["--interactive", f"--detach-keys={self._engine.no_detach_keys}"]
+        options += self._engine.quiet
         return Launch([self._engine.name, "exec", *options, name, *argv], relays_terminal=True)
 
     def start(self, launch: Launch, terminal: Terminal | None) -> Command:
@@ -256,24 +258,25 @@ class _Container(RunningStep):
         lines = [line for line in output.splitlines() if not line.startswith("failed to resize")]
         return self._engine.exec_failure(program, code, "".join(f"{line}\n" for line in lines))
 
-    def check_engine(self, command: Command, output: str) -> None:
+    def check_engine(self) -> None:
         # `has_ended` watches the step's client, which outlasts the container by a moment.
         if not self._details():
             raise Refused("the job's program has ended")
-        if isinstance(command, PodmanCommand) and (error := command.failure(output)):
-            raise Refused(f"Podman could not run the command: {error}")
 
     def kill(self, command: Command) -> None:
         """Kill the tagged processes, repeatedly, until the engine's client has exited.
 
         The engine leaves a command running when its client goes, and may still be starting it.
+        It closes the command's stdin when the client or the first process ends. So all are stopped
+        before that, lest one take a cut input for the whole.
         """
-        for descriptor in list(command.outputs):
-            command.close_output(descriptor)
+        command.discard_output()
         deadline = time.monotonic() + _KILL_TIMEOUT
         while not self.has_ended() and time.monotonic() < deadline:
             was_over = command.process.poll() is not None
-            sent = processes.send_signal(tagged_processes(self._tag), signal.SIGKILL)
+            tagged = tagged_processes(self._tag)
+            processes.send_signal(tagged, signal.SIGSTOP)
+            sent = processes.send_signal(tagged, signal.SIGKILL)
             if sent.refused or not sent.reached:  # As for an agent that is not root, under Docker.
                 with contextlib.suppress(EngineError):
                     script = "sh", "-c", _KILL_TAGGED_SCRIPT, "sh", f"{TAG_VARIABLE}={self._tag}"
