@@ -137,7 +137,9 @@ def test_a_command_whose_client_goes_is_killed_before_its_input_ends(runs, is_ro
     runs.agent.line()
     launcher = () if is_root else [need("setpriv"), "--bounding-set=-all"]
     ended = f"/tmp/{uuid.uuid4()}"
-    command = runs.exec("sh", "-c", f"read x; yes & read x; : >{ended}; wait", launcher=launcher)
+    many = "for i in $(seq 300); do sleep 600 & done"  # These are signalled before the reader.
+    script = f"read x; {many}; (yes & read x; : >{ended}); wait"
+    command = runs.exec("sh", "-c", script, launcher=launcher)
     command.type(b"go\n")
     command.printed(b"y\n")
     started = {pid: processes.identity(pid) for pid in processes.descendants(command.process.pid)}
