@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from dispatcher.agent.base import processes
 from dispatcher.estimate.apps import AppHistory
 from dispatcher.model.hardware import Host
 from dispatcher.model.states import JobState
 from dispatcher.store import encodings, formats, postgresql, sqlite
 from dispatcher.store.history import Selection
-from tests.support.daemon import THIS_MACHINE, local_pool, token_of, users
+from tests.support.daemon import DISPATCHER, THIS_MACHINE, local_pool, token_of, users
 from tests.support.engines import IMAGE
 from tests.support.postgresql import both_stores
 from tests.support.system import ROOT, barrier, sh, until
@@ -296,3 +297,27 @@ def test_a_users_batch_goes_through_the_upgrade_whole(
     yesterday = datetime.now(UTC).date() - timedelta(days=1)
     spending = daemon.client.cost(user="ann", since=yesterday.isoformat())["total"]
     assert spending["work"] == pytest.approx(sum(job["cost"] for job in jobs.values()), abs=1e-5)
+
+
+def test_the_release_takes_back_a_worker_that_has_todays_attempts(release, serve, tmp_path):
+    daemon = serve(THIS_MACHINE, **release())
+    before = daemon.run("echo before")["id"]
+    assert daemon.stop() == 0
+    daemon.start()
+    script = f"echo $$ >>{tmp_path}/pids; echo up; {barrier(tmp_path / 'stopped')}"
+    for each in script, f"{script}; exec sleep 600":
+        daemon.printed(daemon.submit(each, resources={"cpus": 0.1}), "up")
+    assert daemon.stop() == 0
+    (tmp_path / "stopped").touch()
+
+    copy = daemon.state_dir / "store.db.format-1"
+    restore = [*DISPATCHER, "restore", "--config", daemon.config_file, copy]
+    subprocess.run(restore, check=True, **release())
+    daemon.start(**release())
+
+    assert daemon.client.job(before)["state"] == "succeeded"
+    assert daemon.run("echo after")["stdout"] == "after\n"
+    pids = list(map(int, (tmp_path / "pids").read_text().split()))
+    until(lambda: all(map(processes.has_ended, pids)))
+    assert daemon.run("echo again")["stdout"] == "again\n"
+    assert [worker["state"] for worker in daemon.client.workers()] == ["ready"]

@@ -16,7 +16,7 @@ from .logfile import LogFile
 
 def write_result(attempt_dir: AttemptDir, result: Mapping[str, Any], durable: bool = True) -> None:
     """Write the result. A `durable` one survives a power failure, so sync the logs before it."""
-    record = {**result, "at": time.time(), "attempt": attempt_dir.attempt}
+    record = {**result, "at": time.time(), "owner": attempt_dir.attempt}
     if durable:
         attempt_dir.sync_claim()
     else:
@@ -51,7 +51,7 @@ def read_result(attempt_dir: AttemptDir) -> dict[str, Any] | None:
     record: dict[str, Any] | None = attempt_dir.read("result.json")
     if not record:
         return None
-    is_own = record.pop("attempt", attempt_dir.attempt) == attempt_dir.attempt
+    is_own = record.pop("owner", attempt_dir.attempt) == attempt_dir.attempt
     is_of_this_boot = record.pop("boot", processes.boot_id()) == processes.boot_id()
     is_whole = is_of_this_boot or attempt_dir.has(_synced_mark(attempt_dir))
     return record if is_own and is_whole else None
