@@ -20,6 +20,10 @@ PRINT_CONTEXT = f'{STATUS}; echo "$PWD $HOME $PATH $PLAIN $TOKEN" | md5sum; cat 
 TERMINAL = {"name": "vt220", "rows": 30, "columns": 100}
 
 
+def is_running(pattern):
+    return not subprocess.call(["pgrep", "-f", pattern], stdout=subprocess.DEVNULL)
+
+
 class StubbornCommand:
     """A command that ignores TERM, and leaves its variables and its session behind."""
 
@@ -29,7 +33,7 @@ class StubbornCommand:
         self.command = runs.exec("env", "-i", "/bin/sh", "-c", script, launcher=launcher)
 
     def is_running(self):
-        return not subprocess.call(["pgrep", "-xf", self._child], stdout=subprocess.DEVNULL)
+        return is_running(f"^{self._child}$")
 
 
 def assert_terminal_follows_window_size(runs):
@@ -138,7 +142,9 @@ def test_a_command_whose_client_goes_is_killed_before_its_input_ends(runs, is_ro
     launcher = () if is_root else [need("setpriv"), "--bounding-set=-all"]
     ended = f"/tmp/{uuid.uuid4()}"
     many = "for i in $(seq 300); do sleep 600 & done"  # These are signalled before the reader.
-    script = f"read x; {many}; (yes & read x; : >{ended}); wait"
+    seconds = uuid.uuid4().int % 10**9
+    forking = f"while :; do sleep {seconds} & usleep 20000; done"
+    script = f"trap '' HUP; read x; {many}; {forking} & (yes & read x; : >{ended}); wait"
     command = runs.exec("sh", "-c", script, launcher=launcher)
     command.type(b"go\n")
     command.printed(b"y\n")
@@ -146,8 +152,22 @@ def test_a_command_whose_client_goes_is_killed_before_its_input_ends(runs, is_ro
     assert started
     command.process.communicate()
     until(lambda: not any(processes.is_running(*each) for each in started.items()))
-    until(lambda: subprocess.call(["pgrep", "-f", ended], stdout=subprocess.DEVNULL))
+    until(lambda: not is_running(f"sleep {seconds}"))
     assert runs.exec("test", "-e", ended).result()["code"] == 1
+
+
+@pytest.mark.parametrize("under", ["podman"], indirect=True)
+def test_a_command_under_podman_is_killed_even_if_its_tag_cannot_be_read(runs, tmp_path):
+    """A rootless agent cannot read the variables of another user of the container."""
+    runs.start("echo up; sleep 600")
+    runs.agent.line()
+    without_tag = engine_wrapper(runs, tmp_path, 'shift 2; set -- exec "$@"')
+    sleep = f"sleep {uuid.uuid4().int % 10**9}"
+    script = f"echo [$DISPATCHER_EXEC]; {sleep}"
+    command = runs.exec("sh", "-c", script, "the-command", launcher=without_tag)
+    command.printed(b"[]")
+    command.process.communicate()
+    until(lambda: not is_running(sleep))
 
 
 def slow_podman(directory, conmon=":", before_runc=":", after_runc=":"):
@@ -232,14 +252,18 @@ def test_a_command_gets_its_stdin_through_podmans_service(runs):
                 subprocess.call(["pkill", "-KILL", "-f", f"conmon .*{runs.attempt}.*--exit-delay"])
 
 
-def exec_after(runs, directory, script):
-    """Runs a command, with `script` just before the real engine's `exec` of it."""
+def engine_wrapper(runs, directory, script):
+    """Returns a launcher that runs `script` just before the engine's `exec` of `the-command`."""
     (wrapper := directory / runs.engine.name).write_text(
         f"#!/bin/sh\nengine={need(runs.engine.name)}\n"
         f'case "$*" in *the-command) {script} ;; esac\nexec $engine "$@"\n'
     )
     wrapper.chmod(0o755)
-    launcher = ["env", f"PATH={directory}:{os.environ['PATH']}"]
+    return ["env", f"PATH={directory}:{os.environ['PATH']}"]
+
+
+def exec_after(runs, directory, script):
+    launcher = engine_wrapper(runs, directory, script)
     return runs.exec("echo", "the-command", launcher=launcher).result()
 
 

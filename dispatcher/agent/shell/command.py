@@ -84,6 +84,10 @@ class Command:
         """Return whether the process, which has failed with `output`, never ran the command."""
         return False
 
+    def known_processes(self) -> list[int]:
+        """Return the command's processes in its container, if they can be found without the tag."""
+        return []
+
     def open_input(self) -> None:
         """Try to open `input`, for a kind of command that starts without it. This never waits."""
 

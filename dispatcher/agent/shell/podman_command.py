@@ -41,6 +41,12 @@ class PodmanCommand(Command):
         has_podmans_code = self.process.returncode in _PODMANS_CODES
         return not _conmon() or (has_podmans_code and bool(_RUNTIME_FAILURE.fullmatch(output)))
 
+    def known_processes(self) -> list[int]:
+        """A rootless agent may signal the processes of its subordinate ids, but not read a tag."""
+        conmon = _conmon()
+        below = processes.descendants(conmon) if conmon else []
+        return [pid for pid in below if len(processes.status(pid, "NSpid")) > 1]
+
     def open_input(self) -> None:
         if self._socket:
             return

@@ -35,21 +35,21 @@ _KILL_TAGGED_SCRIPT = """
     while [ "$found" != "$before" ]; do
         before=$found
         for path in /proc/[0-9]*; do
-            pid=${path#/proc/} ours=
+            pid=${path#/proc/} ours= parent=
             case $found in *" $pid "*) continue ;; esac
             while read -r name value; do
-                [ "$name" = PPid: ] && case $found in *" $value "*) ours=1 ;; esac
+                [ "$name" = PPid: ] && parent=$value
             done <$path/status
-            while read -r line || [ "$line" ]; do
+            case $found in *" $parent "*) ours=1 ;; esac
+            [ "$parent" -le 1 ] && while read -r line || [ "$line" ]; do
                 case $line in *"$1"*) ours=1 ;; esac
             done <$path/environ
-            [ "$ours" ] && found="$found$pid "
+            [ "$ours" ] && kill -STOP $pid && found=" $pid$found"
         done
     done
-    kill -STOP $found
     kill -9 $found
 """
-"""Kills what `tagged_processes` would find, from inside a container with only a shell."""
+"""Does `_stop_and_kill` to the tagged processes, from inside a container with only a shell."""
 
 
 class ExecTarget:
@@ -267,16 +267,13 @@ class _Container(RunningStep):
         """Kill the tagged processes, repeatedly, until the engine's client has exited.
 
         The engine leaves a command running when its client goes, and may still be starting it.
-        It closes the command's stdin when the client or the first process ends. So all are stopped
-        before that, lest one take a cut input for the whole.
+        It closes the command's stdin when the client ends, so the client must outlive the command.
         """
         command.discard_output()
         deadline = time.monotonic() + _KILL_TIMEOUT
         while not self.has_ended() and time.monotonic() < deadline:
             was_over = command.process.poll() is not None
-            tagged = tagged_processes(self._tag)
-            processes.send_signal(tagged, signal.SIGSTOP)
-            sent = processes.send_signal(tagged, signal.SIGKILL)
+            sent = _stop_and_kill(lambda: command.known_processes() or tagged_processes(self._tag))
             if sent.refused or not sent.reached:  # As for an agent that is not root, under Docker.
                 with contextlib.suppress(EngineError):
                     script = "sh", "-c", _KILL_TAGGED_SCRIPT, "sh", f"{TAG_VARIABLE}={self._tag}"
@@ -286,6 +283,21 @@ class _Container(RunningStep):
             if was_over or (sent.reached and command.process.returncode is not None):
                 break
         command.process.kill()
+
+
+def _stop_and_kill(find: Callable[[], list[int]]) -> processes.SignalCounts:
+    """Kill processes so that none sees another's end. `find` lists parents before children.
+
+    The engine closes stdin when the first process ends, and a survivor would take its cut input for
+    the whole. So all are stopped first. Children are killed before their parents, since the kernel
+    resumes a process group that it orphans.
+    """
+    stopped: dict[int, None] = {}
+    while new := [pid for pid in find() if pid not in stopped]:
+        stopped.update(dict.fromkeys(new))
+        if processes.send_signal(new, signal.SIGSTOP).refused:
+            break
+    return processes.send_signal(reversed(stopped), signal.SIGKILL)
 
 
 def target_for(attempt_dir: AttemptDir) -> RunningStep:
