@@ -22,6 +22,7 @@ from .command import Command, Launch
 _MAX_PACKET = 32768
 """conmon cuts a longer packet short."""
 _PODMANS_CODES = 125, 126, 127, 255
+"""The exit codes that `podman exec` gives when the runtime fails."""
 _RUNTIME_FAILURE = re.compile(r"Error: .*: OCI (runtime|permission) .*\n")
 
 
@@ -42,7 +43,10 @@ class PodmanCommand(Command):
         return not _conmon() or (has_podmans_code and bool(_RUNTIME_FAILURE.fullmatch(output)))
 
     def known_processes(self) -> list[int]:
-        """A rootless agent may signal the processes of its subordinate ids, but not read a tag."""
+        """Return the processes below conmon that are in the container's pid namespace.
+
+        A rootless agent may signal those of its subordinate ids, but cannot read their tag.
+        """
         conmon = _conmon()
         below = processes.descendants(conmon) if conmon else []
         return [pid for pid in below if len(processes.status(pid, "NSpid")) > 1]
